@@ -1,0 +1,107 @@
+"""What the workers receive: examples, and the facts about one step's batch. Imports numpy only."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Limit = Literal["steps", "tokens", "epochs"]
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    """The tokens of one row, or of one piece of a long row."""
+
+    source: str
+    input_ids: NDArray[np.int32]
+    loss_mask: NDArray[np.bool_]
+    """True where the token is a prediction target. Never true at position 0, which nothing precedes."""
+    origin: str = ""
+    """The row's place, as `file:line`."""
+
+    @property
+    def tokens(self) -> int:
+        return len(self.input_ids)
+
+    @property
+    def loss_tokens(self) -> int:
+        return int(np.count_nonzero(self.loss_mask))
+
+
+@dataclass(frozen=True)
+class Counts:
+    """An amount of data, in each of the three units that a mix can count."""
+
+    examples: int = 0
+    tokens: int = 0
+    loss_tokens: int = 0
+
+    @staticmethod
+    def of(examples: Iterable[Example]) -> "Counts":
+        return sum((Counts(1, example.tokens, example.loss_tokens) for example in examples), Counts())
+
+    def __add__(self, other: "Counts") -> "Counts":
+        return Counts(self.examples + other.examples, self.tokens + other.tokens, self.loss_tokens + other.loss_tokens)
+
+    def in_unit(self, unit: str) -> int:
+        return {"examples": self.examples, "tokens": self.tokens, "loss_tokens": self.loss_tokens}[unit]
+
+
+@dataclass(frozen=True)
+class BatchInfo:
+    """One step's batch over all workers. Every rank gets the same."""
+
+    step: int
+    digest: str
+    sources: dict[str, Counts]
+    """This step's data, from the sources that are in it."""
+    weights: dict[str, float]
+    """The shares that were asked of this step."""
+    progress_before: float
+    progress: float
+    """The largest of steps, tokens and epochs done after this step, each over its limit. 1 on the last batch."""
+    epochs: float
+    limit: Limit | None
+    """Set on the last batch: the limit that ends the run."""
+    passes: dict[str, float]
+    skipped: dict[str, dict[str, int]]
+    """Rows that could not be used so far, by source and reason."""
+    position: dict[str, Any]
+    """Cursors and credits after this step, as JSON. A feeder that is started from it gives the next batch."""
+    delivered: dict[str, Counts]
+    """Each source's data from step 1 up to and including this step."""
+    requested: dict[str, float]
+    """Each source's asked share over the same steps, in the mix's unit."""
+
+    @property
+    def total(self) -> Counts:
+        return sum(self.sources.values(), Counts())
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One step's examples, in mix order."""
+
+    info: BatchInfo
+    examples: list[Example]
+
+
+@dataclass(frozen=True)
+class RankBatch:
+    """One rank's part of a batch. An empty micro-batch is a filler that keeps the ranks in step."""
+
+    info: BatchInfo
+    micro_batches: list[list[Example]]
+
+
+def batch_digest(examples: Sequence[Example]) -> str:
+    """A hash of the token ids, the masks and where each example ends."""
+    digest = hashlib.blake2b(digest_size=16)
+    for example in examples:
+        digest.update(example.tokens.to_bytes(4, "little"))
+        digest.update(example.input_ids.astype("<i4").tobytes())
+        digest.update(example.loss_mask.tobytes())
+    return digest.hexdigest()
