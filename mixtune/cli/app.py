@@ -1,0 +1,32 @@
+"""The command line. Commands import Ray and torch only when they run, so that `--help` is instant."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from mixtune import __version__
+from mixtune.errors import RunError, UserError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Teach an open language model your data without wrecking what it already knew."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="mixtune")
+    except (UserError, RunError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UserError) else 1)

@@ -1,0 +1,1 @@
+"""Internal: the run folder, which is the truth about a run."""

@@ -1,0 +1,24 @@
+"""The job spec: what to train, on what, and how."""
+
+from mixtune.spec.job import JobSpec, parse_spec
+from mixtune.spec.load import load_spec
+from mixtune.spec.model import ModelSpec, TuneSpec
+from mixtune.spec.sources import Columns, MixPhase, MixSpec, SourceSpec
+from mixtune.spec.training import CheckpointsSpec, ComputeSpec, EvalSpec, ExportSpec, TrainSpec
+
+__all__ = [
+    "CheckpointsSpec",
+    "Columns",
+    "ComputeSpec",
+    "EvalSpec",
+    "ExportSpec",
+    "JobSpec",
+    "MixPhase",
+    "MixSpec",
+    "ModelSpec",
+    "SourceSpec",
+    "TrainSpec",
+    "TuneSpec",
+    "load_spec",
+    "parse_spec",
+]

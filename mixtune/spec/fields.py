@@ -1,0 +1,66 @@
+"""Internal: the base class and the value types that all sections of the spec share."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WrapValidator, model_validator
+from pydantic_core import PydanticCustomError, ValidationError
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_means_defaults(cls, value: Any) -> Any:
+        return {} if value is None else value
+
+
+def refusal(message: str, key: str = "") -> PydanticCustomError:
+    """An error in our own words. `key` points below the section that raises it."""
+    return PydanticCustomError("mixtune", "{message}", {"message": message, "key": key})
+
+
+def one_of(forms: str) -> WrapValidator:
+    """Reports a value that fits no member of a union once, instead of once for each member."""
+
+    def validate(value: Any, handler: Any) -> Any:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise ValueError(f"should be {forms}") from None
+
+    return WrapValidator(validate)
+
+
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def _storable(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("should be text without NUL characters")
+    return text
+
+
+NotAFlag = BeforeValidator(_not_a_flag)
+AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+
+Text = Annotated[str, Field(min_length=1), AfterValidator(_storable)]
+Texts = Annotated[list[Text], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Count = Annotated[int, Field(ge=1, le=2**53), NotAFlag]
+Whole = Annotated[int, Field(ge=0, le=2**53), NotAFlag]
+Positive = Annotated[float, Field(gt=0), NotAFlag]
+NonNegative = Annotated[float, Field(ge=0), NotAFlag]
+BelowOne = Annotated[float, Field(ge=0, lt=1), NotAFlag]
+Fraction = Annotated[float, Field(gt=0, lt=1), NotAFlag]
+Auto = Annotated[Literal["auto"], AnyCase]
+Switch = Annotated[bool | Auto, one_of("true, false or auto")]
+
+# Whole numbers stay `int` and fractions `float`, so the type tells which was meant.
+WholeOrFraction = Annotated[Whole | Fraction, one_of("a whole number, or a fraction below 1")]
+Interval = Annotated[
+    Count | Fraction | Annotated[Literal["epoch"], AnyCase],
+    one_of("a number of steps, a fraction of the run below 1, or epoch"),
+]

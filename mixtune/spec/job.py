@@ -1,0 +1,106 @@
+"""Internal: the whole spec, and the rules that span its sections."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+
+from pydantic import Field, ValidationError, model_validator
+
+from mixtune.errors import UserError
+from mixtune.spec.fields import NotAFlag, Section, Text, refusal
+from mixtune.spec.keys import with_values
+from mixtune.spec.messages import explain
+from mixtune.spec.model import ModelField, TuneSpec
+from mixtune.spec.sources import MixSpec, SourceSpec
+from mixtune.spec.training import CheckpointsSpec, ComputeSpec, EvalSpec, ExportSpec, TrainSpec
+
+_LEARNING_RATES = {"lora": 2e-4, "full": 1e-5}
+
+
+class JobSpec(Section):
+    """One fine-tuning job. A setting that is `None` is chosen when the run starts, and stored in `spec.json`."""
+
+    name: Annotated[Text, Field(max_length=200)] | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**32), NotAFlag] = 42
+    priority: Annotated[int, Field(gt=-(2**31), lt=2**31), NotAFlag] = 0
+    """Queue order; higher starts first."""
+    model: ModelField
+    sources: list[SourceSpec] = Field(min_length=1)
+    mix: MixSpec = MixSpec()
+    tune: TuneSpec = TuneSpec()
+    train: TrainSpec = TrainSpec()
+    eval: EvalSpec = EvalSpec()
+    checkpoints: CheckpointsSpec = CheckpointsSpec()
+    compute: ComputeSpec = ComputeSpec()
+    export: ExportSpec = ExportSpec()
+
+    @property
+    def learning_rate(self) -> float:
+        """The peak rate: the one given, or the method's default."""
+        return self.train.learning_rate or _LEARNING_RATES[self.tune.method]
+
+    def given(self) -> dict[str, Any]:
+        """The settings that were written, without defaults, as JSON values."""
+        return self.model_dump(mode="json", exclude_unset=True)
+
+    def changed(self, values: Mapping[str, Any]) -> "JobSpec":
+        """A validated copy with other values, keyed like `train.steps` or `sources[0].path`."""
+        return parse_spec(with_values(self.given(), values))
+
+    def paths(self) -> dict[str, str]:
+        """Every setting that names something to read, by its key."""
+        named = {
+            "model.path": self.model.path,
+            "model.tokenizer": self.model.tokenizer,
+            "model.weights": self.model.weights,
+            "model.chat_template": None if self.model.inline_template else self.model.chat_template,
+        }
+        for index, source in enumerate(self.sources):
+            named[f"sources[{index}].path"] = source.path
+            named[f"sources[{index}].eval_path"] = source.eval_path
+        return {key: path for key, path in named.items() if path is not None}
+
+    @model_validator(mode="after")
+    def _sources_can_be_mixed(self) -> Self:
+        seen = set()
+        for index, source in enumerate(self.sources):
+            if source.name in seen:
+                raise refusal(f"repeats {source.name!r}. Give each source its own name", f"sources[{index}].name")
+            seen.add(source.name)
+        trained = [source for source in self.sources if source.weight != 0]
+        if not trained:
+            raise refusal("all have weight 0, so nothing would be trained", "sources")
+        unweighted = [source for source in trained if source.weight is None]
+        if unweighted and len(unweighted) < len(trained):
+            key = f"sources[{self.sources.index(unweighted[0])}].weight"
+            raise refusal("is missing. Give all sources a weight, or none", key)
+        if all(source.replay for source in trained) and not (self.train.steps or self.train.tokens):
+            raise refusal("or train.tokens is needed: only replay is trained, and replay has no epochs", "train.steps")
+        return self
+
+    @model_validator(mode="after")
+    def _schedule_names_sources(self) -> Self:
+        names = [source.name for source in self.sources]
+        for index, phase in enumerate(self.mix.schedule):
+            key = f"mix.schedule[{index}].weights"
+            for name in phase.weights:
+                if name not in names:
+                    raise refusal(f"names {name!r}, which is no source. The sources are {', '.join(names)}", key)
+            if not any(phase.weights.values()):
+                raise refusal("needs a weight above 0", key)
+        return self
+
+    @model_validator(mode="after")
+    def _floor_is_below_peak(self) -> Self:
+        if self.train.min_learning_rate > self.learning_rate:
+            raise refusal(f"is above train.learning_rate ({self.learning_rate:g})", "train.min_learning_rate")
+        return self
+
+
+def parse_spec(settings: object) -> JobSpec:
+    """Validates a spec given as plain values. Raises `UserError` with the key and the fix."""
+    if not isinstance(settings, Mapping):
+        raise UserError("A spec is a mapping with at least the keys model and sources.")
+    try:
+        return JobSpec.model_validate(settings)
+    except ValidationError as error:
+        raise explain(error, JobSpec) from None

@@ -1,0 +1,112 @@
+"""Internal: the `sources` and `mix` sections."""
+
+import io
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from mixtune.spec.fields import (
+    AnyCase,
+    Count,
+    NonNegative,
+    NotAFlag,
+    Section,
+    Switch,
+    Text,
+    Texts,
+    Whole,
+    WholeOrFraction,
+    refusal,
+)
+
+Share = Annotated[float, Field(ge=0, le=1), NotAFlag]
+
+
+class Columns(Section):
+    """Which column plays which role, when the names are unusual."""
+
+    text: Text | None = None
+    messages: Text | None = None
+    system: Text | None = None
+    prompt: Text | None = None
+    input: Text | None = None
+    answer: Text | None = None
+
+
+class SourceSpec(Section):
+    """One dataset in the mix."""
+
+    name: Annotated[Text, Field(max_length=200)]
+    path: Text
+    """A file, folder, glob, URL, `hf://datasets/...`, or an upload's id."""
+    split: Text = "train"
+    subset: Text | None = None
+    revision: Text | None = None
+    weight: NonNegative | None = None
+    """Share of the mix, normalised; 0 is evaluated and never trained."""
+    replay: bool = False
+    """General data mixed in against forgetting; it does not decide the run's length."""
+    stream: Switch = "auto"
+    format: Annotated[Literal["auto", "text", "chat", "prompt", "completion"], AnyCase] = "auto"
+    columns: Columns = Columns()
+    system: Text | None = None
+    """A system prompt for the rows that have none."""
+    encoding: Text = "utf-8-sig"
+    sheet: Text | None = None
+    eos: bool = True
+    """Close each text row with one trained end token."""
+    template: Text | None = None
+    """Makes a text row from columns, which are named in braces."""
+    answer_markers: Texts = Field(default_factory=list)
+    """In a text row, train only what follows the earliest of these."""
+    train_on: Annotated[Literal["answers", "all"], AnyCase] = "answers"
+    overflow: Annotated[Literal["split", "truncate", "truncate_left", "drop"], AnyCase] | None = None
+    """What happens over `train.max_length`; unless given, plain text splits and the rest truncates."""
+    overlap: Annotated[float, Field(ge=0, le=0.9), NotAFlag] = 0
+    min_chars: Whole = 0
+    max_broken: Share = 0.1
+    """The share of broken rows that is tolerated."""
+    shuffle: bool = True
+    wait_for_rows: Count | None = None
+    """Wait until a growing file has this many rows."""
+    holdout: WholeOrFraction | None = None
+    """Fraction or number of rows kept for evaluation; 0 for none."""
+    eval_path: Text | None = None
+    """Rows to evaluate on, instead of a holdout."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, encoding: str) -> str:
+        try:
+            io.TextIOWrapper(io.BytesIO(), encoding=encoding)
+        except LookupError:
+            raise ValueError("should be a text encoding such as utf-8, utf-16 or cp1252") from None
+        return encoding
+
+    @model_validator(mode="after")
+    def _one_way_to_evaluate(self) -> Self:
+        if self.holdout and self.eval_path:
+            raise refusal("cannot be combined with eval_path. Remove one of them", "holdout")
+        return self
+
+
+class MixPhase(Section):
+    """Weights that apply from a fraction of the run on."""
+
+    at: Share
+    weights: dict[str, NonNegative]
+
+
+class MixSpec(Section):
+    """How the sources are mixed."""
+
+    unit: Annotated[Literal["loss_tokens", "tokens", "examples"], AnyCase] = "loss_tokens"
+    """What the weights count."""
+    schedule: list[MixPhase] = Field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _phases_in_order(self) -> Self:
+        for index in range(1, len(self.schedule)):
+            if self.schedule[index].at <= self.schedule[index - 1].at:
+                raise refusal("must be later than the entry before it", f"schedule[{index}].at")
+        return self

@@ -1,0 +1,120 @@
+"""Internal: the `train`, `eval`, `checkpoints`, `compute` and `export` sections."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from mixtune.spec.fields import (
+    AnyCase,
+    Auto,
+    BelowOne,
+    Count,
+    Interval,
+    NonNegative,
+    NotAFlag,
+    Positive,
+    Section,
+    Switch,
+    Text,
+    Whole,
+    WholeOrFraction,
+    one_of,
+    refusal,
+)
+
+
+class TrainSpec(Section):
+    """How long and how fast to train. The first limit reached ends the run; with none, it lasts one epoch."""
+
+    epochs: Positive | None = None
+    steps: Count | None = None
+    tokens: Count | None = None
+    """Counts all tokens, replay included."""
+    max_length: Annotated[int, Field(ge=2, le=2**31), NotAFlag] | None = None
+    """Tokens an example; the smaller of 2048 and the model's limit unless given."""
+    batch_tokens: Count | None = None
+    """Size of one optimizer step over all workers; chosen from the data unless given."""
+    batch_examples: Count | None = None
+    learning_rate: Positive | None = None
+    """2e-4 for LoRA and 1e-5 for full tuning unless given."""
+    min_learning_rate: NonNegative = 0
+    schedule: Annotated[Literal["cosine", "linear", "constant"], AnyCase] = "cosine"
+    warmup: WholeOrFraction = 0.05
+    """Steps, or a fraction of the run below 1."""
+    weight_decay: NonNegative = 0.01
+    betas: Annotated[tuple[BelowOne, BelowOne], one_of("two numbers below 1, such as [0.9, 0.999]")] = (0.9, 0.999)
+    eps: Positive = 1e-8
+    max_grad_norm: NonNegative = 1.0
+    """0 turns clipping off."""
+
+    @model_validator(mode="after")
+    def _one_batch_size(self) -> Self:
+        if self.batch_tokens and self.batch_examples:
+            raise refusal("cannot be combined with train.batch_tokens. Remove one of them", "batch_examples")
+        return self
+
+
+class EvalSpec(Section):
+    """When to measure held-out loss, and what follows from it."""
+
+    every: Interval | None = None
+    """0.2 of the run, and at least every 500 steps, unless given."""
+    select: Annotated[Literal["best", "last"], AnyCase] | None = None
+    """The checkpoint to deliver; the best when there is held-out data."""
+    patience: Count | None = None
+    """Stop after this many evaluations without a gain of `min_improvement`."""
+    min_improvement: BelowOne = 0
+    """Relative: 0.05 asks for a loss 5% lower."""
+
+
+class CheckpointsSpec(Section):
+    """When to save, and how much to keep."""
+
+    every: Interval | None = None
+    """With each evaluation, and at least every 10 minutes, unless given."""
+    keep: Annotated[Count | Annotated[Literal["all"], AnyCase], one_of("a number from 1, or all")] = 3
+    """How many besides the best."""
+
+
+class ComputeSpec(Section):
+    """Where and how the run executes. Nothing here changes what is trained."""
+
+    workers: Annotated[Count | tuple[Count, Count], one_of("a number from 1, or [min, max]")] = 1
+    accelerator: Text | None = None
+    """A Ray accelerator type, such as `H100`."""
+    device: Annotated[Literal["auto", "cpu", "gpu"], AnyCase] = "auto"
+    precision: Annotated[Literal["auto", "bf16", "fp16", "fp32"], AnyCase] = "auto"
+    zero_stage: Annotated[Annotated[int, Field(ge=0, le=3), NotAFlag] | Auto, one_of("0, 1, 2, 3 or auto")] = "auto"
+    offload: Switch = "auto"
+    micro_batch_tokens: Annotated[Count | Auto, one_of("a number from 1, or auto")] = "auto"
+    activation_checkpointing: Switch = "auto"
+    compile: Switch = "auto"
+    sequence_parallel: Count = 1
+    """How many workers share each sequence."""
+    max_restarts: Whole = 3
+    """Restarts in a row without progress before the run fails."""
+
+    @property
+    def min_workers(self) -> int:
+        return self.workers if isinstance(self.workers, int) else self.workers[0]
+
+    @property
+    def max_workers(self) -> int:
+        return self.workers if isinstance(self.workers, int) else self.workers[1]
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.min_workers > self.max_workers:
+            raise refusal("is [min, max], so the smaller number comes first", "workers")
+        if self.min_workers % self.sequence_parallel or self.max_workers % self.sequence_parallel:
+            raise refusal(f"must be a multiple of compute.sequence_parallel ({self.sequence_parallel})", "workers")
+        if self.accelerator and self.device == "cpu":
+            raise refusal("names a GPU, but compute.device is cpu. Remove one of them", "accelerator")
+        return self
+
+
+class ExportSpec(Section):
+    """What is written besides `model/`."""
+
+    merge: bool = False
+    """Also write LoRA merged into the base, as `merged/`."""

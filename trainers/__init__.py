@@ -1,0 +1,1 @@
+"""Internal: the driver, the workers, and the model and step that they run."""
