@@ -1,0 +1,95 @@
+"""The process that holds an embedded Ray: it prints Ray's addresses, and ends all of it when its stdin closes."""
+
+import json
+import logging
+import os
+import shutil
+import site
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+import psutil
+
+
+def main(folder: str, cpus: int, api: bool) -> None:
+    answer = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    threading.Thread(target=_end_with_owner, args=(folder,), daemon=True).start()
+
+    import ray
+
+    _keep_ray_from_probing(Path(folder) / "home")
+    context = ray.init(
+        address="local",
+        num_cpus=cpus,
+        include_dashboard=api,
+        dashboard_host="127.0.0.1",
+        dashboard_port=0,
+        logging_level=logging.WARNING,
+        log_to_driver=False,
+        _node_ip_address="127.0.0.1",
+        _temp_dir=folder,
+        # A worker that is started ahead has no job's environment, so none of ours could use it.
+        _system_config={"enable_worker_prestart": False, "prestart_worker_first_driver": False},
+    )
+    dashboard = f"http://{context.dashboard_url}" if api else ""
+    print(json.dumps([context.address_info["gcs_address"], dashboard]), file=answer, flush=True)
+
+    vital = [child for child in psutil.Process().children() if child.name() in ("raylet", "gcs_server")]
+    while not psutil.wait_procs(vital, timeout=1)[0]:
+        pass
+    _end(folder)
+
+
+def _keep_ray_from_probing(home: Path) -> None:
+    """Ray asks cloud metadata addresses where it runs, unless `~/ray_bootstrap_config.yaml` exists.
+
+    So its own processes get a private home with that file. The raylet starts the jobs, and they need the user's caches
+    and credentials: it alone gets the real home back.
+    """
+    from ray._private import services
+
+    home.mkdir()
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    real_home = str(Path.home())
+    os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
+    os.environ["HOME"] = str(home)
+    start_raylet = services.start_raylet
+
+    def start_in_real_home(*args: Any, **kwargs: Any) -> Any:
+        os.environ["HOME"] = real_home
+        try:
+            return start_raylet(*args, **kwargs)
+        finally:
+            os.environ["HOME"] = str(home)
+
+    services.start_raylet = start_in_real_home
+
+
+def _end_with_owner(folder: str) -> None:
+    os.read(0, 1)
+    _end(folder)
+
+
+def _end(folder: str) -> NoReturn:
+    """Kills this process's descendants. Ray holds nothing worth an orderly end: the run folder has it all."""
+    family: set[psutil.Process] = set()
+    # Suspending first keeps anyone from starting a child between the count and the kill.
+    while newcomers := set(psutil.Process().children(recursive=True)) - family:
+        family |= newcomers
+        for process in newcomers:
+            with suppress(psutil.Error):
+                process.suspend()
+    for process in family:
+        with suppress(psutil.Error):
+            process.kill()
+    psutil.wait_procs(family, timeout=1)
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(**json.loads(sys.argv[1]))

@@ -1,0 +1,29 @@
+"""What the connected Ray says about its nodes. Ray has no public call for most of this, so it is kept in one place."""
+
+import ray
+from ray._private import state
+
+from mixtune.cluster.capacity import UNLIMITED, NodeGroup, Resources
+
+
+def draining_nodes() -> dict[str, float | None]:
+    """The nodes that are about to go, with their deadline in Unix seconds if they have one."""
+    return {node: ms / 1000 if ms else None for node, ms in state.state.get_draining_nodes().items()}
+
+
+def total_resources() -> dict[str, Resources]:
+    """Of each node that takes new work, by its id."""
+    draining = draining_nodes()
+    return {n["NodeID"]: n["Resources"] for n in ray.nodes() if n["Alive"] and n["NodeID"] not in draining}
+
+
+def free_resources() -> list[Resources]:
+    free = state.available_resources_per_node()
+    return [free.get(node, {}) for node in total_resources()]
+
+
+def node_groups() -> list[NodeGroup]:
+    """What the autoscaler may start; nothing on a cluster of fixed size."""
+    config = state.state.get_cluster_config()
+    groups = config.node_group_configs if config else []
+    return [NodeGroup(dict(g.resources), UNLIMITED if g.max_count < 0 else g.max_count) for g in groups]
