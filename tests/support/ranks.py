@@ -1,0 +1,61 @@
+"""Run a function on several gloo ranks, forked from the test so that nothing is imported twice."""
+
+import multiprocessing
+import os
+import pickle
+import tempfile
+import time
+import traceback
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+
+def on_ranks(workers, function, *args, timeout=120, **kwargs):
+    """Return each rank's `function(*args, **kwargs)`. The first exception is raised here; a hang is a TimeoutError."""
+    context = multiprocessing.get_context("fork")
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        ranks = [
+            context.Process(target=_rank, args=(rank, workers, folder, lambda: function(*args, **kwargs)))
+            for rank in range(workers)
+        ]
+        for process in ranks:
+            process.start()
+        try:
+            return _results(ranks, folder, time.monotonic() + timeout)
+        finally:
+            for process in ranks:
+                process.kill()
+                process.join()
+
+
+def _results(ranks, folder, deadline):
+    results = {}
+    while waiting := {process.sentinel: rank for rank, process in enumerate(ranks) if rank not in results}:
+        ended = wait(waiting, deadline - time.monotonic())
+        if not ended:
+            raise TimeoutError(f"ranks {sorted(waiting.values())} hang")
+        for rank in map(waiting.get, ended):
+            ranks[rank].join()
+            assert ranks[rank].exitcode == 0, f"rank {rank} died with code {ranks[rank].exitcode}"
+            results[rank] = pickle.loads((folder / str(rank)).read_bytes())
+            if isinstance(results[rank], BaseException):
+                raise results[rank]
+    return [results[rank] for rank in range(len(ranks))]
+
+
+def _rank(rank, workers, folder, call):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(workers), GLOO_SOCKET_IFNAME="lo")
+    torch.set_num_threads(1)  # The parent's OpenMP threads do not survive a fork.
+    try:
+        dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=workers)
+        result = call()
+        dist.barrier()
+    except Exception as error:
+        error.add_note(f"On rank {rank}:\n{traceback.format_exc()}")
+        result = error
+    (folder / str(rank)).write_bytes(pickle.dumps(result))
+    os._exit(0)  # Skips the parent's exit handlers and gloo's teardown.

@@ -1,0 +1,1 @@
+"""Internal: the tensors of a checkpoint."""
