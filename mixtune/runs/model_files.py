@@ -1,0 +1,138 @@
+"""Which files make up a model, and getting them onto this node from the Hub or a bucket, once."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from mixtune.errors import UserError
+from mixtune.runs.confinement import require_allowed
+from mixtune.runs.storage import Location
+
+CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+WEIGHTS = "model.safetensors"
+INDEX = ".index.json"
+
+# In order of preference. Repositories often hold the same weights in several formats; we fetch one.
+_WEIGHT_ENTRIES = (WEIGHTS, WEIGHTS + INDEX, "pytorch_model.bin", "pytorch_model.bin" + INDEX, ADAPTER_WEIGHTS)
+_SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt", "*.py")
+_SAMPLES, _SAMPLE_BYTES = 16, 16 << 10
+
+
+def read_json(file: Location | Path) -> dict[str, Any]:
+    try:
+        content = json.loads(file.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{file} is not valid JSON ({error}). Copy or download the model again.", "model") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{file} should hold a JSON object. Copy or download the model again.", "model")
+    return content
+
+
+def weight_files(folder: Location) -> list[str]:
+    """The names of the files that should hold the weights in `folder`; none if it has no weights."""
+    entry = next((name for name in _WEIGHT_ENTRIES if (folder / name).is_file()), None)
+    if entry is None:
+        return []
+    return _shards(folder / entry) if entry.endswith(INDEX) else [entry]
+
+
+def _shards(index: Location) -> list[str]:
+    names = sorted(set(map(str, read_json(index).get("weight_map", {}).values())))
+    if outside := [name for name in names if Path(name).name != name]:
+        raise UserError(f"{index} names {outside[0]}, which is not in the model's own folder.", "model")
+    return names
+
+
+def small_files(folder: Location) -> list[str]:
+    """The names of the config, tokenizer and code files in `folder`."""
+    names = (child.name for child in folder.children())
+    return [name for name in names if any(fnmatch(name, pattern) for pattern in _SMALL_FILES)]
+
+
+def content_digest(folder: Location, names: Iterable[str]) -> str:
+    """Tells files apart by their names, sizes and bytes at 16 places, so that it is quick at any size."""
+    with ThreadPoolExecutor(16) as pool:
+        digests = pool.map(lambda name: name + sampled_digest(folder / name), sorted(names))
+        return hashlib.sha256("".join(digests).encode()).hexdigest()
+
+
+def sampled_digest(file: Location) -> str:
+    size = file.size()
+    digest = hashlib.sha256(str(size).encode())
+    if size <= 4 * _SAMPLES * _SAMPLE_BYTES:
+        digest.update(file.read_bytes())
+    else:
+        for sample in range(_SAMPLES):
+            digest.update(file.read_bytes((size - _SAMPLE_BYTES) * sample // (_SAMPLES - 1), _SAMPLE_BYTES))
+    return digest.hexdigest()
+
+
+def local_copy(folder: Location, names: list[str]) -> Path:
+    """A folder on this node that holds these files of `folder`. Workers on one node share one download."""
+    for name in names:
+        require_allowed(str(folder / name), "model")
+    if folder.local:
+        return folder.local
+    from huggingface_hub.constants import HF_HOME
+
+    # Beside the Hub's cache, so that one volume holds all models. A file that is replaced gets another folder.
+    cache = Path(HF_HOME, "mixtune", content_digest(folder, names)[:32])
+    cache.mkdir(parents=True, exist_ok=True)
+    with FileLock(cache / ".lock"), ThreadPoolExecutor(8) as pool:
+        absent = [name for name in names if not (cache / name).exists()]
+        list(pool.map(lambda name: (folder / name).copy_to(Location(cache / name)), absent))
+    return cache
+
+
+def hub_copy(repository: str, revision: str | None, *, weights: bool) -> Path:
+    """The folder of one commit in the Hub's cache. Its name is that commit."""
+    folder = _snapshot(repository, revision, _SMALL_FILES)
+    if not weights:
+        return folder
+    for entry in _WEIGHT_ENTRIES:
+        if not entry.endswith(INDEX):
+            _snapshot(repository, folder.name, [entry])
+        if (folder / entry).exists():
+            return _snapshot(repository, folder.name, weight_files(Location(folder)))
+    return folder
+
+
+def _snapshot(repository: str, revision: str | None, patterns: Iterable[str]) -> Path:
+    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils import disable_progress_bars, logging  # type: ignore[attr-defined]
+
+    logging.get_logger("huggingface_hub._snapshot_download").setLevel("ERROR")  # It warns when a pattern finds nothing.
+    page = f"https://huggingface.co/{repository}"
+    try:
+        with disable_progress_bars():
+            patterns = list(patterns)
+            return Path(
+                snapshot_download(repository, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
+            )
+    except errors.GatedRepoError:
+        fix = "check that HF_TOKEN is that account's" if os.environ.get("HF_TOKEN") else "set HF_TOKEN"
+        raise UserError(f"{repository} is a gated model. Ask for access at {page}, and {fix}.", "model") from None
+    except errors.RevisionNotFoundError:
+        raise UserError(f"{repository} has no revision {revision!r}. See {page}.", "model.revision") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise UserError(
+            f"The model {repository} is neither a folder nor a model on the Hub. Check the spelling; "
+            "for a private model, set HF_TOKEN.",
+            "model",
+        ) from None
+    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
+        cause = str(error.__cause__ or error).strip().splitlines()[0]
+        raise UserError(
+            f"The model {repository} is no folder, and could not be fetched from the Hub ({cause}). "
+            "Check the name, the network and HF_TOKEN.",
+            "model",
+        ) from None
