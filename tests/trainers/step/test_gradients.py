@@ -1,0 +1,211 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from mixtune.errors import UserError
+from mixtune.trainers.step import loss
+from mixtune.trainers.step.micro_batch import MicroBatch
+from mixtune.trainers.step.module import build_step
+from mixtune.trainers.step.shortcuts import Shortcut
+from tests.support.models import ARCHITECTURES, HYBRID, VOCAB_SIZE, tiny_model
+from tests.trainers.step.reference import (
+    assert_same,
+    example,
+    examples,
+    gradients,
+    plain_results,
+    relative_error,
+    step_results,
+    with_lora,
+)
+
+
+def tuned(model, dtype=torch.float32, **settings):
+    return build_step(copy.deepcopy(model), dtype=dtype, **settings)
+
+
+@pytest.mark.parametrize("method", ["full", "lora"])
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_losses_and_gradients_equal_plain_transformers(arch, method):
+    model = tiny_model(arch)
+    if method == "lora":
+        model = with_lora(model, **({"target_modules": ["q_b_proj", "kv_proj"]} if arch == "deepseek_v4" else {}))
+    step = tuned(model).eval()
+    assert len(step.notices) == (arch in (HYBRID, "deepseek_v4"))  # DeepSeek's MLP clamps, so it is not fused.
+    assert (Shortcut.PACKING in step.shortcuts) == (arch != HYBRID)
+    assert_same(step_results(step, examples()), plain_results(model, examples()))
+
+
+@pytest.mark.parametrize("arch", ["llama", "gemma2", "deepseek_v4", HYBRID])
+def test_changing_one_example_leaves_its_neighbour_alone(arch):
+    step = tuned(tiny_model(arch)).eval()
+    second = example(30, range(1, 30), seed=9)
+    with torch.no_grad():
+        before, after = (
+            step(MicroBatch.pack([example(19, range(1, 19), seed=seed), second], "cpu")).example_losses
+            for seed in (1, 2)
+        )
+    assert abs(before[0] - after[0]) > 0.1
+    assert abs(before[1] - after[1]) < 1e-4
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_the_layout_of_micro_batches_does_not_matter(checkpointing, monkeypatch):
+    monkeypatch.setattr(loss, "CPU_CHUNK_LOGITS", 7 * VOCAB_SIZE)
+    model = tiny_model(tie_word_embeddings=True).train()
+    first, *rest = examples()
+    step = tuned(model, activation_checkpointing=checkpointing)
+    assert_same(step_results(step, [first], [], rest), plain_results(model, examples()))
+
+
+@pytest.mark.parametrize("arch", ["llama", "qwen3_moe", HYBRID])
+def test_a_filler_gives_every_parameter_a_gradient_of_zero(arch):
+    step = tuned(tiny_model(arch).train())
+    output = step(MicroBatch.pack([], "cpu"))
+    output.loss.backward()
+    assert output.example_losses.shape == (0,)
+    assert all(parameter.grad is not None and not parameter.grad.any() for parameter in step.parameters())
+
+
+def test_repeated_examples_and_examples_inside_others_all_count():
+    long = example(40, range(1, 40), seed=1)
+    batch = [long, example(20, range(12, 20), seed=2, beginning=long.input_ids[:20]), long]
+    model = tiny_model("mistral")
+    assert_same(step_results(tuned(model), batch), plain_results(model, batch))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"target_modules": ["q_proj", "v_proj", "up_proj"], "r": 1},
+        {"target_modules": ["k_proj", "lm_head"], "use_rslora": True},
+        {"use_dora": True},
+    ],
+    ids=["some layers", "the head", "dora"],
+)
+def test_other_adapters_equal_peft(settings):
+    model = with_lora(tiny_model(attention_bias=True, mlp_bias=True), **settings)
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias") or "norm" in name or "embed_tokens" in name:
+            parameter.requires_grad_()
+    assert_same(step_results(tuned(model), examples()), plain_results(model, examples()))
+
+
+def test_adapter_dropout_equals_peft_and_survives_checkpointing():
+    model = with_lora(tiny_model(), lora_dropout=0.3, target_modules=["q_proj", "v_proj"]).train()
+    batch = [example(30, range(1, 30), seed=1)]
+    step = tuned(model, activation_checkpointing=True)
+    step.shortcuts -= {Shortcut.TRIMMING}  # The same rows as PEFT's draw the same masks.
+    torch.manual_seed(1)
+    found = step_results(step, batch)
+    torch.manual_seed(1)
+    assert_same(found, plain_results(model, batch))
+
+
+def test_attention_dropout_applies_only_in_training():
+    step = tuned(tiny_model("mistral", attention_dropout=0.5))
+    batch = MicroBatch.pack(examples(), "cpu")
+    assert step.eval()(batch).loss == step(batch).loss
+    assert step.train()(batch).loss != step(batch).loss
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("arch", ["llama", "gemma2"])
+def test_fp32_adapters_and_embeddings_train_on_a_half_precision_base(arch, dtype):
+    model = with_lora(tiny_model(arch))
+    model.get_input_embeddings().requires_grad_()
+    half = copy.deepcopy(model)
+    for parameter in half.parameters():
+        if not parameter.requires_grad:
+            parameter.data = parameter.data.to(dtype)
+    losses, found = step_results(build_step(half, dtype=dtype), examples())
+    expected_losses, expected = plain_results(model, examples())
+    assert all(gradient.dtype == torch.float32 for gradient in found.values())
+    assert relative_error(found, expected) < 8 * torch.finfo(dtype).eps
+    torch.testing.assert_close(losses, expected_losses, rtol=0.01, atol=0)
+
+
+def test_a_loss_scale_beyond_the_range_of_fp16_gives_finite_gradients():
+    step = build_step(tiny_model().half().requires_grad_(False), dtype=torch.float16)
+    weight = step.model.model.norm.weight
+    weight.data = weight.data.float()
+    weight.requires_grad_()
+    batch = MicroBatch.pack(examples()[:1], "cpu")
+    (plain,), (scaled,) = (torch.autograd.grad(step(batch).loss * scale, weight) for scale in (1, 2**16))
+    torch.testing.assert_close(scaled / 2**16, plain, rtol=0.01, atol=1e-4)
+
+
+def test_checkpointing_keeps_only_the_inputs_of_layers():
+    def saved_numbers(step):
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t):
+            step(MicroBatch.pack(examples(), "cpu"))
+        return sum(sizes)
+
+    model = with_lora(tiny_model(num_hidden_layers=4))
+    assert saved_numbers(tuned(model, activation_checkpointing=True)) < saved_numbers(tuned(model)) / 5
+
+
+class TestBalancingLoss:
+    @staticmethod
+    def model():
+        return tiny_model("qwen3_moe", router_aux_loss_coef=0.5).train()
+
+    @pytest.mark.parametrize("checkpointing", [False, True])
+    @pytest.mark.parametrize("micro_batches", [1, 4])
+    def test_it_is_the_models_own_and_does_not_grow_with_micro_batches(self, micro_batches, checkpointing):
+        model, one = self.model(), example(30, range(1, 30), seed=1)
+        step = tuned(model, activation_checkpointing=checkpointing)
+        _, found = step_results(step, *[[one] * (4 // micro_batches)] * micro_batches)
+        ids = torch.from_numpy(one.input_ids).long()[None]
+        model(ids, labels=ids, output_router_logits=True).loss.backward()
+        torch.testing.assert_close(found, gradients(model), rtol=0, atol=1e-5)
+
+    def test_it_is_left_out_when_the_router_is_frozen(self):
+        model = self.model()
+        for layer in model.model.layers:
+            layer.mlp.gate.requires_grad_(False)
+        assert_same(step_results(tuned(model), examples()), plain_results(model, examples()))
+
+    def test_it_is_never_reported_as_an_examples_loss(self):
+        output = tuned(self.model())(MicroBatch.pack(examples(), "cpu"))
+        torch.testing.assert_close(output.example_losses, plain_results(self.model(), examples())[0])
+        assert output.loss > output.example_losses.sum() + 10
+
+
+class Recurrent(nn.Module):
+    def __init__(self, last_only=False):
+        super().__init__()
+        self.embedding = nn.Embedding(VOCAB_SIZE, 16)
+        self.blocks = nn.ModuleList(nn.GRU(16, 16, batch_first=True) for _ in range(2))
+        self.head = nn.Linear(16, VOCAB_SIZE)
+        self.last_only = last_only
+
+    def forward(self, input_ids):
+        hidden = self.embedding(input_ids)
+        for block in self.blocks:
+            hidden, _ = block(hidden)
+        return self.head(hidden[:, -1:] if self.last_only else hidden), None
+
+
+def test_a_users_own_module_takes_the_plain_path():
+    torch.manual_seed(0)
+    model = Recurrent()
+    step = tuned(model, activation_checkpointing=True)
+    assert step.leaves == list(step.model.blocks)
+    assert [len(one.examples) for one in step.passes(examples(), "cpu")] == [1, 1, 1, 1]
+    assert_same(step_results(step, examples()), plain_results(model, examples()))
+
+
+def test_a_users_module_that_scores_only_the_last_position_is_refused():
+    with pytest.raises(UserError, match=r"returned shape \[1, 1, 384\]"):
+        step_results(tuned(Recurrent(last_only=True)), examples())
+
+
+def test_a_nan_in_the_loss_reaches_the_gradients():
+    step = tuned(with_lora(tiny_model()))
+    (step(MicroBatch.pack(examples(), "cpu")).loss * np.nan).backward()
+    assert all(gradient.isnan().any() for gradient in gradients(step.model).values())

@@ -1,0 +1,26 @@
+"""Settings of the worker process that decide how fast a step runs on a CPU."""
+
+import ctypes
+import platform
+
+import torch
+
+# From glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+
+_KEEP_BLOCKS_UP_TO = 96 << 20
+_NEVER = 2**31 - 1
+
+
+def tune_process(threads: int) -> None:
+    """Use `threads` cores, and keep freed activations for the next micro-batch.
+
+    By default glibc hands every large block back to the kernel, and the next tensor pays a page fault for each 4 KiB.
+    Larger blocks (weights, optimizer state) still go back, so that loading a model leaves nothing behind.
+    """
+    torch.set_num_threads(threads)
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, _KEEP_BLOCKS_UP_TO)
+        libc.mallopt(_M_TRIM_THRESHOLD, _NEVER)
