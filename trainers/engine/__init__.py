@@ -1,0 +1,1 @@
+"""Internal: one optimizer step over all workers, through DeepSpeed."""

@@ -1,0 +1,1 @@
+"""Internal: attention over a sequence that is split between workers."""
