@@ -24,6 +24,10 @@ class RunFolder:
         return self.location / "summary.json"
 
     @property
+    def origin_file(self) -> Location:
+        return self.location / "run.json"
+
+    @property
     def claim_file(self) -> Location:
         return self.location / "claim.json"
 
@@ -53,6 +57,16 @@ class RunFolder:
 
     def checkpoint(self, step: int) -> Location:
         return self.checkpoints / f"step-{step}"
+
+    def row_losses(self, step: int) -> Location:
+        """The summed loss of each held-out example at that step, by source."""
+        return self.location / "evals" / f"step-{step}.json"
+
+    def foreign_files(self) -> list[str]:
+        """What a new run would overwrite."""
+        ours = [self.spec_file, self.summary_file, self.events, self.events_file, self.data, self.checkpoints]
+        ours += [self.model, self.merged, self.origin_file, self.row_losses(0).parent]
+        return [child.name for child in self.location.children() if child in ours]
 
     def holds_run(self) -> bool:
         return self.spec_file.exists()

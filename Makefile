@@ -1,0 +1,47 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check
+READY := $(VENV)/.installed
+
+.PHONY: install demo test test-slow lint format check-install bench chaos constraints
+
+install: $(READY)
+
+$(READY): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "mixtune needs Python 3.11 or later: make PYTHON=python3.12 ...")'
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	sh scripts/install-torch.sh $(BIN)/python
+	$(PIP) install --quiet -c constraints.txt -e '.[dev]'
+	touch $@
+
+demo: $(READY)
+	$(BIN)/python examples/demo.py
+
+test: $(READY)
+	$(BIN)/python -m pytest -m 'not slow'
+
+test-slow: $(READY)
+	$(BIN)/python -m pytest -m slow
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p mixtune
+	$(BIN)/lint-imports
+
+format: $(READY)
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+# Installs the last commit from a wheel and from a git URL, outside the checkout, and trains with each.
+check-install: $(READY)
+	sh scripts/check-install.sh $(BIN)/python
+
+chaos: $(READY)
+	$(BIN)/python -m benchmarks.chaos
+
+# Pins what is installed now. Run the tests before committing the result.
+constraints:
+	{ echo '# The versions that are tested. Written by `make constraints`.'; \
+	  $(PIP) freeze --exclude-editable | sed 's/+cpu$$//' | grep -v -i -E '^(nvidia-|cuda-|triton|uv=)'; } > constraints.txt

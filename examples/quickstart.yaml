@@ -1,0 +1,11 @@
+# Teaches a small chat model the voice and the facts of a made-up ferry line, with general text mixed in.
+# Sized for two CPU cores. Run it with `make demo`, or: mixtune train examples/quickstart.yaml --output out/ferry
+name: quickstart
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+sources:
+  - {name: ferry, path: ferry.jsonl, weight: 0.8, holdout: 8}
+  - {name: general, path: general.jsonl, weight: 0.2, holdout: 8, replay: true}
+train:
+  epochs: 3
+  batch_tokens: 400
+  learning_rate: 1e-3
