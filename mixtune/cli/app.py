@@ -6,9 +6,13 @@ from typing import Annotated
 import typer
 
 from mixtune import __version__
+from mixtune.cli import chat, export, train
 from mixtune.errors import RunError, UserError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(train.train)
+app.command()(export.export)
+app.command()(chat.chat)
 
 
 def _print_version(asked: bool) -> None:

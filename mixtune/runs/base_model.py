@@ -1,7 +1,9 @@
 """Finding the model that a run starts from: on the Hub, in a folder or bucket, or as an earlier run's result."""
 
+import functools
 import hashlib
 import os
+import time
 from pathlib import Path
 from typing import Any
 
@@ -70,6 +72,20 @@ def fetch(model: ModelSpec, *, weights: bool) -> Path:
         raise UserError(f"{model.path} works only on the service. Name that job's run folder instead.", "model")
     if model.path is not None and on_hub(model):
         return model_files.hub_copy(model.path, model.revision, weights=weights)
+    if not weights and "://" in (model.path or model.weights or ""):
+        recent = _recent_copy(model.model_dump_json(), int(time.monotonic() / 60))
+        if recent.exists():
+            return recent
+    return _copy(model, weights=weights)
+
+
+@functools.lru_cache(maxsize=8)
+def _recent_copy(model: str, minute: int) -> Path:
+    """A start asks for the config many times, and each look at a bucket is dozens of requests."""
+    return _copy(ModelSpec.model_validate_json(model), weights=False)
+
+
+def _copy(model: ModelSpec, *, weights: bool) -> Path:
     folder = model_folder(model)
     names = small_files(folder) + (_present_weights(folder) if weights and model.weights is None else [])
     return model_files.local_copy(folder, names)

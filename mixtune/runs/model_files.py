@@ -13,7 +13,7 @@ from filelock import FileLock
 
 from mixtune.errors import UserError
 from mixtune.runs.confinement import require_allowed
-from mixtune.runs.storage import Location
+from mixtune.runs.storage import Location, retried
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -65,14 +65,17 @@ def content_digest(folder: Location, names: Iterable[str]) -> str:
         return hashlib.sha256("".join(digests).encode()).hexdigest()
 
 
+@retried
 def sampled_digest(file: Location) -> str:
     size = file.size()
     digest = hashlib.sha256(str(size).encode())
-    if size <= 4 * _SAMPLES * _SAMPLE_BYTES:
-        digest.update(file.read_bytes())
-    else:
-        for sample in range(_SAMPLES):
-            digest.update(file.read_bytes((size - _SAMPLE_BYTES) * sample // (_SAMPLES - 1), _SAMPLE_BYTES))
+    with file.open_read() as content:
+        if size <= 4 * _SAMPLES * _SAMPLE_BYTES:
+            digest.update(content.read())
+        else:
+            for sample in range(_SAMPLES):
+                content.seek((size - _SAMPLE_BYTES) * sample // (_SAMPLES - 1))
+                digest.update(content.read(_SAMPLE_BYTES))
     return digest.hexdigest()
 
 

@@ -35,7 +35,7 @@ def own(tmp_path):
     """The spec of a user's own module, and that module."""
     file = tmp_path / "own.pt"
     module = save_own_model(file)
-    return ModelSpec(factory=FACTORY, weights=str(file), weights_key="net", config_key="settings"), module
+    return ModelSpec(factory=FACTORY, weights=str(file), weights_key="model_state", config_key="model_config"), module
 
 
 def built(model, *, dtype=torch.float32, seed=0, sharding=None, **tune):

@@ -65,5 +65,5 @@ def starting_values(layer: str, weight: Tensor, tune: TuneSpec, seed: int) -> di
         f"{layer}.lora_B.weight": torch.zeros(outputs, tune.rank),
     }
     if tune.dora:
-        values[f"{layer}.lora_magnitude_vector"] = weight.float().norm(dim=1)
+        values[f"{layer}.lora_magnitude_vector.weight"] = weight.float().norm(dim=1)
     return values

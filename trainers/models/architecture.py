@@ -41,7 +41,8 @@ def factory_module(factory: str, config: dict[str, Any]) -> nn.Module:
         function = getattr(importlib.import_module(module_name), function_name)
     except (ImportError, AttributeError) as error:
         raise UserError(
-            f"model.factory {factory} cannot be imported ({error}). Put the module beside the spec, or install it.",
+            f"model.factory {factory} cannot be imported ({error}). "
+            "Put its module beside the spec or in the folder that you run mixtune from, or install it.",
             "model.factory",
         ) from None
     # In evaluation, torch's own transformer layers would read their weights directly, past any adapter.
@@ -67,7 +68,7 @@ def transformers_config(folder: Path, name: str, *, trust_remote_code: bool) -> 
     if (folder / FACTORY_NOTE).exists():
         factory = read_json(folder / FACTORY_NOTE).get("factory")
         raise UserError(
-            f"{name} holds the weights of a module that is built by code. To run that code, set model.factory: {factory}",
+            f"{name} holds the weights of a module that code builds. To run that code, set model.factory: {factory}",
             "model.factory",
         )
     try:

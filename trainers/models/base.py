@@ -101,7 +101,7 @@ def _check_complete(base: Base, name: str, *, strict: bool) -> None:
             )
         if tensor.shape != state[key].shape:
             raise UserError(
-                f"{key} has the shape {list(tensor.shape)} in {name}, but the config asks for {list(state[key].shape)}.",
+                f"{key} has the shape {list(tensor.shape)} in {name}, but the config needs {list(state[key].shape)}.",
                 "model",
             )
     optional = getattr(base.module, "_keys_to_ignore_on_load_missing", None) or ()

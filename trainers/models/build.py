@@ -48,7 +48,7 @@ def build_model(
     base = open_base(model, dtype, buffers=True)
     plain = base.module
     wrapped, selection = _prepared(plain, model, tune)
-    small = quantize.quantizable(plain) if tune.quantize == "4bit" else []
+    small = set(quantize.quantizable(plain) if tune.quantize == "4bit" else [])
     transposed = {name for name in small if quantize.swap_in_4bit(plain, name, dtype)}
 
     filler = _Filler(plain, tune, dtype, torch.device(device), sharding)
@@ -56,7 +56,7 @@ def build_model(
         for name, tensor in group.to_parameters(lambda name: base.tensors[name].read()).items():
             layer = name.removesuffix(".weight")
             weight = filler.put(name, tensor.T if layer in transposed else tensor, four_bit=layer in small)
-            for adapted in filler.layers_of(name).intersection(selection.adapted):
+            for adapted in sorted(filler.layers_of(name).intersection(selection.adapted)):
                 flipped = isinstance(plain.get_submodule(f"{adapted}.base_layer"), Conv1D)
                 for part, value in starting_values(adapted, weight.T if flipped else weight, tune, seed).items():
                     filler.put(part, value)

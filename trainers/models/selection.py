@@ -68,7 +68,7 @@ def _matches(entries: list[str], names: list[str], groups: Mapping[str, set[str]
 
 
 def matches(glob: str, name: str) -> bool:
-    """A glob matches the whole name or whole parts of it: `gate` is in `mlp.gate.weight`, not `mlp.gate_proj.weight`."""
+    """A glob matches a name or whole parts of it: `gate` is in `mlp.gate.weight`, not `mlp.gate_proj.weight`."""
     return fnmatchcase(f".{name}.", f"*.{glob.strip('.')}.*")
 
 

@@ -1,6 +1,7 @@
 """What training changed, laid over the base's stored tensors. Nothing is computed until a tensor is read."""
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -18,7 +19,7 @@ from mixtune.trainers.models.stored import Stored, stored_tensors
 from mixtune.trainers.models.structure import changes_its_weight
 
 PEFT_PREFIX = "base_model.model."
-_A, _B, _MAGNITUDE = ".lora_A.weight", ".lora_B.weight", ".lora_magnitude_vector"
+_A, _B, _MAGNITUDE = ".lora_A.weight", ".lora_B.weight", ".lora_magnitude_vector.weight"
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,8 @@ class Tuning:
 def plain_name(name: str) -> str:
     """A name from a PEFT model, or from its saved adapter, as `Tuning` has it."""
     name = name.removeprefix(PEFT_PREFIX).replace(".base_layer.", ".")
-    for part in (_A, _B):
-        name = name.replace(part.replace(".weight", ".default.weight"), part)
-    return name.replace(f"{_MAGNITUDE}.default.weight", _MAGNITUDE).replace(f"{_MAGNITUDE}.weight", _MAGNITUDE)
+    name = re.sub(r"(\.lora_\w+)\.default\.weight$", r"\1.weight", name)
+    return f"{name}.weight" if name.endswith(".lora_magnitude_vector") else name  # As PEFT itself saves DoRA.
 
 
 def read_adapter(folder: Path) -> Tuning:

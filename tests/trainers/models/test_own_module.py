@@ -32,7 +32,7 @@ def test_lora_sits_on_its_linear_layers_but_not_its_head(own):
     model = built(spec)
     assert torch.equal(logits(model), logits(module))
     layers = {name.removeprefix("base_model.model.").partition(".lora_")[0] for name in trainable(model)}
-    assert layers == {f"blocks.{block}.{layer}" for block in (0, 1) for layer in ("qkv", "mlp.0", "mlp.2")}
+    assert layers == {f"blocks.{block}.{layer}" for block in (0, 1) for layer in ("qkv", "mix", "mlp.0", "mlp.2")}
 
 
 def test_usual_layouts_need_no_keys(own, tmp_path):
@@ -47,10 +47,13 @@ def test_usual_layouts_need_no_keys(own, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"weights_key": "model"}, "has no entry 'model'. Set model.weights_key to .* net, settings, epoch"),
-        ({"weights_key": None}, "No state dict is at the top .* net, settings, epoch"),
+        (
+            {"weights_key": "model"},
+            "has no entry 'model'. Set model.weights_key to .* model_state, model_config, epoch",
+        ),
+        ({"weights_key": None}, "No state dict is at the top .* model_state, model_config, epoch"),
         ({"config_key": None}, "has no entry 'config'. Set model.config_key"),
-        ({"config_key": "net"}, "not a dict of plain values"),
+        ({"config_key": "model_state"}, "not a dict of plain values"),
         ({"weights": "/no/such.pt"}, "/no/such.pt does not exist"),
         ({"weights": __file__}, "no file from torch.save"),
         ({"factory": "no_such_module:build"}, "cannot be imported .*no_such_module"),
@@ -65,14 +68,14 @@ def test_a_wrong_setting_is_named(own, change, message):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ({"settings": CONFIG | {"layers": 1}}, "such as blocks.1.* has no place for"),
-        ({"settings": CONFIG | {"layers": 3}}, "lacks 8 tensors"),
-        ({"settings": {}}, "failed on the config .*vocab_size"),
+        ({"model_config": CONFIG | {"layers": 1}}, "such as blocks.1.* has no place for"),
+        ({"model_config": CONFIG | {"layers": 3}}, "lacks 12 tensors"),
+        ({"model_config": {}}, "failed on the config .*vocab_size"),
         ({"arguments": argparse.Namespace(rate=1)}, r"Python objects \(argparse.Namespace\)"),
     ],
 )
 def test_a_file_that_does_not_fit_the_module_is_refused(own, content, message):
     spec, module = own
-    torch.save({"net": module.state_dict(), "settings": CONFIG} | content, spec.weights)
+    torch.save({"model_state": module.state_dict(), "model_config": CONFIG} | content, spec.weights)
     with pytest.raises(UserError, match=message):
         skeleton(spec, TuneSpec())

@@ -1,0 +1,56 @@
+import itertools
+import json
+
+import pytest
+import torch
+
+from mixtune.runs import base_model
+from mixtune.runs.checkpoints import merge_records, write_manifest
+from mixtune.runs.folder import RunFolder
+from mixtune.runs.storage import Location
+from mixtune.spec import ModelSpec, parse_spec
+from mixtune.trainers.checkpoints.shards import Piece, Shard, write_shard
+from mixtune.trainers.export.export import export_run
+from tests.support.saved_models import built, eager, own, saved  # noqa: F401
+
+
+class Run:
+    """A run folder whose weights were moved at random instead of trained, and the model that has those weights."""
+
+    def __init__(self, place, rows, model, tune):
+        model = base_model.pin(model if isinstance(model, ModelSpec) else ModelSpec(path=str(model)))
+        sources = [{"name": "client", "path": str(rows)}]
+        spec = parse_spec({"model": model.model_dump(), "sources": sources, "tune": tune, "train": {"max_length": 64}})
+        self.folder = RunFolder(Location(place))
+        self.folder.write_spec(spec)
+        from tests.support.models import tiny_tokenizer
+
+        tiny_tokenizer().save_pretrained(str(self.folder.data / "tokenizer"))  # TEMP
+        self.model = built(model, **tune)
+        self.save(1)
+
+    @torch.no_grad()
+    def save(self, step):
+        generator = torch.Generator().manual_seed(step)
+        pieces = []
+        for name, parameter in self.model.named_parameters():
+            if parameter.requires_grad:
+                parameter.add_(0.03 * torch.randn(parameter.shape, generator=generator))
+                pieces.append(Piece(name, tuple(parameter.shape), 0, {"weight": parameter.flatten()}))
+        record = write_shard(Shard(0, pieces, {}), self.folder.checkpoint(step))
+        write_manifest(self.folder, merge_records(step, [record]))
+        self.step = step
+
+    def export(self, merge=False, **options):
+        output = self.folder.merged if merge else self.folder.model
+        export_run(self.folder, self.step, output, merge=merge, **options)
+        return output.local
+
+
+@pytest.fixture
+def run_of(tmp_path, monkeypatch):
+    """`run_of(model, **tune)`"""
+    monkeypatch.setattr("mixtune.trainers.export.tokens._stops", lambda folder: (2,))  # TEMP
+    rows, numbers = tmp_path / "rows.jsonl", itertools.count()
+    rows.write_text(json.dumps({"question": "What is the colour of the sky?", "answer": "It depends."}) + "\n")
+    return lambda model, at=None, **tune: Run(at or tmp_path / f"run-{next(numbers)}", rows, model, tune)

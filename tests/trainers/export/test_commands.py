@@ -1,0 +1,82 @@
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+from typer.testing import CliRunner
+
+from mixtune.cli.app import app
+from mixtune.errors import UserError
+from mixtune.runs import base_model
+from mixtune.runs.summary import Summary
+from mixtune.spec import ModelSpec
+from mixtune.trainers.driver.resume import Origin, write_origin
+from mixtune.trainers.export.chat import Conversation, Speaker
+from tests.support.models import save_tiny_model, tiny_tokenizer
+from tests.support.saved_models import logits
+
+
+def mixtune(*arguments, stdin=None):
+    return CliRunner().invoke(app, list(map(str, arguments)), input=stdin, catch_exceptions=False).stdout
+
+
+def test_export_takes_the_delivered_step_or_any_that_was_kept(saved, run_of, tmp_path):
+    run = run_of(saved())
+    first = logits(run.model)
+    run.save(2)
+    mixtune("export", run.folder, "--merge", "--output", tmp_path / "latest")
+    run.folder.write_summary(Summary(status="succeeded", stop_reason="patience", selected_step=1))
+    assert mixtune("export", run.folder, "--output", tmp_path / "delivered") == f"{tmp_path / 'delivered'}\n"
+    mixtune("export", run.folder, "--step", 2, "--output", tmp_path / "asked")
+    for name, expected in {"latest": logits(run.model), "delivered": first, "asked": logits(run.model)}.items():
+        exported = AutoModelForCausalLM.from_pretrained(tmp_path / name)
+        torch.testing.assert_close(logits(exported), expected, atol=2e-5, rtol=0)
+
+
+def test_export_refuses_what_would_give_a_wrong_model_or_overwrite_files(run_of, tmp_path):
+    run = run_of(base := save_tiny_model(tmp_path / "base"))
+    write_origin(run.folder, Origin(model_fingerprint=base_model.fingerprint(run.folder.read_spec().model)))
+
+    def refused(message, *arguments):
+        with pytest.raises(UserError, match=message):
+            mixtune("export", *arguments)
+
+    refused("is no run folder", base, "--output", tmp_path / "new")
+    refused("is not empty", run.folder, "--output", base)
+    refused("no checkpoint of step 7. The steps that it kept: 1", run.folder, "--step", 7, "--output", tmp_path / "new")
+    shard = next(run.folder.checkpoint(1).local.glob("*.safetensors"))
+    shard.write_bytes(shard.read_bytes()[:-4] + b"oops")
+    refused("does not match its checksum", run.folder, "--output", tmp_path / "new")
+    save_tiny_model(base, seed=1)
+    refused("no longer the model that was trained", run.folder, "--output", tmp_path / "new")
+    assert not (tmp_path / "new").exists()
+
+
+def test_chat_answers_each_line_as_the_trained_model_would_and_remembers(saved, run_of):
+    run, tokenizer = run_of(saved(seed=1, initializer_range=0.5)), tiny_tokenizer()
+    run.export()
+
+    def answer(*texts):
+        roles = ["system", "user", "assistant", "user"]
+        turns = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
+        inputs = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
+        output = run.model.eval().generate(**inputs, max_new_tokens=6, suppress_tokens=range(len(tokenizer), 384))
+        return tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True).rstrip("\ufffd")
+
+    first = answer("Be brief.", "Hello")
+    expected = [first, answer("Be brief.", "Hello", first, "Why?"), answer("Be brief.", "Why?")]
+    assert len(set(expected)) == 3
+    printed = mixtune(
+        "chat", run.folder, "--system", "Be brief.", "--max-tokens", 6, stdin="Hello\nWhy?\n/clear\nWhy?\n"
+    )
+    assert printed == "".join("".join(c for c in text if c.isprintable() or c in "\n\t") + "\n" for text in expected)
+
+
+def test_an_answer_ends_at_the_stop_token_or_the_models_limit(own, saved, run_of):
+    run = run_of(own[0].model_copy(update={"tokenizer": str(saved())}), method="full")
+    speaker = Speaker.load(base_model.pin(ModelSpec(path=str(run.export()))))
+    endless = Speaker(**vars(speaker) | {"stops": frozenset()})
+    tokens = list(endless.continuation([5] * 120, max_tokens=50, temperature=0))
+    assert len(tokens) == 128 - 120
+    stopping = Speaker(**vars(speaker) | {"stops": frozenset(tokens[-1:])})
+    assert list(stopping.continuation([5] * 120, 50, 0)) == tokens[: tokens.index(tokens[-1])]
+    with pytest.raises(UserError, match="the model takes 128"):
+        list(Conversation(speaker).reply("long " * 200))
