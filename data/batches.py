@@ -1,0 +1,47 @@
+"""A prepared run's batches, from any position."""
+
+import functools
+from typing import Any
+
+from mixtune.data.examples.encoder import Recipe
+from mixtune.data.mix.position import Cursor, Position, SourcePosition
+from mixtune.data.mix.sources import CountedSource, Source, StreamedSource
+from mixtune.data.mix.steps import Steps, Weights
+from mixtune.data.plan import DataPlan, SourcePlan
+from mixtune.data.rows.windows import Reading, WindowStart
+from mixtune.data.store import load_encoder, load_table
+from mixtune.data.streams import Blocks, Stream, local_stream
+from mixtune.runs.folder import RunFolder
+
+
+def open_batches(
+    plan: DataPlan, folder: RunFolder, position: dict[str, Any] | None, stream: Stream, weights: Weights | None = None
+) -> Steps:
+    """The batches after `position`. `weights` takes the place of the spec's weights and schedule."""
+    if position is None:
+        start = Position(
+            fingerprint=plan.fingerprint, sources={source.name: SourcePosition() for source in plan.sources}
+        )
+    else:
+        start = Position.read(position, plan.fingerprint)
+    encoder = functools.cache(lambda: load_encoder(plan, folder))
+
+    def open_source(source: SourcePlan, cursor: Cursor) -> Source:
+        settings = plan.spec.sources[source.index]
+        seed = plan.spec.seed if settings.shuffle else None
+        if not source.streamed:
+            return CountedSource(source, lambda: load_table(folder, source, "train"), seed, cursor)
+
+        def read(window: WindowStart) -> Blocks:
+            recipe = Recipe(settings, plan.spec.train.max_length or source.longest, source.piece_length)
+            return stream(Reading(source.files, settings, seed, window), encoder(), recipe)
+
+        return StreamedSource(source, read, seed, settings.max_broken, cursor)
+
+    sources = {source.name: open_source(source, start.sources[source.name].cursor) for source in plan.sources}
+    return Steps(plan, sources, start, weights)
+
+
+def local_batches(plan: DataPlan, folder: RunFolder, position: dict[str, Any] | None = None) -> Steps:
+    """The same batches as the feeder's, made in this process without Ray."""
+    return open_batches(plan, folder, position, local_stream)

@@ -1,0 +1,1 @@
+"""Internal: from a text or conversation to token ids and a loss mask. Imports no torch."""

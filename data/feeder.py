@@ -1,0 +1,101 @@
+"""One actor makes every batch and deals it; each worker asks it for its part, a fixed number of steps ahead."""
+
+import itertools
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.exceptions import GetTimeoutError, RayTaskError
+
+from mixtune.data.batch import RankBatch
+from mixtune.data.batches import open_batches
+from mixtune.data.deal import deal
+from mixtune.data.plan import DataPlan
+from mixtune.data.streams import ray_stream_above
+from mixtune.errors import RunError, UserError
+from mixtune.runs.folder import RunFolder
+
+PREFETCH_STEPS = 4
+DEADLINE_SECONDS = 1200.0
+_TINY_SOURCE_BYTES = 16 << 10
+
+
+class _Feed:
+    """The actor. It works only when asked, so the workers' requests are the prefetch."""
+
+    def __init__(
+        self, plan: DataPlan, folder: RunFolder, position: dict[str, Any] | None, ranks: int, micro_batch_tokens: int
+    ) -> None:
+        self._parts: list[dict[int, RankBatch]] = [{} for _ in range(ranks)]
+        self._dealing = self._deal(plan, folder, position, micro_batch_tokens)
+        self._made = 0
+        self._error: Exception | None = None
+
+    def _deal(
+        self, plan: DataPlan, folder: RunFolder, position: dict[str, Any] | None, micro_batch_tokens: int
+    ) -> Iterator[list[RankBatch]]:
+        for batch in open_batches(plan, folder, position, ray_stream_above(_TINY_SOURCE_BYTES)):
+            yield [RankBatch(batch.info, hand) for hand in deal(batch.examples, len(self._parts), micro_batch_tokens)]
+
+    def part(self, rank: int, number: int) -> RankBatch | None:
+        """A rank's part of the batch with this number, counted from the start position; None after the last."""
+        while self._made <= number:
+            if self._error is not None:
+                raise self._error
+            try:
+                dealt = next(self._dealing, None)
+            except Exception as error:
+                self._error = error
+                raise
+            if dealt is None:
+                return None
+            for parts, part in zip(self._parts, dealt, strict=True):
+                parts[self._made] = part
+            self._made += 1
+        # Workers that share a rank move in step with each other, so none asks this far back.
+        self._parts[rank].pop(number - 2 * PREFETCH_STEPS, None)
+        return self._parts[rank][number]
+
+
+@dataclass(frozen=True)
+class Feeder:
+    """A handle that can be sent to the workers. The actor lives until `stop`, or as long as the process that started it."""
+
+    actor: Any
+
+    @staticmethod
+    def start(
+        plan: DataPlan, folder: RunFolder, position: dict[str, Any] | None, ranks: int, micro_batch_tokens: int
+    ) -> "Feeder":
+        """Returns at once. The actor asks for no CPU, because the workers may hold them all."""
+        options = {"num_cpus": 0, "enable_task_events": False}
+        actor: Any = ray.remote(_Feed).options(**options).remote(plan, folder, position, ranks, micro_batch_tokens)
+        actor.part.remote(0, 0)  # the streams start while the workers do
+        return Feeder(actor)
+
+    def batches(self, rank: int, deadline: float = DEADLINE_SECONDS) -> Iterator[RankBatch]:
+        requests = (self.actor.part.remote(rank, number) for number in itertools.count())
+        pending = deque(itertools.islice(requests, PREFETCH_STEPS))
+        while (part := _received(pending.popleft(), deadline)) is not None:
+            pending.append(next(requests))
+            yield part
+
+    def stop(self) -> None:
+        ray.kill(self.actor)
+
+
+def _received(request: Any, deadline: float) -> RankBatch | None:
+    try:
+        part: RankBatch | None = ray.get(request, timeout=deadline)
+    except GetTimeoutError:
+        raise TimeoutError(
+            f"No batch came for {deadline:g} seconds. Check that every node reaches the sources and the run folder, "
+            "and has memory to spare for the tasks that read them."
+        ) from None
+    except RayTaskError as error:
+        if isinstance(error.cause, UserError | RunError):
+            raise error.cause from None
+        raise
+    return part

@@ -1,0 +1,1 @@
+"""Internal: which files a source names, and their bytes."""

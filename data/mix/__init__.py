@@ -1,0 +1,1 @@
+"""Internal: the order of each source, and the mixing of sources into batches. Imports neither Ray nor torch."""

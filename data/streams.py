@@ -1,0 +1,43 @@
+"""A pass over a source as tokenised windows, in order: in this process, or as a Ray Data stream."""
+
+from collections.abc import Callable, Generator
+from contextlib import closing
+from typing import NamedTuple
+
+from mixtune.data.examples.encoder import Encoder, Recipe
+from mixtune.data.examples.table import ExampleTable
+from mixtune.data.examples.tally import Tally
+from mixtune.data.rows.windows import Reading, Window, WindowStart
+
+
+class Block(NamedTuple):
+    start: WindowStart
+    table: ExampleTable
+    tally: Tally
+
+
+Blocks = Generator[Block, None, None]
+Stream = Callable[[Reading, Encoder, Recipe], Blocks]
+
+
+def encode_window(window: Window, encoder: Encoder, recipe: Recipe) -> Block:
+    return Block(window.start, *encoder.encode(window.rows, recipe))
+
+
+def local_stream(reading: Reading, encoder: Encoder, recipe: Recipe) -> Blocks:
+    with closing(reading.windows()) as windows:
+        for window in windows:
+            yield encode_window(window, encoder, recipe)
+
+
+def ray_stream_above(stored_bytes: int) -> Stream:
+    """Ray Data for all but sources so small that they are tokenised before its tasks could start."""
+
+    def stream(reading: Reading, encoder: Encoder, recipe: Recipe) -> Blocks:
+        if sum(file.size for file in reading.files) <= stored_bytes:
+            return local_stream(reading, encoder, recipe)
+        from mixtune.data.ray_stream import ray_stream
+
+        return ray_stream(reading, encoder, recipe)
+
+    return stream

@@ -1,0 +1,68 @@
+import json
+
+import pytest
+import ray
+import zstandard
+
+from mixtune.data.feeder import Feeder
+from mixtune.data.ray_stream import ray_stream
+from mixtune.errors import UserError
+from tests.data.jobs import Run, documents, jsonl, questions, write_rows
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sources")
+    (folder / "pile").mkdir()
+    for shard in range(3):
+        rows = jsonl(documents(1600, seed=shard, length=(3, 12)))
+        (folder / f"pile/{shard}.jsonl.zst").write_bytes(zstandard.compress(rows.encode()))
+    return (
+        {"name": "client", "path": write_rows(folder / "client.jsonl", questions(1500)), "weight": 0.2},
+        {"name": "pile", "path": str(folder / "pile"), "weight": 0.8, "replay": True},
+    )
+
+
+def test_ray_data_and_any_number_of_ranks_give_the_batches_of_one_process(ray_driver, tmp_path, tiny_model, sources):
+    settings = {"train": {"batch_tokens": 30_000, "epochs": 2}}
+    expected = Run(tmp_path, tiny_model, *sources, **settings).batches()
+    assert expected[-1].info.passes["pile"] > 1.2
+    run = Run(tmp_path, tiny_model, *sources, stream=ray_stream, **settings)
+
+    feeder = Feeder.start(run.plan, run.folder, json.loads(json.dumps(expected[1].info.position)), 2, 4096)
+    # Two workers share rank 1, as under sequence parallelism.
+    steps = list(zip(feeder.batches(0), feeder.batches(1), feeder.batches(1), strict=True))
+    feeder.stop()
+
+    assert [step[0].info for step in steps] == [batch.info for batch in expected[2:]]
+    for (first, second, twin), batch in zip(steps, expected[2:], strict=True):
+        assert len(first.micro_batches) == len(second.micro_batches) == len(twin.micro_batches)
+        dealt = [e.input_ids.tolist() for part in (first, second) for micro in part.micro_batches for e in micro]
+        assert sorted(dealt) == sorted(example.input_ids.tolist() for example in batch.examples)
+
+
+def test_damage_deep_in_a_stream_reaches_the_worker_as_the_users_error(ray_driver, tmp_path, tiny_model):
+    packed = zstandard.compress(jsonl(documents(20_000, length=(1, 3))).encode())
+    (tmp_path / "cut.jsonl.zst").write_bytes(packed[: len(packed) * 3 // 4])
+    source = {"name": "big", "path": str(tmp_path / "cut.jsonl.zst"), "stream": True}
+    run = Run(tmp_path, tiny_model, source, train={"batch_examples": 1000})
+    feeder = Feeder.start(run.plan, run.folder, None, 1, 4096)
+
+    received = []
+    with pytest.raises(UserError, match=r"Source 'big': cut\.jsonl\.zst is damaged") as raised:
+        received.extend(part.info.step for part in feeder.batches(0))
+    feeder.stop()
+
+    assert raised.value.param == "sources[0].path"
+    assert received[:4] == [1, 2, 3, 4]
+
+
+def test_a_wait_for_data_has_a_deadline_and_a_message(ray_driver):
+    @ray.remote(num_cpus=0, resources={"a node that never comes": 1})
+    class Unplaced:
+        def part(self, rank, number): ...
+
+    feeder = Feeder(Unplaced.remote())
+    with pytest.raises(TimeoutError, match=r"No batch came for 0\.2 seconds"):
+        next(feeder.batches(0, deadline=0.2))
+    feeder.stop()
