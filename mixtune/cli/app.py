@@ -6,13 +6,26 @@ from typing import Annotated
 import typer
 
 from mixtune import __version__
-from mixtune.cli import chat, export, train
+from mixtune.cli import chat, export, inspect, jobs, keys, serve, submit, train
 from mixtune.errors import RunError, UserError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(train.train)
+app.command()(inspect.inspect)
 app.command()(export.export)
 app.command()(chat.chat)
+app.command(rich_help_panel="With a service")(serve.serve)
+app.command(rich_help_panel="With a service")(submit.submit)
+app.command(rich_help_panel="With a service")(jobs.jobs)
+app.command(rich_help_panel="With a service")(submit.watch)
+app.command(rich_help_panel="With a service")(jobs.logs)
+app.command(rich_help_panel="With a service")(jobs.pause)
+app.command(rich_help_panel="With a service")(jobs.resume)
+app.command(rich_help_panel="With a service")(jobs.cancel)
+app.command(rich_help_panel="With a service")(jobs.download)
+app.command(rich_help_panel="With a service")(jobs.files)
+app.command(rich_help_panel="With a service")(jobs.delete)
+app.add_typer(keys.app, name="keys", rich_help_panel="With a service")
 
 
 def _print_version(asked: bool) -> None:

@@ -1,0 +1,75 @@
+"""`mixtune submit` and `mixtune watch`."""
+
+import sys
+from contextlib import nullcontext
+from typing import Annotated
+
+import typer
+
+from mixtune.cli.outcome import print_outcome
+from mixtune.cli.progress import ProgressDisplay, plain
+from mixtune.cli.tables import AsJson, print_json
+from mixtune.client import Client, Job
+from mixtune.errors import RunError, UserError
+from mixtune.spec import load_spec
+
+JobId = Annotated[str, typer.Argument(metavar="JOB", help="The job's id.")]
+Overrides = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, such as compute.workers=2.")
+]
+
+
+def submit(
+    spec: Annotated[str, typer.Argument(help="The job spec: a YAML or JSON file.")],
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Show progress until the job ends.")] = False,
+    overrides: Overrides = None,
+    upload: Annotated[bool, typer.Option(help="Without uploading, the cluster reads the paths itself.")] = True,
+    as_json: AsJson = False,
+) -> None:
+    """Upload the local files that a spec names, queue its job, and print the job's id.
+
+    MIXTUNE_URL says where the service is, and MIXTUNE_API_KEY holds your key.
+    """
+    with Client() as client:
+        job = client.submit(load_spec(spec, overrides or []), upload=upload)
+        if as_json:
+            print_json(job)
+        else:
+            print(job.id)
+        sys.stdout.flush()
+        if follow:
+            _follow(client, job.id, as_json=False)
+
+
+def watch(
+    job_id: JobId, as_json: Annotated[bool, typer.Option("--json", help="Print an event a line.")] = False
+) -> None:
+    """Show a job's progress until it ends or is paused. Ctrl-C leaves the job running."""
+    with Client() as client:
+        _follow(client, job_id, as_json=as_json)
+
+
+def _follow(client: Client, job_id: str, *, as_json: bool) -> None:
+    display = ProgressDisplay()
+    try:
+        with nullcontext() if as_json else display:
+            for event in client.follow(job_id, on_wait=display.say):
+                if as_json:
+                    print(event.model_dump_json(), flush=True)
+                else:
+                    display.show(event)
+    except KeyboardInterrupt:
+        print(f"The job goes on. `mixtune watch {job_id}` follows it again.", file=sys.stderr)
+        raise typer.Exit(130) from None
+    _conclude(client, client.job(job_id))
+
+
+def _conclude(client: Client, job: Job) -> None:
+    if job.status == "failed":
+        raise (UserError if job.user_error else RunError)(f"Job {job.id} failed. {plain(job.reason or '')}")
+    if job.status != "succeeded":
+        advice = f" `mixtune resume {job.id}` goes on with it." if job.status == "paused" else ""
+        print(f"Job {job.id} is {job.status}.{advice}", file=sys.stderr)
+        raise typer.Exit(143)
+    print_outcome(client.summary(job.id))
+    print(f"Get the model with: mixtune download {job.id}", file=sys.stderr)

@@ -1,0 +1,37 @@
+"""A typed client for the mixtune service.
+
+with Client("http://127.0.0.1:8000") as client:
+    job = client.submit("job.yaml")
+    for event in client.follow(job.id):
+        print(event)
+    client.download(job.id, "tuned-model")
+"""
+
+from mixtune.client.api import Client
+from mixtune.client.connection import ApiError, ServiceError
+from mixtune.client.objects import Checkpoint, Cluster, Curve, DevicePool, File, Inspection, Job, JobStatus, Metrics
+from mixtune.runs.events import CheckpointEvent, EvalEvent, Event, MixEvent, NoticeEvent, StatusEvent, StepEvent
+from mixtune.runs.summary import Summary
+
+__all__ = [
+    "ApiError",
+    "Checkpoint",
+    "CheckpointEvent",
+    "Client",
+    "Cluster",
+    "Curve",
+    "DevicePool",
+    "EvalEvent",
+    "Event",
+    "File",
+    "Inspection",
+    "Job",
+    "JobStatus",
+    "Metrics",
+    "MixEvent",
+    "NoticeEvent",
+    "ServiceError",
+    "StatusEvent",
+    "StepEvent",
+    "Summary",
+]

@@ -1,0 +1,221 @@
+"""Internal: the client's methods, one for each thing that the API does."""
+
+import itertools
+import os
+import tarfile
+import tempfile
+import time
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import quote
+
+import httpx2
+import tenacity
+
+from mixtune.client.archive import PieceReader
+from mixtune.client.connection import ApiError, Connection, ServiceError
+from mixtune.client.local_files import local_paths, open_upload
+from mixtune.client.objects import AT_REST, Checkpoint, Cluster, File, Inspection, Job, JobStatus, Metrics, Page
+from mixtune.errors import UserError
+from mixtune.runs.events import EVENT, Event
+from mixtune.runs.summary import Summary
+from mixtune.spec import JobSpec, load_spec
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+_POLL_SECONDS = 1.0
+_NO_DEADLINE = httpx2.Timeout(None, connect=10)
+
+SpecOrPath = JobSpec | str | os.PathLike[str]
+
+
+class Client:
+    """A mixtune service. `url` and `api_key` default to `MIXTUNE_URL` and `MIXTUNE_API_KEY`."""
+
+    def __init__(self, url: str | None = None, api_key: str | None = None) -> None:
+        url = url or os.environ.get("MIXTUNE_URL") or DEFAULT_URL
+        self._connection = Connection(url.strip(), (api_key or os.environ.get("MIXTUNE_API_KEY", "")).strip())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def upload(self, path: str | os.PathLike[str]) -> File:
+        """Uploads a file, a folder, or the files of a glob."""
+        with open_upload(os.fspath(path)) as named_content:
+            response = self._connection.request("POST", "/files", files={"file": named_content}, timeout=_NO_DEADLINE)
+        return File.model_validate_json(response.content)
+
+    def files(self) -> Iterator[File]:
+        """Newest first."""
+        return map(File.model_validate, self._items("/files", "id"))
+
+    def file(self, file_id: str) -> File:
+        return File.model_validate(self._get(_path("files", file_id)))
+
+    def file_content(self, file_id: str) -> Iterator[bytes]:
+        with self._connection.stream("GET", _path("files", file_id, "content")) as response:
+            yield from response.iter_bytes()
+
+    def delete_file(self, file_id: str) -> None:
+        self._connection.request("DELETE", _path("files", file_id), timeout=_NO_DEADLINE)
+
+    def submit(self, spec: SpecOrPath, *, upload: bool = True) -> Job:
+        """Creates a job. Paths that exist on this machine are uploaded, unless `upload` is false."""
+        send = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(ServiceError),
+            wait=tenacity.wait_exponential(0.25),
+            stop=tenacity.stop_after_attempt(4),
+            reraise=True,
+        )
+        headers = {"Idempotency-Key": uuid.uuid4().hex}
+        return Job.model_validate(
+            self._with_uploads(spec, upload, lambda body: send(self._post, "/jobs", json=body, headers=headers))
+        )
+
+    def job(self, job_id: str) -> Job:
+        return Job.model_validate(self._get(_path("jobs", job_id)))
+
+    def jobs(self, status: JobStatus | None = None) -> Iterator[Job]:
+        """Newest first."""
+        return map(Job.model_validate, self._items("/jobs", "id", status=status))
+
+    def pause(self, job_id: str) -> Job:
+        return Job.model_validate(self._post(_path("jobs", job_id, "pause")))
+
+    def resume(self, job_id: str, changes: Mapping[str, Any] | None = None) -> Job:
+        """`changes` is part of a spec, such as `{"compute": {"workers": 4}}` or `{"train": {"epochs": 3}}`."""
+        return Job.model_validate(self._post(_path("jobs", job_id, "resume"), json=dict(changes or {})))
+
+    def cancel(self, job_id: str) -> Job:
+        return Job.model_validate(self._post(_path("jobs", job_id, "cancel")))
+
+    def delete_job(self, job_id: str) -> None:
+        self._connection.request("DELETE", _path("jobs", job_id), timeout=_NO_DEADLINE)
+
+    def events(self, job_id: str, after: int = 0) -> Iterator[Event]:
+        """The events so far."""
+        return map(EVENT.validate_python, self._items(_path("jobs", job_id, "events"), "seq", after=after))
+
+    def follow(self, job_id: str, after: int = 0, on_wait: Callable[[str], None] | None = None) -> Iterator[Event]:
+        """Every event once, live, until the job has ended or is paused. Outlasts restarts of the service.
+
+        `on_wait` is told why nothing arrives: the job is queued, or the service is away.
+        """
+        self.job(job_id)  # A service that is not there at the start is more likely a wrong URL than a restart.
+        told = None
+        while True:
+            try:
+                job = self.job(job_id)
+                waiting = job.reason if job.status == "queued" else None
+                if job.status != "queued":
+                    read = self.events if job.status in AT_REST else self._stream_events
+                    for event in read(job_id, after):
+                        after = event.seq
+                        yield event
+                if job.status in AT_REST:
+                    return
+            except ServiceError:
+                waiting = "The service does not answer. Reconnecting."
+            if on_wait and waiting and waiting != told:
+                on_wait(waiting)
+            told = waiting
+            time.sleep(_POLL_SECONDS if waiting else 0.1)
+
+    def checkpoints(self, job_id: str) -> list[Checkpoint]:
+        return list(map(Checkpoint.model_validate, self._items(_path("jobs", job_id, "checkpoints"), "id")))
+
+    def logs(self, job_id: str) -> str:
+        return self._connection.request("GET", _path("jobs", job_id, "logs")).text
+
+    def summary(self, job_id: str) -> Summary:
+        return Summary.model_validate(self._get(_path("jobs", job_id, "summary")))
+
+    def metrics(self, job_id: str, points: int | None = None) -> Metrics:
+        return Metrics.model_validate(self._get(_path("jobs", job_id, "metrics"), points=points))
+
+    def download(
+        self, job_id: str, folder: str | os.PathLike[str], *, merged: bool = False, step: int | None = None
+    ) -> Path:
+        """Writes the model into `folder`, which must be new or empty. A download that breaks off leaves nothing."""
+        target = Path(folder).resolve()
+        if target.exists() and (not target.is_dir() or any(target.iterdir())):
+            raise UserError(f"{folder} already exists and is not an empty folder. Name another one.")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        path, params = _path("jobs", job_id, "model"), {"merged": merged, "step": step}
+        with (
+            self._connection.stream("GET", path, params=params, timeout=_NO_DEADLINE) as response,
+            tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{target.name}-") as staging,
+        ):
+            content = response.iter_bytes()
+            with tarfile.open(fileobj=PieceReader(content), mode="r|", bufsize=1 << 20) as archive:
+                archive.extractall(staging, filter="data")
+            target.mkdir(exist_ok=True)
+            for entry in Path(staging).iterdir():
+                entry.rename(target / entry.name)
+        return target
+
+    def inspect(self, spec: SpecOrPath, *, upload: bool = True, samples: int | None = None) -> Inspection:
+        """Starts a dry run and waits for it."""
+        created = self._with_uploads(
+            spec, upload, lambda body: self._post("/inspections", json=body, params={"samples": samples})
+        )
+        while (inspection := self.inspection(created["id"])).status in ("queued", "running"):
+            time.sleep(_POLL_SECONDS)
+        return inspection
+
+    def inspection(self, inspection_id: str) -> Inspection:
+        return Inspection.model_validate(self._get(_path("inspections", inspection_id)))
+
+    def cluster(self) -> Cluster:
+        return Cluster.model_validate(self._get("/cluster"))
+
+    def _with_uploads(self, spec: SpecOrPath, upload: bool, send: Callable[[dict[str, Any]], Any]) -> Any:
+        spec = spec if isinstance(spec, JobSpec) else load_spec(spec)
+        local = local_paths(spec) if upload else {}
+        ids: dict[str, str] = {}
+        try:
+            for path in dict.fromkeys(local.values()):
+                ids[path] = self.upload(path).id
+            return send(spec.changed({key: ids[path] for key, path in local.items()}).given())
+        except UserError as error:
+            for file_id in ids.values():
+                with suppress(ApiError):
+                    self.delete_file(file_id)
+            path = spec.paths().get(error.param or "", "")
+            if upload and os.path.isabs(path) and not os.path.exists(path):
+                raise UserError(f"{error.param}: there is no file at {path}.", error.param) from None
+            raise
+
+    def _stream_events(self, job_id: str, after: int) -> Iterator[Event]:
+        path, headers = _path("jobs", job_id, "events"), {"Accept": "text/event-stream"}
+        with self._connection.stream("GET", path, params={"after": after}, headers=headers) as response:
+            yield from (EVENT.validate_json(message.data) for message in httpx2.EventSource(response) if message.data)
+
+    def _items(self, path: str, cursor: str, **params: Any) -> Iterator[dict[str, Any]]:
+        def pages() -> Iterator[list[dict[str, Any]]]:
+            while (page := Page[dict[str, Any]].model_validate(self._get(path, limit=100, **params))).has_more:
+                yield page.data
+                params["after"] = page.data[-1][cursor]
+            yield page.data
+
+        return itertools.chain.from_iterable(pages())
+
+    def _get(self, path: str, **params: Any) -> Any:
+        return self._connection.request("GET", path, params=params).json()
+
+    def _post(self, path: str, **options: Any) -> Any:
+        return self._connection.request("POST", path, **options).json()
+
+
+def _path(*parts: str) -> str:
+    if not all(part.strip(".") for part in parts):
+        raise UserError("An id is missing.")
+    return "".join(f"/{quote(part, safe='')}" for part in parts)

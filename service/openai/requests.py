@@ -1,0 +1,129 @@
+"""OpenAI's request for a fine-tuning job, as a spec. Pure."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, StrictBool
+
+from mixtune.errors import UserError
+from mixtune.spec import JobSpec, parse_spec
+from mixtune.spec.fields import Count, Fraction, NotAFlag, Positive, Text, one_of
+
+# Where a spec's key came from, so that an error names what the caller wrote.
+_FIELDS = {
+    "model.path": "model",
+    "name": "suffix",
+    "sources[0].path": "training_file",
+    "sources[0].eval_path": "validation_file",
+    "sources[1].path": "replay.path",
+}
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+
+
+class Hyperparameters(_Part):
+    batch_size: Annotated[Count | Literal["auto"] | None, one_of("a whole number from 1, or auto")] = "auto"
+    """Examples a step."""
+    learning_rate_multiplier: Annotated[Positive | Literal["auto"] | None, one_of("a number above 0, or auto")] = "auto"
+    """Times mixtune's default rate."""
+    n_epochs: Annotated[Count | Literal["auto"] | None, one_of("a whole number from 1, or auto")] = "auto"
+
+    def chosen(self) -> dict[str, float]:
+        return {name: value for name, value in self if value not in (None, "auto")}
+
+
+class Supervised(_Part):
+    hyperparameters: Hyperparameters | None = None
+
+
+class Method(_Part):
+    type: str = Field(examples=["supervised"])
+    supervised: Supervised | None = None
+
+
+class Replay(_Part):
+    path: Text
+    """As `sources[].path` in a spec."""
+    weight: Fraction | None = None
+    """Its share of the mix; 0.1 unless given."""
+
+
+class FineTuningRequest(_Part):
+    model: Text
+    """As `model` in a spec: a Hub id, or `job:<id>`, which is what `fine_tuned_model` holds."""
+    training_file: Text
+    validation_file: Text | None = None
+    suffix: Annotated[str, Field(max_length=64)] | None = None
+    """Becomes the job's name."""
+    seed: Annotated[int, NotAFlag] | None = None
+    metadata: (
+        Annotated[
+            dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]], Field(max_length=16)
+        ]
+        | None
+    ) = None
+    hyperparameters: Hyperparameters | None = None
+    method: Method | None = None
+    integrations: list[Any] | None = None
+    """Not supported."""
+    replay: Annotated[Replay | Text | StrictBool | None, one_of("a path, a path and a weight below 1, or false")] = None
+    """mixtune's own: general data to mix in against forgetting. `false` turns the operator's default off."""
+    settings: dict[str, Any] | None = None
+    """mixtune's own: any other settings of a spec, such as `{"compute.workers": 2}`."""
+
+    def tuning(self) -> Hyperparameters:
+        supervised = self.method.supervised if self.method else None
+        inner = (supervised.hyperparameters if supervised else None) or Hyperparameters()
+        outer = self.hyperparameters or Hyperparameters()
+        for name, value in outer.chosen().items():
+            if inner.chosen().get(name, value) != value:
+                param = f"hyperparameters.{name}"
+                raise UserError(f"{param} differs from the one under method. Give it once.", param)
+        return Hyperparameters.model_validate(outer.chosen() | inner.chosen())
+
+
+def refuse_unsupported(document: Any) -> None:
+    """Before validation, which would only call `method.dpo` unknown."""
+    fields = document if isinstance(document, dict) else {}
+    method = fields.get("method")
+    if isinstance(method, dict) and method.get("type", "supervised") != "supervised":
+        raise UserError(f"The method {method['type']!r} is not supported; only supervised is.", "method.type")
+    if fields.get("integrations"):
+        raise UserError("integrations is not supported. Leave it out.", "integrations")
+
+
+def to_spec(request: FineTuningRequest, default_replay: str | None) -> JobSpec:
+    """As at OpenAI, every row of the training file is trained, and the last checkpoint is the result."""
+    tuning = request.tuning().chosen()
+    training: dict[str, Any] = {"name": "training", "path": request.training_file}
+    training |= {"eval_path": request.validation_file} if request.validation_file else {"holdout": 0}
+    sources = [training]
+    if replay := _replay(request, default_replay):
+        sources.append({"name": "replay", "path": replay.path, "replay": True})
+        if replay.weight:
+            training["weight"], sources[1]["weight"] = 1 - replay.weight, replay.weight
+    optional = {
+        "name": request.suffix or None,
+        "seed": request.seed,
+        "train.epochs": tuning.get("n_epochs"),
+        "train.batch_examples": tuning.get("batch_size"),
+    }
+    spec = parse_spec({"model": request.model, "sources": sources, "eval": {"select": "last"}})
+    spec = spec.changed({key: value for key, value in optional.items() if value is not None} | (request.settings or {}))
+    if multiplier := tuning.get("learning_rate_multiplier"):
+        spec = spec.changed({"train.learning_rate": spec.learning_rate * multiplier})
+    return spec
+
+
+def in_openai_terms(error: UserError) -> UserError:
+    if field := _FIELDS.get(error.param or ""):
+        return type(error)(error.message.replace(str(error.param), field, 1), field)
+    return error
+
+
+def _replay(request: FineTuningRequest, default: str | None) -> Replay | None:
+    if request.replay is True and not default:
+        raise UserError("replay: this service has no default. Give the path of a general corpus.", "replay")
+    chosen = default if request.replay in (None, True) else request.replay
+    return chosen if isinstance(chosen, Replay) else Replay(path=chosen) if isinstance(chosen, str) else None

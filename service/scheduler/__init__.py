@@ -1,0 +1,1 @@
+"""Internal: the queue and the reconciler, and what they need of Ray."""

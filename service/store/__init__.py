@@ -1,0 +1,1 @@
+"""Internal: the service's database, on SQLite or PostgreSQL."""

@@ -1,0 +1,110 @@
+"""The first schema."""
+
+from alembic import op
+from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, ForeignKey, Index, Integer, Text, UniqueConstraint
+
+revision = "0001"
+down_revision = None
+
+
+def upgrade() -> None:
+    op.create_table(
+        "keys",
+        Column("id", Text, primary_key=True),
+        Column("secret_hash", Text, nullable=False),
+        Column("name", Text, nullable=False),
+        Column("team", Text, nullable=False),
+        Column("admin", Boolean, nullable=False),
+        Column("created_at", Double, nullable=False),
+        Column("revoked_at", Double),
+        UniqueConstraint("secret_hash", name="keys_by_hash"),
+    )
+    op.create_table(
+        "files",
+        Column("number", Integer, primary_key=True),
+        Column("id", Text, nullable=False),
+        Column("team", Text, nullable=False),
+        Column("state", Text, nullable=False),
+        Column("filename", Text, nullable=False),
+        Column("stored_name", Text, nullable=False),
+        Column("is_folder", Boolean, nullable=False),
+        Column("purpose", Text, nullable=False),
+        Column("size", BigInteger, nullable=False),
+        Column("created_at", Double, nullable=False),
+        Column("touched_at", Double, nullable=False),
+        UniqueConstraint("id", name="files_by_id"),
+        Index("files_by_team", "team", "number"),
+        Index("files_by_state", "state"),
+        sqlite_autoincrement=True,
+    )
+    op.create_table(
+        "jobs",
+        Column("number", Integer, primary_key=True),
+        Column("id", Text, nullable=False),
+        Column("team", Text, nullable=False),
+        Column("created_by", Text),
+        Column("spec", JSON, nullable=False),
+        Column("fine_tuning", JSON(none_as_null=True)),
+        Column("idempotency_key", Text),
+        Column("request_digest", Text),
+        Column("status", Text, nullable=False),
+        Column("reason", Text),
+        Column("user_error", Boolean, nullable=False),
+        Column("wish", Text, nullable=False),
+        Column("stop_requested", Boolean, nullable=False),
+        Column("deleted", Boolean, nullable=False),
+        Column("device", Text),
+        Column("attempt", Integer, nullable=False),
+        Column("submitted", Boolean, nullable=False),
+        Column("attempt_first_seq", BigInteger, nullable=False),
+        Column("losses", Integer, nullable=False),
+        Column("token_hash", Text),
+        Column("last_seq", BigInteger, nullable=False),
+        Column("step", BigInteger, nullable=False),
+        Column("trained_tokens", BigInteger),
+        Column("progress", Double, nullable=False),
+        Column("eta_seconds", Double),
+        Column("created_at", Double, nullable=False),
+        Column("started_at", Double),
+        Column("finished_at", Double),
+        UniqueConstraint("id", name="jobs_by_id"),
+        UniqueConstraint("team", "idempotency_key", name="jobs_by_idempotency_key"),
+        Index("jobs_by_team", "team", "number"),
+        Index("jobs_by_team_and_status", "team", "status", "number"),
+        Index("jobs_by_status", "status", "number"),
+        Index("jobs_by_deleted", "deleted", "number"),
+        sqlite_autoincrement=True,
+    )
+    op.create_table(
+        "needs",
+        Column("job", Integer, ForeignKey("jobs.number", ondelete="CASCADE"), primary_key=True),
+        Column("needed_id", Text, primary_key=True),
+        Index("needs_by_needed", "needed_id"),
+    )
+    op.create_table(
+        "labels",
+        Column("job", Integer, ForeignKey("jobs.number", ondelete="CASCADE"), primary_key=True),
+        Column("name", Text, primary_key=True),
+        Column("value", Text, nullable=False),
+    )
+    op.create_table(
+        "events",
+        Column("job", Integer, ForeignKey("jobs.number", ondelete="CASCADE"), primary_key=True),
+        Column("seq", BigInteger, primary_key=True, autoincrement=False),
+        Column("type", Text, nullable=False),
+        Column("body", Text, nullable=False),
+    )
+    op.create_table(
+        "tasks",
+        Column("id", Text, primary_key=True),
+        Column("team", Text, nullable=False),
+        Column("kind", Text, nullable=False),
+        Column("arguments", JSON, nullable=False),
+        Column("status", Text, nullable=False),
+        Column("tries", Integer, nullable=False),
+        Column("leased_until", Double, nullable=False),
+        Column("result", JSON(none_as_null=True)),
+        Column("error", Text),
+        Column("created_at", Double, nullable=False),
+        Index("tasks_by_status", "status", "created_at"),
+    )

@@ -1,0 +1,76 @@
+"""A real `mixtune serve`, in a process of its own."""
+
+import os
+import subprocess
+import sys
+from contextlib import suppress
+
+import httpx2
+
+from mixtune.client import Client
+from tests.support.programs import free_port, wait_until
+
+
+class ServiceProcess:
+    """Uses `ray` as an outside cluster, or embeds its own. `settings` are MIXTUNE_ variables, in lower case."""
+
+    def __init__(self, home, ray=None, **settings):
+        self.home = home
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.log_file = home.with_name(f"{home.name}.log")
+        if ray:
+            settings["ray_url"] = ray.dashboard_url
+        self.env = {
+            **os.environ,
+            **({"RAY_AUTH_TOKEN": ray.token} if ray else {}),
+            **{f"MIXTUNE_{name.upper()}": str(value) for name, value in settings.items()},
+            "MIXTUNE_HOME": str(home),
+            "MIXTUNE_URL": self.url,
+            "HF_HUB_OFFLINE": "1",
+        }
+
+    def start(self):
+        command = [sys.executable, "-m", "mixtune", "serve", "--port", str(self.port)]
+        with self.log_file.open("ab") as log:
+            self.process = subprocess.Popen(command, env=self.env, cwd=self.home.parent, stdout=log, stderr=log)
+        wait_until(self._ready, what="the service")
+
+    def stop(self):
+        self.process.terminate()
+        try:
+            return self.process.wait(timeout=120)
+        finally:
+            self.kill()
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def client(self, api_key=None):
+        return Client(self.url, api_key)
+
+    def command(self, *arguments, **env):
+        """Runs a `mixtune` command against this service."""
+        command = [sys.executable, "-m", "mixtune", *map(str, arguments)]
+        return subprocess.run(command, env=self.env | env, capture_output=True, text=True, timeout=800, check=False)
+
+    def log(self):
+        return self.log_file.read_text()
+
+    def _ready(self):
+        assert self.process.poll() is None, self.log()
+        with suppress(httpx2.TransportError):
+            return httpx2.get(f"{self.url}/readyz").is_success
+        return False
+
+    def __enter__(self):
+        try:
+            self.start()
+        except BaseException:
+            self.kill()
+            raise
+        return self
+
+    def __exit__(self, *error):
+        self.stop()
