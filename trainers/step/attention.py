@@ -32,7 +32,7 @@ def use_packed_attention(decoder: nn.Module) -> None:
 def _delegate(*args: Any, attend: Attend | None = None, **kwargs: Any) -> tuple[Tensor, None]:
     # The pack travels as an argument, so that a layer recomputed in the backward pass still sees its own.
     if attend is None:
-        raise NotImplementedError("its layers do not hand their keyword arguments on to the attention function")
+        raise NotImplementedError("the model's layers do not hand their keyword arguments on to the attention function")
     return attend(*args, **kwargs)
 
 
@@ -70,7 +70,7 @@ class PackedAttention:
             return sdpa_by_example(query, key, value, self.segments, scoring, dropout)
         if self.flash and not scoring.softcap and value.shape[-1] <= query.shape[-1] <= _FLASH_MAX_HEAD_DIM:
             return flash_attention(query, key, value, self.segments, scoring)
-        # torch's CPU kernel works in tiles of 512 keys: wasteful on short examples, and good for the cache on long ones.
+        # torch's CPU kernel works in tiles of 512 keys: wasteful on short examples, good for the cache on long ones.
         long = query.is_cpu and max(self.segments.keys) > KEEP_UP_TO
         if long and not scoring.softcap and not scoring.window and value.shape[-1] == query.shape[-1]:
             return sdpa_by_example(query, key, value, self.segments, scoring)
@@ -80,7 +80,7 @@ class PackedAttention:
 def _refuse_unknown(arguments: dict[str, object]) -> None:
     for name, argument in arguments.items():
         if argument is not None:
-            raise NotImplementedError(f"its attention takes `{name}`")
+            raise NotImplementedError(f"the model's attention takes `{name}`")
 
 
 def flash_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scoring: Scoring) -> Tensor:
@@ -108,7 +108,7 @@ def sdpa_by_example(
     query: Tensor, key: Tensor, value: Tensor, segments: Segments, scoring: Scoring, dropout: float = 0.0
 ) -> Tensor:
     if scoring.softcap:
-        raise NotImplementedError("its attention has both dropout and capped scores")
+        raise NotImplementedError("Attention with both dropout and capped scores is not implemented.")
     outputs = []
     runs = zip(query.split(segments.queries), key.split(segments.keys), value.split(segments.keys), strict=True)
     for queries, keys, values in runs:

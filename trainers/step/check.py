@@ -13,11 +13,15 @@ from mixtune.trainers.step.kernels import EAGER, Kernels, compiled
 from mixtune.trainers.step.micro_batch import Example, MicroBatch
 from mixtune.trainers.step.miniature import VOCABULARY, miniature
 from mixtune.trainers.step.packing import MIN_SHARED_TOKENS, pack_examples
-from mixtune.trainers.step.shortcuts import Shortcut
+from mixtune.trainers.step.shortcuts import NEED_PACKING, Shortcut
 from mixtune.trainers.step.tuned import Settings, Step
+
+_CPU = torch.device("cpu")
 
 # Relative errors. Rounding stays under a tenth of these, and a wrong formula on the miniature goes far beyond them.
 _TOLERANCE = {torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+# Many models have their own variant of these, and the details of the mismatch would not help a user.
+_BLOCKS = (Shortcut.MLP, Shortcut.SELF_ATTENTION)
 
 
 class Verdict(NamedTuple):
@@ -25,30 +29,42 @@ class Verdict(NamedTuple):
     refused: dict[Shortcut, str]  # with the reason
 
 
-def check_shortcuts(model: nn.Module) -> Verdict:
-    """Compare losses and gradients on a miniature of `model`: with all shortcuts, or failing that one by one."""
+def check_shortcuts(model: nn.Module, device: torch.device = _CPU) -> Verdict:
+    """Compare losses and gradients on a miniature of `model`: on the CPU, and again on `device` with its kernels."""
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.default_generator.manual_seed(0)
         try:
             small = miniature(model)
-            expected = _losses_and_gradients(small, frozenset())
+            verdict = _sift(small, frozenset(Shortcut), _TOLERANCE[torch.float32])
+            if device.type == "cpu":
+                return verdict
+            # A GPU may be set to multiply fp32 as TF32, which rounds as fp16 does.
+            accepted, refused = _sift(small.to(device), verdict.accepted, _TOLERANCE[torch.float16])
         except Exception as error:  # Any model's code may run here, and the plain path needs no check.
-            reason = f"a small copy of it could not be run ({_describe(error)})"
+            reason = f"a small copy of the model could not be run ({_describe(error)})"
             return Verdict(frozenset(), dict.fromkeys((Shortcut.PACKING, Shortcut.CHUNKED_LOSS), reason))
+        return Verdict(accepted, verdict.refused | refused)
 
-        def fault(shortcuts: frozenset[Shortcut]) -> str | None:
-            return _fault(lambda: (_losses_and_gradients(small, shortcuts), expected), torch.float32)
 
-        if fault(frozenset(Shortcut)) is None:
-            return Verdict(frozenset(Shortcut), {})
-        accepted: frozenset[Shortcut] = frozenset()
-        refused = {}
-        for shortcut in Shortcut:
-            if found := fault(accepted | {shortcut}):
-                refused[shortcut] = found
-            else:
-                accepted |= {shortcut}
-        return Verdict(accepted, refused)
+def _sift(small: nn.Module, candidates: frozenset[Shortcut], tolerance: float) -> Verdict:
+    """Try all candidates together, and failing that add them one at a time."""
+    expected = _losses_and_gradients(small, frozenset())
+
+    def fault(shortcuts: frozenset[Shortcut]) -> str | None:
+        return _fault(lambda: (_losses_and_gradients(small, shortcuts), expected), tolerance)
+
+    if fault(candidates) is None:
+        return Verdict(candidates, {})
+    accepted: frozenset[Shortcut] = frozenset()
+    refused = {}
+    for shortcut in Shortcut:
+        if shortcut not in candidates or (shortcut in NEED_PACKING and Shortcut.PACKING not in accepted):
+            continue
+        if found := fault(accepted | {shortcut}):
+            refused[shortcut] = "this model's own is built differently" if shortcut in _BLOCKS else found
+        else:
+            accepted |= {shortcut}
+    return Verdict(accepted, refused)
 
 
 def flash_fault(device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
@@ -65,7 +81,7 @@ def flash_fault(device: torch.device, dtype: torch.dtype, head_dim: int) -> str 
         return [*outputs, *torch.autograd.grad(outputs, inputs, [grad.transpose(1, 2).to(dtype)] * 2)]
 
     with torch.enable_grad():
-        return _fault(lambda: (results(True, dtype), results(False, torch.float32)), dtype)
+        return _fault(lambda: (results(True, dtype), results(False, torch.float32)), _TOLERANCE[dtype])
 
 
 def compile_fault(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -81,7 +97,7 @@ def compile_fault(device: torch.device, dtype: torch.dtype) -> str | None:
         ]
 
     with torch.no_grad():
-        return _fault(lambda: (results(compiled()), results(EAGER)), dtype)
+        return _fault(lambda: (results(compiled()), results(EAGER)), _TOLERANCE[dtype])
 
 
 def _examples() -> list[Example]:
@@ -95,7 +111,7 @@ def _examples() -> list[Example]:
 
 def _losses_and_gradients(small: nn.Module, shortcuts: frozenset[Shortcut]) -> list[Tensor]:
     step = Step(copy.deepcopy(small), Settings(shortcuts)).eval()
-    output = step(MicroBatch.pack(_examples(), "cpu"))
+    output = step(MicroBatch.pack(_examples(), next(small.parameters()).device))
     trained = [parameter for parameter in step.parameters() if parameter.requires_grad]
     gradients = torch.autograd.grad(output.loss, trained, materialize_grads=True)
     return [output.example_losses, torch.cat([gradient.flatten() for gradient in gradients])]
@@ -106,14 +122,14 @@ def _random(device: torch.device, dtype: torch.dtype, *shapes: tuple[int, ...]) 
     return [torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes]
 
 
-def _fault(trial: Callable[[], tuple[Sequence[Tensor], Sequence[Tensor]]], dtype: torch.dtype) -> str | None:
+def _fault(trial: Callable[[], tuple[Sequence[Tensor], Sequence[Tensor]]], tolerance: float) -> str | None:
     """`trial` gives what was found and what was expected."""
     try:
         pairs = [(found.detach().float(), expected.detach().float()) for found, expected in zip(*trial(), strict=True)]
         worst = float(torch.stack([(found - expected).norm() / expected.norm() for found, expected in pairs]).max())
     except Exception as error:  # Whatever goes wrong in a shortcut, the plain path is behind it.
         return _describe(error)
-    return None if worst <= _TOLERANCE[dtype] else f"in a trial, the results were off by {worst:.2%}"
+    return None if worst <= tolerance else f"in a trial it changed the results by {worst:.2%}"
 
 
 def _describe(error: Exception) -> str:

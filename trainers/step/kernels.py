@@ -1,7 +1,7 @@
 """The element-wise work between the matrix products, written to pass over memory as seldom as it can.
 
-`compute.compile` compiles these few functions and not whole layers. That takes seconds whatever the model, serves
-every pack length, and leaves ZeRO-3's hooks alone. None of them is seen by autograd.
+`compute.compile` compiles these few functions and not whole layers. That takes the same time whatever the model,
+serves every pack length, and leaves ZeRO-3's hooks alone. None of them is seen by autograd.
 """
 
 import functools

@@ -3,6 +3,7 @@
 A chunk's gradient is computed while its logits are at hand, so they are neither kept nor made twice.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -76,18 +77,18 @@ class ChunkedHead:
 
     def _losses(self, forward: Callable[[Tensor], Tensor], targets: Targets, hidden: Tensor) -> Losses:
         rows = hidden.squeeze(0).index_select(0, targets.rows).to(compute_dtype(hidden))
-        chunks = -(-len(rows) * self.vocabulary // (CPU_CHUNK_LOGITS if rows.is_cpu else GPU_CHUNK_LOGITS)) or 1
+        chunk = _chunk_rows(len(rows), (CPU_CHUNK_LOGITS if rows.is_cpu else GPU_CHUNK_LOGITS) // self.vocabulary)
         head = self.module
         if type(head) is nn.Linear and head.bias is None:
             with without_autocast(rows):
-                job = _Job(targets.labels, chunks, self.transform, self.kernels, torch.is_grad_enabled())
+                job = _Job(targets.labels, chunk, self.transform, self.kernels, torch.is_grad_enabled())
                 return Losses(*_LinearCrossEntropy.apply(rows, head.weight, job))
         # A head with a bias, an adapter or a quantiser runs its own code. Under ZeRO-3 all ranks must call it alike.
         score = partial(self._chunk_losses, forward)
         if self.sharded:
             losses = score(rows, targets.labels)
         else:
-            parts = zip(rows.tensor_split(chunks), targets.labels.tensor_split(chunks), strict=True)
+            parts = zip(rows.split(chunk), targets.labels.split(chunk), strict=True)
             losses = torch.cat([checkpoint(score, *part, use_reentrant=False) for part in parts])
         return Losses(losses.sum(), losses.detach())
 
@@ -98,9 +99,15 @@ class ChunkedHead:
         return F.cross_entropy(logits, labels, reduction="none")
 
 
+def _chunk_rows(rows: int, most: int) -> int:
+    """Nearly equal chunks of about `most` rows or fewer, in multiples of the 16 that matrix kernels work on."""
+    chunks = math.ceil(rows / max(most, 1))
+    return 16 * math.ceil(rows / chunks / 16) if rows else 1
+
+
 class _Job(NamedTuple):
     labels: Tensor
-    chunks: int
+    chunk_rows: int
     transform: Transform
     kernels: Kernels
     with_gradients: bool
@@ -121,7 +128,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         weight = weight.to(rows.dtype)
         grad_weight = torch.zeros_like(weight, dtype=torch.float32) if for_weight else None
         losses, grad_rows = [], []
-        for chunk, labels in zip(rows.tensor_split(job.chunks), job.labels.tensor_split(job.chunks), strict=True):
+        for chunk, labels in zip(rows.split(job.chunk_rows), job.labels.split(job.chunk_rows), strict=True):
             chunk_losses, grad = job.kernels.cross_entropy(_logits(chunk, weight), labels, *job.transform)
             losses.append(chunk_losses)
             if for_rows:

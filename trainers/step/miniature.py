@@ -14,7 +14,7 @@ from peft.tuners.lora import LoraLayer
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from mixtune.trainers.step.structure import layers_of, transformers_model
+from mixtune.trainers.step.structure import decoder_of, layers_of, transformers_model
 
 VOCABULARY = 128
 MAX_PARAMETERS = 200_000_000
@@ -53,18 +53,25 @@ def miniature(model: nn.Module) -> nn.Module:
 
 def _layers_needed(model: nn.Module) -> int:
     """The length of the shortest run of first layers that has one of each kind."""
+    lists = _per_layer_lists(decoder_of(model).config).values()
+    kinds = [(_switches(layer), [values[at : at + 1] for values in lists]) for at, layer in enumerate(layers_of(model))]
+    return max([2, *(kinds.index(kind) + 1 for kind in kinds)])
 
-    def kind(layer: nn.Module) -> tuple[object, ...]:
-        return tuple(
-            (type(module), name, value)
-            for module in layer.modules()
-            for name, value in [("", None), *vars(module).items()]
-            if isinstance(value, bool | str | None)
-            or (name != "layer_idx" and value in (0, 1) if type(value) is int else False)
-        )
 
-    kinds = [kind(layer) for layer in layers_of(model)]
-    return max([2, *(kinds.index(one) + 1 for one in kinds)])
+def _switches(layer: nn.Module) -> list[tuple[object, ...]]:
+    """The layer's classes, and those of their attributes that could choose a branch."""
+    switches: list[tuple[object, ...]] = [(type(module),) for module in layer.modules()]
+    for module in layer.modules():
+        for name, value in vars(module).items():
+            flag = isinstance(value, str | None) or (isinstance(value, int) and value in (0, 1))
+            if flag and not name.startswith("_") and name != "layer_idx":
+                switches.append((name, value))
+    return switches
+
+
+def _per_layer_lists(config: Any) -> dict[str, list[object]]:
+    lists = {name: value for name, value in vars(config).items() if isinstance(value, list) and "layer" in name}
+    return {name: values for name, values in lists.items() if len(values) == config.num_hidden_layers}
 
 
 def _small_config(original: Any, layers: int) -> Any:
@@ -88,18 +95,16 @@ def _small_config(original: Any, layers: int) -> Any:
 
 
 def _keep_first_layers(config: Any, count: int) -> None:
-    total = config.num_hidden_layers
-    if count < total:
-        for name, value in list(vars(config).items()):
-            if isinstance(value, list) and len(value) == total and "layer" in name:
-                setattr(config, name, value[:count])
+    if count < config.num_hidden_layers:
+        for name, values in _per_layer_lists(config).items():
+            setattr(config, name, values[:count])
         config.num_hidden_layers = count
 
 
 def _narrow(config: Any) -> None:
     """Fewer heads of the same width: RoPE's tables and the kernels' limits depend on that width."""
     heads = getattr(config, "num_attention_heads", None)
-    if not isinstance(heads, int) or heads <= _HEADS or config.hidden_size % heads:
+    if not isinstance(heads, int) or heads <= _HEADS:
         return
     if kv_heads := getattr(config, "num_key_value_heads", None):
         config.num_key_value_heads = _HEADS if kv_heads == heads else min(kv_heads, _HEADS // 2)

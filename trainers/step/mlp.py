@@ -16,6 +16,10 @@ from mixtune.trainers.step.structure import has_only, takes_one_argument
 
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
+# The backward pass holds five wide tensors at once, so a long pack goes through in parts.
+CPU_ROWS = 2048
+GPU_ROWS = 16384
+
 
 def activation_of(module: Any) -> Activation | None:
     """The activation of a gated MLP that can be fused; None for any other module."""
@@ -33,8 +37,11 @@ def activation_of(module: Any) -> Activation | None:
 def mlp_forward(module: nn.Module, activation: Activation, kernels: Kernels, x: Tensor) -> Tensor:
     rows = x.reshape(-1, x.shape[-1]).to(compute_dtype(x))
     tensors, scales = linear.weights_of([getattr(module, name) for name in _PROJECTIONS])
+    limit = CPU_ROWS if x.is_cpu else GPU_ROWS
     with without_autocast(x):
-        output: Tensor = _GatedMlp.apply(rows, activation, kernels, scales, *tensors)
+        parts = rows.split(limit) if len(rows) > limit else [rows]
+        outputs: list[Tensor] = [_GatedMlp.apply(part, activation, kernels, scales, *tensors) for part in parts]
+    output = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
     return output.unflatten(0, x.shape[:-1])
 
 

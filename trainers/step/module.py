@@ -12,7 +12,7 @@ from mixtune.trainers.step.tuned import SequenceSplit, Settings, Step, StepOutpu
 
 __all__ = ["SequenceSplit", "Step", "StepOutput", "build_step"]
 
-_OWN_MODULE = Verdict(frozenset(), {Shortcut.PACKING: "it is not a transformers model"})
+_OWN_MODULE = Verdict(frozenset(), {Shortcut.PACKING: "the model is not a transformers model"})
 
 
 def build_step(
@@ -24,15 +24,16 @@ def build_step(
     sharded: bool = False,
     sequence: SequenceSplit | None = None,
 ) -> Step:
-    """`model` is on its device, and is changed in place. `dtype` is that of the matrix products; `sharded` is ZeRO-3."""
-    verdict = _OWN_MODULE if transformers_model(model) is None else check_shortcuts(model)
+    """`model` is on its device, and is changed in place. Matrices multiply in `dtype`. `sharded` means ZeRO-3."""
+    device = next(model.parameters()).device
+    verdict = _OWN_MODULE if transformers_model(model) is None else check_shortcuts(model, device)
     if sequence is not None and (reason := verdict.refused.get(Shortcut.PACKING)):
         raise UserError(
-            f"This model's sequences cannot be split over workers: {reason}. Set compute.sequence_parallel to 1.",
+            f"This model's sequences cannot be split over workers, because that needs {Shortcut.PACKING.value}, and "
+            f"{reason}. Set compute.sequence_parallel to 1.",
             param="compute.sequence_parallel",
         )
     faults = {shortcut.value: reason for shortcut, reason in verdict.refused.items()}
-    device = next(model.parameters()).device
 
     flash = device.type == "cuda" and dtype != torch.float32 and Shortcut.PACKING in verdict.accepted
     if flash and (fault := flash_fault(device, dtype, _head_dim(model))):
@@ -42,9 +43,7 @@ def build_step(
 
     kernels = compiled() if compile else EAGER
     settings = Settings(verdict.accepted, dtype, flash, kernels, activation_checkpointing, sharded, sequence)
-    notices = [
-        f"Training without {name}, which is slower and gives the same result: {why}." for name, why in faults.items()
-    ]
+    notices = [f"Training without {name}: {why}. This costs speed, not accuracy." for name, why in faults.items()]
     return Step(model, settings, notices)
 
 

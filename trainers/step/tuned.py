@@ -16,7 +16,7 @@ from mixtune.trainers.step.kernels import EAGER, Kernels
 from mixtune.trainers.step.loss import ChunkedHead, Losses, Transform, losses_of_logits
 from mixtune.trainers.step.micro_batch import MicroBatch, Tokens
 from mixtune.trainers.step.packing import Pack, pack_examples, pack_slice
-from mixtune.trainers.step.precision import autocast
+from mixtune.trainers.step.precision import autocast, cast_embeddings
 from mixtune.trainers.step.shortcuts import NEED_PACKING, Shortcut, checkpoint_layers, fuse
 from mixtune.trainers.step.structure import decoder_of, layers_of, routers_of, transformers_model
 
@@ -74,6 +74,8 @@ class Step(nn.Module):
             self.shortcuts -= {Shortcut.TRIMMING}
         self._head = self._chunked_head() if Shortcut.CHUNKED_LOSS in self.shortcuts else None
         fuse(model, self.shortcuts, settings.kernels)
+        if settings.dtype != torch.float32:
+            cast_embeddings(model, settings.dtype)
         if settings.activation_checkpointing:
             checkpoint_layers(model)
         if settings.sharded:
@@ -170,11 +172,7 @@ def _balancing_weight(model: nn.Module) -> float:
 def _track_input(
     _layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """ZeRO-3 reduces a leaf's gradients once its positional input has one.
-
-    Behind frozen embeddings that input needs none. The reduction would then run before the layer's backward pass, and
-    the first layer would silently never train.
-    """
+    """ZeRO-3 ends a leaf's backward pass when its positional input has a gradient, even behind frozen embeddings."""
     if not args and "hidden_states" in kwargs:
         args = (kwargs.pop("hidden_states"),)
     if torch.is_grad_enabled() and args and args[0].is_floating_point() and not args[0].requires_grad:

@@ -6,11 +6,13 @@ import torch
 from torch import nn
 
 from mixtune.errors import UserError
-from mixtune.trainers.step import loss
+from mixtune.spec import ModelSpec, TuneSpec
+from mixtune.trainers.models.build import build_model
+from mixtune.trainers.step import attention, loss, mlp
 from mixtune.trainers.step.micro_batch import MicroBatch
 from mixtune.trainers.step.module import build_step
 from mixtune.trainers.step.shortcuts import Shortcut
-from tests.support.models import ARCHITECTURES, HYBRID, VOCAB_SIZE, tiny_model
+from tests.support.models import ARCHITECTURES, HYBRID, VOCAB_SIZE, save_tiny_model, tiny_model
 from tests.trainers.step.reference import (
     assert_same,
     example,
@@ -55,6 +57,8 @@ def test_changing_one_example_leaves_its_neighbour_alone(arch):
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_the_layout_of_micro_batches_does_not_matter(checkpointing, monkeypatch):
     monkeypatch.setattr(loss, "CPU_CHUNK_LOGITS", 7 * VOCAB_SIZE)
+    monkeypatch.setattr(mlp, "CPU_ROWS", 50)
+    monkeypatch.setattr(attention, "KEEP_UP_TO", 50)
     model = tiny_model(tie_word_embeddings=True).train()
     first, *rest = examples()
     step = tuned(model, activation_checkpointing=checkpointing)
@@ -105,6 +109,15 @@ def test_adapter_dropout_equals_peft_and_survives_checkpointing():
     assert_same(found, plain_results(model, batch))
 
 
+def test_adapters_on_a_four_bit_base_equal_peft(tmp_path):
+    folder = ModelSpec(path=str(save_tiny_model(tmp_path, hidden_size=64)))
+    model, twin = (
+        build_model(folder, TuneSpec(quantize="4bit"), dtype=torch.float32, device="cpu", seed=0) for _ in range(2)
+    )
+    found = step_results(build_step(twin, dtype=torch.float32), examples())
+    assert_same(found, plain_results(model, examples()))
+
+
 def test_attention_dropout_applies_only_in_training():
     step = tuned(tiny_model("mistral", attention_dropout=0.5))
     batch = MicroBatch.pack(examples(), "cpu")
@@ -113,7 +126,7 @@ def test_attention_dropout_applies_only_in_training():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("arch", ["llama", "gemma2"])
+@pytest.mark.parametrize("arch", ["llama", "gemma2", "gpt2"])
 def test_fp32_adapters_and_embeddings_train_on_a_half_precision_base(arch, dtype):
     model = with_lora(tiny_model(arch))
     model.get_input_embeddings().requires_grad_()
@@ -126,6 +139,15 @@ def test_fp32_adapters_and_embeddings_train_on_a_half_precision_base(arch, dtype
     assert all(gradient.dtype == torch.float32 for gradient in found.values())
     assert relative_error(found, expected) < 8 * torch.finfo(dtype).eps
     torch.testing.assert_close(losses, expected_losses, rtol=0.01, atol=0)
+
+
+@pytest.mark.parametrize("arch", ["qwen3_moe", "deepseek_v4", "bitnet", HYBRID, "gemma3"])
+def test_the_other_architectures_run_in_bf16(arch):
+    """Rounding moves tokens to other experts and ternary levels, so only the loss can be compared."""
+    model = tiny_model(arch)
+    losses, found = step_results(tuned(model, torch.bfloat16).bfloat16(), examples())
+    assert all(gradient.isfinite().all() for gradient in found.values())
+    torch.testing.assert_close(losses.sum(), plain_results(model, examples())[0].sum(), rtol=0.02, atol=0)
 
 
 def test_a_loss_scale_beyond_the_range_of_fp16_gives_finite_gradients():

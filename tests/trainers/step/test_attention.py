@@ -1,0 +1,73 @@
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+
+from mixtune.trainers.step import attention, blocked_attention
+from mixtune.trainers.step.blocked_attention import Scoring
+from mixtune.trainers.step.check import flash_fault
+from mixtune.trainers.step.packing import Segments
+
+# The second and third share 70 and 3 keys with earlier examples.
+QUERIES, KEYS = (150, 66, 1, 9), (150, 136, 4, 9)
+SEGMENTS = Segments(QUERIES, KEYS, *(torch.tensor((0, *n)).cumsum(0).int() for n in (QUERIES, KEYS)), None)
+
+
+def by_definition(query, key, value, segments, scoring):
+    outputs = []
+    for q, k, v in zip(
+        query.split(segments.queries), key.split(segments.keys), value.split(segments.keys), strict=True
+    ):
+        k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for tensor in (k, v))
+        scores = torch.einsum("qhd,khd->hqk", q, k) * scoring.scale
+        if scoring.softcap:
+            scores = torch.tanh(scores / scoring.softcap) * scoring.softcap
+        age = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
+        scores = scores.masked_fill((age < 0) | (age >= (scoring.window or len(k))), -torch.inf)
+        outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), v))
+    return torch.cat(outputs)
+
+
+def results(kernel, scoring, value_dim=8):
+    torch.manual_seed(0)
+    shapes = [(sum(QUERIES), 6, 8), (sum(KEYS), 2, 8), (sum(KEYS), 2, value_dim)]
+    inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    output = kernel(*inputs, SEGMENTS, scoring)
+    return output, *torch.autograd.grad(output, inputs, torch.randn(output.shape))
+
+
+@pytest.mark.parametrize("keep_up_to", [0, 140, 1024])
+@pytest.mark.parametrize(("window", "softcap"), [(None, None), (1, None), (7, 2.0), (64, None), (100, None)])
+def test_blocked_attention_equals_the_definition(window, softcap, keep_up_to, monkeypatch):
+    monkeypatch.setattr(blocked_attention, "KEEP_UP_TO", keep_up_to)
+    scoring = Scoring(0.4, window, softcap)
+    torch.testing.assert_close(
+        results(blocked_attention.blocked_attention, scoring, 4), results(by_definition, scoring, 4)
+    )
+
+
+@pytest.mark.parametrize("window", [None, 7])
+def test_sdpa_by_example_equals_the_definition(window):
+    scoring = Scoring(0.4, window)
+    torch.testing.assert_close(results(attention.sdpa_by_example, scoring), results(by_definition, scoring))
+
+
+def test_torchs_flash_operator_accepts_our_arguments_forward_and_backward():
+    """Shapes only: the kernel itself needs a GPU."""
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        output, *gradients = results(attention.flash_attention, Scoring(0.4, 7), value_dim=4)
+    assert output.shape == (sum(QUERIES), 6, 4)
+    assert [gradient.shape[0] for gradient in gradients] == [sum(QUERIES), sum(KEYS), sum(KEYS)]
+
+
+def test_the_flash_check_passes_a_right_kernel_and_refuses_a_wrong_or_missing_one(monkeypatch):
+    def ignores_the_window(query, key, value, segments, scoring):
+        return by_definition(query, key, value, segments, Scoring(scoring.scale))
+
+    def fault():
+        return flash_fault(torch.device("cpu"), torch.bfloat16, head_dim=16)
+
+    assert "_flash_attention_forward" in fault()
+    monkeypatch.setattr(attention, "flash_attention", by_definition)
+    assert fault() is None
+    monkeypatch.setattr(attention, "flash_attention", ignores_the_window)
+    assert "changed the results" in fault()
