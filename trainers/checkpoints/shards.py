@@ -8,8 +8,9 @@ it, and cannot read a range out of a bucket.
 import hashlib
 import json
 import math
+import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -44,15 +45,24 @@ class Piece:
 
 @dataclass(frozen=True)
 class Shard:
-    """One rank's part of a checkpoint, in main memory."""
+    """One rank's part of a checkpoint."""
 
     rank: int
     pieces: list[Piece]
     engine: dict[str, JsonValue]
+    written: threading.Event = field(default_factory=threading.Event)
+    """Set once `write_shard` reads the tensors no more, even if it failed."""
 
 
 def write_shard(shard: Shard, location: Location) -> ShardRecord:
     """Write the shard into a checkpoint's folder. Talks to no other rank, so it may run on a thread."""
+    try:
+        return _write_pieces(shard, location)
+    finally:
+        shard.written.set()
+
+
+def _write_pieces(shard: Shard, location: Location) -> ShardRecord:
     record = ShardRecord(files={}, parameters={}, engine=shard.engine)
     for number, pieces in enumerate(_by_file(shard.pieces)):
         file = f"rank-{shard.rank}-{number}.safetensors"
@@ -129,13 +139,20 @@ def _by_file(pieces: Sequence[Piece]) -> list[list[Piece]]:
 
 @retried
 def _write_file(tensors: dict[str, Tensor], file: Location) -> FileRecord:
-    parts = [memoryview(_header(tensors)), *(tensor.numpy().data.cast("B") for tensor in tensors.values())]
-    digest = hashlib.sha256()
+    digest, size = hashlib.sha256(), 0
     with file.open_write() as stream:
-        for part in parts:
+        for part in _content(tensors):
             digest.update(part)
             stream.write(part)
-    return FileRecord(size=sum(map(len, parts)), sha256=digest.hexdigest())
+            size += len(part)
+    return FileRecord(size=size, sha256=digest.hexdigest())
+
+
+def _content(tensors: dict[str, Tensor]) -> Iterator[memoryview]:
+    yield memoryview(_header(tensors))
+    for tensor in tensors.values():
+        for part in tensor.split(_TRANSFER_ELEMENTS):
+            yield part.cpu().numpy().data.cast("B")
 
 
 def _header(tensors: dict[str, Tensor]) -> bytes:

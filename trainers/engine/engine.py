@@ -3,6 +3,7 @@
 import hashlib
 import resource
 import sys
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -76,14 +77,15 @@ class Engine:
             sequence=self._sequence,
         )
         self.model, self.step, self.notices = model, step, list(step.notices)
-        if layout.zero_stage > 0 and layout.workers > 1:
-            always_reach_experts(model)
 
         self._adam = _adamw(model, spec.train, layout.zero_stage)
         self._deepspeed = zero.initialize(step, self._adam, config, step.leaves if sharded else [])
+        if layout.zero_stage > 0 and layout.workers > 1:
+            always_reach_experts(model)  # Only now, so that its hooks run after those that gather the weights.
         self._deepspeed.train()
         self._state = OptimizerState(model, self._deepspeed.optimizer, self._adam)
         self._loss_scale = LossScale()
+        self._state_in_use: threading.Event | None = None
 
     def train_step(
         self, step: int, micro_batches: MicroBatches, global_loss_tokens: int, learning_rate: float
@@ -98,6 +100,8 @@ class Engine:
         scaled = self._layout.precision == "fp16"
         for scale in self._loss_scale.attempts() if scaled else [LossScale(1.0)]:
             losses = self._accumulate_gradients(step, packs, global_loss_tokens, scale.value)
+            if self._state_in_use:
+                self._state_in_use.wait()  # A checkpoint is being written from the tensors that the update changes.
             self._deepspeed.step()
             if not self._deepspeed.optimizer.overflow:
                 if scaled:
@@ -115,9 +119,12 @@ class Engine:
             self._deepspeed.train()
 
     def snapshot(self) -> Shard:
-        """A copy of this worker's part of a checkpoint. Training may go on while it is written."""
+        """This worker's part of a checkpoint, which must go to `write_shard`. Training may go on meanwhile."""
         scalars = _Scalars(updates=self._state.updates, loss_scale=self._loss_scale)
-        return Shard(dist.get_rank(), self._state.copy(), scalars.model_dump(mode="json"))
+        pieces = self._state.own_pieces(copy=self._layout.checkpoint_copy)
+        shard = Shard(dist.get_rank(), pieces, scalars.model_dump(mode="json"))
+        self._state_in_use = None if self._layout.checkpoint_copy else shard.written
+        return shard
 
     def restore(self, location: Location, manifest: Manifest) -> None:
         """Continue from a checkpoint that was written under any layout."""

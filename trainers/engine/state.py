@@ -32,16 +32,12 @@ class OptimizerState:
         """Steps that were applied, which Adam's bias correction counts."""
         return int(next(iter(self._adam.state.values()))["step"])
 
-    def copy(self) -> list[Piece]:
-        """This worker's part of a checkpoint, in main memory. The workers' parts do not overlap."""
+    def own_pieces(self, *, copy: bool) -> list[Piece]:
+        """This worker's part of a checkpoint, which no other's overlaps: a copy in main memory, or the live state."""
         pieces = self._held()
         if isinstance(self._optimizer, ReplicatedAdamW):
             pieces = [_share(piece, dist.get_rank(), dist.get_world_size()) for piece in pieces]
-        return [
-            replace(piece, tensors={kind: tensor.to("cpu", copy=True) for kind, tensor in piece.tensors.items()})
-            for piece in pieces
-            if piece.start < piece.stop
-        ]
+        return [_copied(piece) if copy else piece for piece in pieces if piece.start < piece.stop]
 
     def load(self, location: Location, manifest: Manifest, updates: int) -> None:
         """Read what this worker holds, and nothing else. A collective."""
@@ -76,6 +72,10 @@ class OptimizerState:
                     "Train into a new folder.",
                     param="model",
                 )
+
+
+def _copied(piece: Piece) -> Piece:
+    return replace(piece, tensors={kind: tensor.to("cpu", copy=True) for kind, tensor in piece.tensors.items()})
 
 
 def _share(piece: Piece, rank: int, workers: int) -> Piece:

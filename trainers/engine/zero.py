@@ -2,6 +2,7 @@
 
 import logging
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,7 @@ from mixtune.trainers.sizing.layout import DeviceKind
 def join_deepspeed(kind: DeviceKind) -> torch.device:
     """Hand the initialised torch.distributed group to DeepSpeed, and return this worker's device."""
     deepspeed.logger.setLevel(logging.ERROR)  # What it warns about, such as a skipped step, the run reports itself.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)  # Its own calls.
     # With no compatible operator on record, DeepSpeed neither probes the compilers nor builds its shared-memory
     # collectives, which takes 37 s and, if killed, leaves a lock that hangs the next start.
     deepspeed.ops.__compatible_ops__ = {}
@@ -64,7 +66,7 @@ def initialize(
         deepspeed.utils.set_z3_leaf_module(leaf, True)
     # ZeRO-3 takes a leaf's gradients as soon as its input has one, and zeros for any that are missing. That loses the
     # gradient of a tied head, and of a leaf whose input needs none. So every parameter reports its own gradient.
-    with mock.patch.object(stage3, "z3_leaf_parameter", lambda _: False):
+    with mock.patch.object(stage3, "z3_leaf_parameter", return_value=False):
         engine, *_ = deepspeed.initialize(model=module, optimizer=optimizer, config=config)
     stage = config["zero_optimization"]["stage"]
     if stage == 0:

@@ -38,6 +38,8 @@ class Layout:
     activation_checkpointing: bool
     compile: bool
     sequence_parallel: int
+    checkpoint_copy: bool = True
+    """Whether main memory has room for a copy of the state. If not, the next update waits until a save is written."""
 
     @property
     def data_ranks(self) -> int:
@@ -53,6 +55,7 @@ class Layout:
             "activation checkpointing" * self.activation_checkpointing,
             f"sequences split over {self.sequence_parallel}" * (self.sequence_parallel > 1),
             f"micro-batches of {self.micro_batch_tokens:,} tokens",
+            "" if self.checkpoint_copy else "saving without a copy",
         ]
         return ", ".join(filter(None, parts))
 

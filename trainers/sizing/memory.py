@@ -1,4 +1,4 @@
-"""The estimate of a worker's peak memory: pure arithmetic on a model's sizes. `benchmarks/zero3_memory.py` checks it."""
+"""A worker's peak memory, estimated from a model's sizes. `benchmarks/zero3_memory.py` checks the estimate."""
 
 from dataclasses import dataclass
 
@@ -38,7 +38,7 @@ class ModelSizes:
 
 @dataclass(frozen=True)
 class ZeroBuffers:
-    """The sizes of DeepSpeed's buffers, in parameters. Large ones hide a network's latency, which a CPU does not notice."""
+    """DeepSpeed's buffers, in parameters. Large ones hide the network's latency, which a CPU hardly notices."""
 
     bucket: int
     prefetch: int
@@ -60,7 +60,7 @@ def estimate(model: ModelSizes, layout: Layout, tokens: int) -> Memory:
     """`tokens` is the size of the largest micro-batch."""
     state = _optimizer_state(model, layout) + _summed_gradients(model, layout)
     weights = _weights(model, layout)
-    checkpoint = 3 * _FP32 * model.trainable / layout.workers  # The copy that is written behind training.
+    checkpoint = 3 * _FP32 * model.trainable / layout.workers if layout.checkpoint_copy else 0
     working = _working_memory(model, layout) + _activations(model, layout, tokens / layout.sequence_parallel)
 
     offloaded = {"none": 0.0, "optimizer": state, "all": state + weights}[layout.offload]

@@ -125,7 +125,14 @@ def _sizing(job: Job, rung: tuple[int, Offload, bool], micro_batch_tokens: int) 
         sequence_parallel=job.compute.sequence_parallel,
     )
     dealt = job.batch_tokens // layout.data_ranks + (job.longest if layout.data_ranks > 1 else 0)
-    memory = estimate(job.model, layout, max(job.longest, min(micro_batch_tokens, dealt)))
+    tokens = max(job.longest, min(micro_batch_tokens, dealt))
+    sizing = _estimated(job, layout, tokens)
+    main_memory_load = _load(job, sizing) if layout.device == "cpu" else _host_load(job, sizing)
+    return sizing if main_memory_load <= HEADROOM else _estimated(job, replace(layout, checkpoint_copy=False), tokens)
+
+
+def _estimated(job: Job, layout: Layout, tokens: int) -> Sizing:
+    memory = estimate(job.model, layout, tokens)
     return Sizing(layout, memory.device, job.model.trainable, job.model.frozen, memory.host)
 
 

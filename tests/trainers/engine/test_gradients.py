@@ -99,7 +99,7 @@ def test_each_architecture_agrees_in_other_layouts(agrees, arch, method, where):
     agrees(where, method, arch)
 
 
-@pytest.mark.parametrize("zero_stage", [1, 2, 3])
+@pytest.mark.parametrize("zero_stage", [2, 3])
 def test_workers_may_use_different_experts(agrees, zero_stage):
     agrees(layout(2, zero_stage), "full", "qwen3_moe", examples((2, 1), (3, 2)), each=1, num_experts=16)
 

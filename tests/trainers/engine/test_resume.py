@@ -1,13 +1,19 @@
 """A checkpoint continues a run under any layout."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
 from mixtune.errors import UserError
+from mixtune.runs.checkpoints import merge_records
+from mixtune.runs.storage import Location
+from mixtune.trainers.checkpoints.shards import write_shard
 from mixtune.trainers.engine.engine import Engine
 from tests.support.models import tiny_model
 from tests.support.ranks import on_ranks
-from tests.support.training import dealt, examples, job, layout, save, train, train_step
+from tests.support.training import Checkpoint, dealt, examples, job, layout, save, train, train_step
 
 BATCHES = [examples((9, 4), (21, 12), (14, 13), (6, 2), (11, 5), seed=step) for step in range(6)]
 
@@ -65,14 +71,17 @@ def test_dropout_differs_between_steps_and_micro_batches_and_is_off_in_evaluatio
     assert first_again == first
 
 
-def test_a_snapshot_is_not_changed_by_later_steps(model_folder):
+@pytest.mark.parametrize("copy", [True, False])
+def test_a_checkpoint_that_is_written_late_is_not_changed_by_the_next_step(model_folder, tmp_path, copy):
     spec = job(model_folder(), tune={"method": "full"})
 
     def snapshot_then_train():
-        engine = Engine(spec, layout())
-        shard = engine.snapshot()
-        train_step(engine, 1, BATCHES[0])
-        return {piece.name: piece.tensors["weight"].view(piece.shape) for piece in shard.pieces}
+        engine = Engine(spec, layout(checkpoint_copy=copy))
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(time.sleep, 0.5)
+            record = thread.submit(write_shard, engine.snapshot(), Location(tmp_path))
+            train_step(engine, 1, BATCHES[0])
+        return Checkpoint(Location(tmp_path), merge_records(0, [record.result()])).tensors()
 
     torch.testing.assert_close(on_ranks(1, snapshot_then_train)[0], tiny_model().state_dict(), atol=0, rtol=0)
 

@@ -110,8 +110,13 @@ def test_too_long_a_context_is_refused_with_one_that_fits(choose):
 
 
 def test_offload_is_bounded_by_main_memory(choose):
+    def with_main_memory(gibibytes):
+        return choose("8B", Devices("gpu", 1, 80 * GIB, True, "H100", host_memory_bytes=gibibytes * GIB)).layout
+
+    assert with_main_memory(512).checkpoint_copy
+    assert not with_main_memory(200).checkpoint_copy
     with pytest.raises(UserError, match="does not fit"):
-        choose("8B", Devices("gpu", 1, 80 * GIB, True, "H100", host_memory_bytes=64 * GIB))
+        with_main_memory(64)
 
 
 def test_offload_needs_zero(choose):
