@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from mixtune.data.store import load_held_out
 from mixtune.spec import ModelSpec, TuneSpec
 from mixtune.trainers.models.build import build_model
 from tests.support.models import save_tiny_model
@@ -46,6 +47,21 @@ def built(model, *, dtype=torch.float32, seed=0, sharding=None, **tune):
 @torch.no_grad()
 def logits(model):
     return model.eval()(TOKENS)[0]
+
+
+def held_out_loss(model, run_folder, source="client"):
+    return mean_loss(model, load_held_out(run_folder)[source])
+
+
+def mean_loss(model, examples):
+    """One example at a time, through the model's own forward pass."""
+    losses = []
+    for example in examples:
+        ids, targets = torch.tensor(example.input_ids).long(), torch.tensor(example.loss_mask)
+        with torch.no_grad():
+            predictions = model(ids[None])[0][0, :-1][targets[1:]]
+        losses += torch.nn.functional.cross_entropy(predictions, ids[targets], reduction="none").tolist()
+    return sum(losses) / len(losses)
 
 
 def trainable(model):

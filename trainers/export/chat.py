@@ -1,5 +1,6 @@
 """Talking to a tuned model, loaded the way its export will be."""
 
+import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -56,8 +57,10 @@ class Speaker:
     def _next_logits(self, tokens: list[int], cache: Any) -> tuple[Tensor, Any]:
         unseen = torch.tensor([tokens if cache is None else tokens[-1:]], device=self.device)
         if isinstance(self.module, PreTrainedModel):
-            output = self.module(input_ids=unseen, past_key_values=cache, use_cache=True)
-            logits, cache = output.logits, output.get("past_key_values")
+            # A model's own code may know the cache only by its older name.
+            name = "cache" if "cache" in inspect.signature(self.module.forward).parameters else "past_key_values"
+            output = self.module(input_ids=unseen, use_cache=True, **{name: cache})
+            logits, cache = output.logits, output.get(name, output.get("past_key_values"))
         else:
             output = self.module(unseen)
             logits = output if isinstance(output, Tensor) else output[0]

@@ -5,6 +5,7 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
+from mixtune.data.store import load_plan
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.model_files import local_copy
 
@@ -12,7 +13,7 @@ from mixtune.runs.model_files import local_copy
 @dataclass(frozen=True)
 class Tokens:
     stops: tuple[int, ...]
-    """That ended the trained turns and texts."""
+    """The token that ended what was trained, then those at which the base stopped."""
     special: frozenset[int]
     begin: int | None
     pad: int | None
@@ -20,15 +21,9 @@ class Tokens:
     """Whether there is a chat template."""
 
     def stops_with(self, known: Any) -> list[int]:
-        """The base may know more tokens that end an answer; they stay if they still are special tokens."""
-        kept = [token for token in (known if isinstance(known, list) else [known]) if token in self.special]
-        return list(dict.fromkeys([*self.stops, *kept]))
-
-
-def _stops(folder: RunFolder) -> tuple[int, ...]:
-    from mixtune.data.prepare import load_plan
-
-    return tuple(load_plan(folder).stop_token_ids)
+        """The trained one first. The others stay only if they are special tokens, or answers would end at a word."""
+        others = [*self.stops[1:], *(known if isinstance(known, list) else [known])]
+        return list(dict.fromkeys([*self.stops[:1], *(token for token in others if token in self.special)]))
 
 
 def read_tokens(folder: RunFolder, *, trust_remote_code: bool) -> Tokens:
@@ -37,6 +32,5 @@ def read_tokens(folder: RunFolder, *, trust_remote_code: bool) -> Tokens:
         local_copy(saved, list(saved.files())), trust_remote_code=trust_remote_code
     )
     special = frozenset(index for index, token in tokenizer.added_tokens_decoder.items() if token.special)
-    return Tokens(
-        _stops(folder), special, tokenizer.bos_token_id, tokenizer.pad_token_id, bool(tokenizer.chat_template)
-    )
+    stops = tuple(load_plan(folder).stop_token_ids)
+    return Tokens(stops, special, tokenizer.bos_token_id, tokenizer.pad_token_id, bool(tokenizer.chat_template))

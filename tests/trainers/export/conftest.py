@@ -4,6 +4,7 @@ import json
 import pytest
 import torch
 
+from mixtune.data.prepare import prepare
 from mixtune.runs import base_model
 from mixtune.runs.checkpoints import merge_records, write_manifest
 from mixtune.runs.folder import RunFolder
@@ -22,10 +23,7 @@ class Run:
         sources = [{"name": "client", "path": str(rows)}]
         spec = parse_spec({"model": model.model_dump(), "sources": sources, "tune": tune, "train": {"max_length": 64}})
         self.folder = RunFolder(Location(place))
-        self.folder.write_spec(spec)
-        from tests.support.models import tiny_tokenizer
-
-        tiny_tokenizer().save_pretrained(str(self.folder.data / "tokenizer"))  # TEMP
+        self.folder.write_spec(prepare(spec, self.folder, lambda news: None).spec)
         self.model = built(model, **tune)
         self.save(1)
 
@@ -48,9 +46,8 @@ class Run:
 
 
 @pytest.fixture
-def run_of(tmp_path, monkeypatch):
+def run_of(tmp_path):
     """`run_of(model, **tune)`"""
-    monkeypatch.setattr("mixtune.trainers.export.tokens._stops", lambda folder: (2,))  # TEMP
     rows, numbers = tmp_path / "rows.jsonl", itertools.count()
     rows.write_text(json.dumps({"question": "What is the colour of the sky?", "answer": "It depends."}) + "\n")
     return lambda model, at=None, **tune: Run(at or tmp_path / f"run-{next(numbers)}", rows, model, tune)

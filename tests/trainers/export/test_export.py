@@ -82,6 +82,7 @@ def test_dora_and_whole_parameters_survive_both_exports(saved, run_of, arch, tun
 
 
 @pytest.mark.parametrize(("tune", "tied"), [({"also_train": ["lm_head"]}, True), ({"targets": ["lm_head"]}, False)])
+@pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings=True`")
 def test_the_tie_flag_agrees_with_the_tensors_after_training_the_head(saved, run_of, tune, tied):
     base = saved(tie_word_embeddings=True)
     run = run_of(base, **tune)
@@ -144,6 +145,7 @@ def test_the_stop_token_is_the_trained_one_whatever_the_base_said(tmp_path, run_
     assert (config_of(folder)["eos_token_id"], config_of(folder)["use_cache"]) == (END_OF_TURN_ID, True)
 
 
+@pytest.mark.slow
 def test_an_adapter_names_the_users_base_not_the_nodes_copy(saved, run_of, s3_bucket, tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HOME", str(tmp_path / "cache"))
     Location(saved()).copy_to(Location(f"{s3_bucket}/base"))
