@@ -1,0 +1,129 @@
+"""A Ray cluster of several nodes on loopback, each a `ray start` of its own, whose processes can be killed."""
+
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from mixtune.cluster.embedded import LOOPBACK_ENV
+from tests.support.programs import free_port, wait_until
+
+RAY = str(Path(sys.executable).parent / "ray")
+
+
+def kill_tree(pid):
+    with suppress(psutil.NoSuchProcess):
+        root = psutil.Process(pid)
+        root.suspend()
+        for process in [*root.children(recursive=True), root]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+class Node:
+    def __init__(self, cluster, *options, env=None):
+        self.folder = Path(tempfile.mkdtemp(prefix="node-", dir=cluster.folder))
+        self.name = self.folder.name
+        self._log = self.folder / "log"
+        ports = ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
+        command = [RAY, "start", "--block", "--node-ip-address=127.0.0.1", f"--temp-dir={self.folder}", *ports]
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen(
+                [*command, f"--node-name={self.name}", "--object-store-memory=200000000", *options],
+                env={**os.environ, **cluster.node_env, **(env or {})},
+                cwd=self.folder,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def wait(self):
+        def started():
+            assert self.process.poll() is None, self._log.read_text()
+            return "Ray runtime started" in self._log.read_text()
+
+        wait_until(started, what="a Ray node")
+        return self
+
+    def processes(self, title):
+        """This node's processes whose title, such as `ray::RayTrainWorker`, holds `title`."""
+        found = []
+        with suppress(psutil.NoSuchProcess):
+            for process in psutil.Process(self.process.pid).children(recursive=True):
+                with suppress(psutil.Error):
+                    found += [process] * (title in " ".join(process.cmdline()[:1]))
+        return found
+
+    def kill(self):
+        if self.process.poll() is None:
+            kill_tree(self.process.pid)
+            self.process.wait()
+
+
+class Cluster:
+    """A head that takes no work, and `nodes` nodes that hold one CPU worker each. `env` joins a process to it."""
+
+    def __init__(self, nodes=2, *, dashboard=True, env=None):
+        self.folder = Path(tempfile.mkdtemp(prefix="ray-", dir="/tmp"))
+        # With this file in its home Ray does not probe cloud metadata addresses; its one report goes to a closed port.
+        (self.folder / "ray_bootstrap_config.yaml").write_text("{}\n")
+        self.address, self.dashboard_url = f"127.0.0.1:{free_port()}", f"http://127.0.0.1:{free_port()}"
+        token = os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(16)
+        access = {**LOOPBACK_ENV, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token}
+        self.env = {**access, "RAY_ADDRESS": self.address}
+        self.node_env = {
+            **access,
+            "HOME": str(self.folder),
+            "RAY_USAGE_STATS_REPORT_URL": f"http://127.0.0.1:{free_port()}",
+            "RAY_enable_worker_prestart": "false",
+            "PATH": os.pathsep.join([str(Path(RAY).parent), os.environ["PATH"]]),
+            **(env or {}),
+        }
+        self._dashboard, self._count = dashboard, nodes
+        self.head, self.nodes = None, []
+
+    def add_node(self, **options):
+        self.nodes.append(Node(self, f"--address={self.address}", "--num-cpus=1", **options))
+        return self.nodes[-1]
+
+    def remove_node(self, node):
+        self.nodes.remove(node)
+        node.kill()
+
+    def drain(self, node, seconds):
+        """Tells Ray that the node will be preempted, as a cloud's notice would."""
+        raylet = " ".join(node.processes("raylet")[0].cmdline())
+        node_id = raylet.partition("--node_id=")[2].split()[0]
+        reason = ["--reason=DRAIN_NODE_REASON_PREEMPTION", "--reason-message=test"]
+        command = [RAY, "drain-node", f"--node-id={node_id}", f"--deadline-remaining-seconds={seconds}", *reason]
+        subprocess.run([*command, f"--address={self.address}"], env={**os.environ, **self.node_env}, check=True)
+
+    def processes(self, title):
+        return [process for node in [self.head, *self.nodes] for process in node.processes(title)]
+
+    def __enter__(self):
+        ports = [
+            f"--port={self.address.rpartition(':')[2]}",
+            f"--dashboard-port={self.dashboard_url.rpartition(':')[2]}",
+        ]
+        options = [f"--include-dashboard={self._dashboard}", f"--ray-client-server-port={free_port()}", *ports]
+        try:
+            self.head = Node(self, "--head", "--num-cpus=0", "--dashboard-host=127.0.0.1", *options)
+            self.head.wait()
+            for node in [self.add_node() for _ in range(self._count)]:
+                node.wait()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *error):
+        for node in filter(None, [*self.nodes, self.head]):
+            node.kill()
+        shutil.rmtree(self.folder, ignore_errors=True)

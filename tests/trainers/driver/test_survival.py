@@ -1,0 +1,145 @@
+"""Real runs that are stopped and hurt, beside the same run left alone."""
+
+import re
+import runpy
+import signal
+
+import psutil
+import pytest
+import torch
+
+from mixtune.data.batches import local_batches
+from mixtune.spec import load_spec
+from tests.support.cluster import Cluster
+from tests.support.local_run import LocalRun
+from tests.support.programs import require, wait_until
+from tests.support.runs import Training, mixed_spec, train
+from tests.support.training import layout
+
+pytestmark = pytest.mark.slow
+ENDLESS = {"steps": 100_000, "learning_rate": 1e-4, "schedule": "constant", "warmup": 0}
+
+
+def assert_as_if_left_alone(run, spec, folder):
+    steps = run.steps
+    whole = LocalRun(load_spec(spec), folder).train(layout(), stop_at=len(steps), timeout=600).events("step")
+    assert [event.batch_digest for event in steps] == [event.batch_digest for event in whole]
+    assert [event.loss for event in steps] == pytest.approx([event.loss for event in whole], abs=1e-4)
+    assert [event.seq for event in run.events()] == list(range(1, len(run.events()) + 1))
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_an_embedded_ray_stays_on_loopback_and_ctrl_c_saves_and_leaves_nothing(tiny_model, tmp_path):
+    spec, trace = mixed_spec(tmp_path, tiny_model, train=ENDLESS, compute={"workers": 2}), tmp_path / "trace"
+    strace = [require("strace"), "-f", "--seccomp-bpf", "-qq", "-e", "trace=connect,sendmmsg", "-o", str(trace)]
+    with Training(None, spec, tmp_path / "run", prefix=strace) as run:
+        run.wait_for("step")
+        family = psutil.Process(run.process.pid).children(recursive=True)
+        listening = {c.laddr.ip for p in family if not is_gone(p) for c in p.net_connections() if c.status == "LISTEN"}
+        psutil.Process(run.process.pid).children()[0].send_signal(signal.SIGINT)
+        run.finish(130)
+    assert listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+    contacted = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', trace.read_text()))
+    assert contacted
+    assert contacted <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+    assert all(map(is_gone, family))
+    assert (run.summary.status, run.summary.steps) == ("stopped", run.steps[-1].step)
+    assert run.events("checkpoint")[-1].step == run.steps[-1].step
+    assert "Traceback" not in run.output
+
+
+def test_a_second_ctrl_c_exits_at_once_and_leaves_nothing(tiny_model, tmp_path):
+    with Training(None, mixed_spec(tmp_path, tiny_model, train=ENDLESS), tmp_path / "run") as run:
+        run.wait_for("step")
+        family = psutil.Process(run.process.pid).children(recursive=True)
+        [worker] = [process for process in family if "RayTrainWorker" in " ".join(process.cmdline()[:1])]
+        worker.suspend()  # The step never ends, so only the second signal can end the command.
+        run.process.send_signal(signal.SIGINT)
+        wait_until(lambda: "Stopping after this step" in run.output)
+        run.process.send_signal(signal.SIGINT)
+        run.finish(130)
+    assert "Stopped at once" in run.output
+    wait_until(lambda: all(map(is_gone, family)), 30, "the embedded Ray to end")
+
+
+def test_a_run_in_a_bucket_survives_the_loss_of_each_of_its_parts(tiny_model, tmp_path, s3_bucket):
+    settings = {"train": ENDLESS, "checkpoints": {"every": 20}, "compute": {"workers": [1, 2], "zero_stage": 2}}
+    spec = mixed_spec(tmp_path, tiny_model, **settings)
+
+    def restarted(cause, workers):
+        """Waits for a restart after now with this cause, and for progress with that many workers."""
+        nonlocal seen
+        seen = run.wait_for("status", seen, status="restarting", reason=lambda reason: cause in reason).seq
+        seen = run.wait_for("status", seen, status="running", workers=workers).seq
+        seen = run.wait_for("checkpoint", seen).seq
+
+    with Cluster(2) as cluster:
+        with Training(cluster, spec, s3_bucket, env={"MIXTUNE_STALL_SECONDS": "10"}) as run:
+            seen = run.wait_for("checkpoint").seq
+            cluster.processes("RayTrainWorker")[0].kill()
+            restarted("", workers=2)
+            cluster.processes("RayTrainWorker")[1].suspend()
+            restarted("hung", workers=2)
+            cluster.remove_node(cluster.nodes[0])
+            restarted("", workers=1)
+            cluster.processes("_Feed")[0].kill()
+            restarted("", workers=1)
+            cluster.add_node()
+            restarted("more workers", workers=2)
+            cluster.drain(cluster.nodes[0], seconds=600)
+            restarted("drained", workers=1)
+            run.process.kill()
+        with Training(cluster, spec, s3_bucket, "compute.zero_stage=3") as run:
+            assert run.wait_for("status", status="running").step >= 140
+            run.wait_for("step")
+            run.process.terminate()
+            run.finish(143)
+        wait_until(lambda: not cluster.processes("RayTrainWorker"), 30, "the workers to end")
+    assert_as_if_left_alone(run, spec, tmp_path / "whole")
+
+
+FAULTY_FACTORY = """
+import torch
+from mixtune.trainers.engine.engine import Engine
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = torch.nn.Embedding(384, 8), torch.nn.Linear(8, 384)
+
+    def forward(self, input_ids):
+        return (self.head(self.embedding(input_ids)),)
+
+def build(config):
+    return Model()
+
+def greedy_step(self, step, micro_batches, *rest, train_step=Engine.train_step):
+    if step > 3 and max(sum(example.tokens for example in batch) for batch in micro_batches) > 300:
+        torch.empty(2**60, dtype=torch.uint8)
+    return train_step(self, step, micro_batches, *rest)
+
+if __name__ == "faulty":
+    Engine.train_step = greedy_step
+"""
+
+
+def test_out_of_memory_goes_on_with_smaller_micro_batches_and_skips_no_batch(ray_cluster, tiny_model, tmp_path):
+    (tmp_path / "faulty.py").write_text(FAULTY_FACTORY)
+    weights = runpy.run_path(str(tmp_path / "faulty.py"))["build"]({}).state_dict()
+    torch.save({"state": weights, "config": {"width": 8}}, tmp_path / "own.pt")
+    model = {"factory": "faulty:build", "weights": "own.pt", "weights_key": "state", "config_key": "config"}
+    settings = {"tune": {"method": "full"}, "checkpoints": {"every": 2}, "compute": {"max_restarts": 0}}
+    spec = mixed_spec(tmp_path, {**model, "tokenizer": str(tiny_model)}, **settings)
+    run = train(ray_cluster, spec, tmp_path / "run", "compute.micro_batch_tokens=1000")
+    assert [event.reason for event in run.events("status") if event.status == "restarting"] == [
+        "Worker 0 ran out of memory."
+    ]
+    assert run.folder.read_spec().compute.micro_batch_tokens <= 300
+    alone = LocalRun(load_spec(spec), tmp_path / "alone")
+    assert run.digests == [batch.info.digest for batch in local_batches(alone.plan, alone.folder, None)]

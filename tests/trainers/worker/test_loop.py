@@ -1,0 +1,96 @@
+"""The loop over stops, layouts and bad steps, on forked ranks."""
+
+import math
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from mixtune.errors import RunError
+from mixtune.runs.checkpoints import checkpoint_steps
+from mixtune.spec import load_spec
+from tests.support.local_run import LocalRun
+from tests.support.models import save_tiny_model
+from tests.support.runs import mixed_spec
+from tests.support.training import layout
+
+
+@pytest.fixture
+def start(tmp_path, tiny_model):
+    def starter(name="run", **sections):
+        return LocalRun(load_spec(mixed_spec(tmp_path, tiny_model, **sections)), tmp_path / name)
+
+    return starter
+
+
+def column(run, field):
+    return [getattr(event, field) for event in run.events("step")]
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_a_run_goes_on_under_any_worker_count_and_zero_stage(start, method):
+    whole = start("whole", tune={"method": method}).train(layout())
+    moved = start("moved", tune={"method": method})
+    for workers, stage, stop_at in [(2, 3, 3), (1, 0, 5), (3, 3, 10), (2, 2, None)]:
+        moved.train(layout(workers, stage, micro_batch_tokens=130), stop_at=stop_at)
+        assert moved.keeper.latest.step == (stop_at or 12)
+    assert moved.keeper.latest.sources["client"].passes > 1.2, "the last stop came in the second pass"
+    assert column(moved, "step") == list(range(1, 13))
+    assert column(moved, "batch_digest") == column(whole, "batch_digest")
+    assert column(moved, "learning_rate") == column(whole, "learning_rate")
+    assert column(moved, "loss") == pytest.approx(column(whole, "loss"), abs=1e-4)
+    assert moved.keeper.latest.losses == pytest.approx(whole.keeper.latest.losses, abs=1e-4)
+    assert moved.keeper.latest.losses_before == pytest.approx(whole.keeper.latest.losses_before, abs=1e-5)
+
+
+@pytest.mark.parametrize("tune", [{"dropout": 0.2}, {"method": "full"}], ids=["lora", "full"])
+def test_in_the_same_layout_the_final_weights_are_bit_identical_with_dropout(tmp_path, tune):
+    save_tiny_model(tmp_path / "base", attention_dropout=0.1)
+    spec = load_spec(mixed_spec(tmp_path, tmp_path / "base", tune=tune, train={"steps": 6}))
+    two = layout(2, 2, micro_batch_tokens=130)
+    whole = LocalRun(spec, tmp_path / "whole").train(two).weights()
+    stopped = LocalRun(spec, tmp_path / "stopped").train(two, stop_at=3).train(two).weights()
+    assert whole.keys() == stopped.keys()
+    assert all(torch.equal(whole[name], stopped[name]) for name in whole)
+
+
+def spoil(steps):
+    """Makes a gradient infinite on rank 1 alone, in these steps."""
+
+    def prepare(engine):
+        train_step, now = engine.train_step, {}
+        parameter = next(p for p in engine.model.parameters() if p.requires_grad)
+        parameter.register_hook(lambda grad: grad + math.inf if dist.get_rank() and now["step"] in steps else grad)
+        engine.train_step = lambda step, *rest: now.update(step=step) or train_step(step, *rest)
+
+    return prepare
+
+
+def test_one_infinite_gradient_is_skipped_by_all_ranks_with_its_rows_named(start):
+    run = start(train={"steps": 4}).train(layout(2, 2), prepare_engine=spoil({2}))
+    assert column(run, "skipped") == [False, True, False, False]
+    [notice] = run.events("notice")
+    assert notice.step == 2
+    assert "client.jsonl:" in notice.message
+    assert all(weight.isfinite().all() for weight in run.weights().values())
+
+
+def test_several_bad_steps_in_a_row_fail_the_run_with_advice(start):
+    run = start()
+    with pytest.raises(RunError, match=r"5 steps in a row\. Lower train\.learning_rate"):
+        run.train(layout(2, 0), prepare_engine=spoil(range(2, 99)))
+    assert column(run, "skipped") == [False] + [True] * 5
+
+
+def test_the_best_step_is_saved_and_kept_even_off_the_checkpoint_schedule(start):
+    def worsen_from_step_6(engine):
+        train_step = engine.train_step
+        engine.train_step = lambda step, rows, count, rate: train_step(step, rows, count, -rate if step > 5 else rate)
+
+    settings = {"eval": {"every": 1, "patience": 3}, "checkpoints": {"every": 100, "keep": 1}}
+    run = start(**settings, train={"schedule": "constant"}).train(layout(), prepare_engine=worsen_from_step_6)
+    losses = [event.sources["client"].loss for event in run.events("eval")]
+    assert losses.index(min(losses)) == 5
+    assert (run.keeper.latest.step, run.keeper.latest.stop_reason) == (8, "patience")
+    assert run.keeper.selected("best").step == 5
+    assert checkpoint_steps(run.folder) == [5, 8]
