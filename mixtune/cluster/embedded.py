@@ -23,6 +23,8 @@ LOOPBACK_ENV = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "NCCL_SOCKET_IFNAME": "lo",
+    # By default Ray's workers yield to every other process, and on a busy machine a run would all but stand still.
+    "RAY_worker_niceness": "0",
 }
 _LEAST_CPUS = 6
 

@@ -1,0 +1,33 @@
+"""Prints what a finished run achieved."""
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from mixtune.cli.progress import plain
+from mixtune.runs.summary import Summary
+
+_ENDINGS = {
+    "steps": "reached train.steps",
+    "tokens": "reached train.tokens",
+    "epochs": "finished its epochs",
+    "patience": "stopped early, since held-out loss had stopped falling",
+}
+
+
+def print_outcome(summary: Summary) -> None:
+    console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+    console.print(
+        f"\nThe run {_ENDINGS.get(summary.stop_reason, summary.stop_reason)}: {summary.steps:,} steps, "
+        f"{summary.tokens:,} tokens, {summary.tokens_per_second:,.0f} a second. "
+        f"It trained {summary.trainable_parameters:,} parameters and left {summary.frozen_parameters:,} frozen. "
+        f"The model is that of step {summary.selected_step}.\n"
+    )
+    table = Table("Source", box=None, pad_edge=False)
+    for heading in ("Asked", "Delivered", "Passes", "Skipped rows", "Held-out before", "After"):
+        table.add_column(heading, justify="right")
+    for name, source in summary.sources.items():
+        losses = ("-" if loss is None else f"{loss:.4f}" for loss in (source.eval_loss_before, source.eval_loss_after))
+        shares = (f"{source.requested_share:.1%}", f"{source.realized_share:.1%}")
+        table.add_row(Text(plain(name)), *shares, f"{source.passes:.2f}", f"{sum(source.skipped.values()):,}", *losses)
+    console.print(table, "")

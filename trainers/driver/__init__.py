@@ -1,0 +1,1 @@
+"""`mixtune train`: prepares a run, keeps workers on it until it ends, and delivers the model."""

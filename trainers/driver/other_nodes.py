@@ -1,0 +1,51 @@
+"""What the driver minds on a cluster of several nodes: that they share the run folder, and that its own may go."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import ray
+
+from mixtune.cluster.nodes import live_nodes, on_each
+from mixtune.cluster.state import draining_nodes
+from mixtune.errors import UserError
+from mixtune.runs.folder import RunFolder
+
+_ANSWER_SECONDS = 30
+_WATCH_SECONDS = 1.0
+
+
+def require_shared(folder: RunFolder) -> None:
+    """Before the data is prepared, by tasks that may run anywhere. Workers on later nodes check for themselves."""
+    here = ray.get_runtime_context().get_node_id()
+    if not folder.location.local or not (others := [node for node in live_nodes() if node.id != here]):
+        return
+    marker = str(folder.origin_file)
+    # Listing the folder first makes NFS forget that the file was not there.
+    answers = on_each(others, _ANSWER_SECONDS, lambda: os.path.isdir(parent := os.path.dirname(marker)) and os.path.basename(marker) in os.listdir(parent))
+    if blind := [node.name for node, sees in zip(others, answers, strict=True) if sees is False]:
+        raise UserError(
+            f"The node {blind[0]} cannot see the run folder {folder}. "
+            "Give --output a bucket (s3://...) that every node has credentials for, or a volume that every node mounts."
+        )
+
+
+@contextmanager
+def stopping_with_node(say: Callable[[str], None]) -> Iterator[None]:
+    """Kubernetes signals only `ray start` when it ends a pod, and Ray then drains the node. This passes the signal on."""
+    here, over = ray.get_runtime_context().get_node_id(), threading.Event()
+
+    def watch() -> None:
+        while not over.wait(_WATCH_SECONDS):
+            if here in draining_nodes():
+                say("The driver's node is shutting down.")
+                os.kill(os.getpid(), signal.SIGTERM)
+                return
+
+    threading.Thread(target=watch, name="node-watch", daemon=True).start()
+    try:
+        yield
+    finally:
+        over.set()

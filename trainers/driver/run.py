@@ -1,0 +1,117 @@
+"""A run from its checks to its model, on a folder that this driver has claimed."""
+
+import sys
+from collections.abc import Callable
+
+from mixtune.data.prepare import DataPlan, load_held_out, prepare
+from mixtune.errors import RunError
+from mixtune.runs.events import StatusEvent
+from mixtune.runs.folder import RunFolder
+from mixtune.runs.summary import Summary
+from mixtune.trainers.driver.attempt import Attempt, Outcome
+from mixtune.trainers.driver.code import factory_sources
+from mixtune.trainers.driver.defaults import with_defaults, with_layout
+from mixtune.trainers.driver.journal import Journal
+from mixtune.trainers.driver.keeper import Keeper
+from mixtune.trainers.driver.placement import Placement
+from mixtune.trainers.driver.restarts import Restarts
+from mixtune.trainers.driver.resume import write_origin
+from mixtune.trainers.driver.signals import Signals
+from mixtune.trainers.driver.start import Start
+from mixtune.trainers.driver.summarise import summarise
+from mixtune.trainers.export.export import check_export, export_run
+from mixtune.trainers.models.build import count_parameters, skeleton
+from mixtune.trainers.reports import Assignment
+from mixtune.trainers.sizing.choose import choose_layout
+from mixtune.trainers.sizing.layout import Layout
+from mixtune.trainers.worker.state import LoopState, judged_sources, limits_of
+
+
+class Run:
+    def __init__(self, start: Start, folder: RunFolder, journal: Journal, signals: Signals) -> None:
+        self._start = start
+        self._spec = start.spec
+        self._folder = folder
+        self._journal = journal
+        self._signals = signals
+        self._keeper = Keeper(folder, start.spec.checkpoints.keep, journal.warn)
+        self._parameters = (0, 0)
+        self.begun = False
+        """Whether the folder's `spec.json` is this command's, and so its `summary.json` is ours to write."""
+
+    def execute(self, connect: Callable[[], None], on_progress: Callable[[str], None]) -> Summary:
+        self._journal.emit(StatusEvent(status="preparing", reason="checking the model and the data."))
+        self._parameters = count_parameters(skeleton(self._spec.model, self._spec.tune))
+        check_export(self._spec)
+        connect()
+        placement = Placement(self._spec.compute)
+        plan = self._prepare(on_progress)
+        self._train(plan, placement)
+        return self._deliver()
+
+    def summary(self, ending: Summary, selected: LoopState | None = None) -> Summary:
+        return summarise(ending, self._keeper.latest, selected, self._parameters)
+
+    def _prepare(self, on_progress: Callable[[str], None]) -> DataPlan:
+        if self._start.new:
+            for leftover in (self._folder.spec_file, self._folder.summary_file, self._folder.data):
+                leftover.delete()
+        plan = prepare(self._spec, self._folder, on_progress)
+        for problem in plan.problems:
+            self._journal.warn(str(problem))
+        held_out = [name for name, examples in load_held_out(self._folder).items() if examples]
+        self._spec = with_defaults(plan.spec, plan.steps, held_out)
+        self._folder.summary_file.delete()
+        write_origin(self._folder, self._start.origin)
+        self._folder.write_spec(self._spec)
+        self.begun = True
+        return plan
+
+    def _train(self, plan: DataPlan, placement: Placement) -> None:
+        restarts, state = Restarts(), self._keeper.resume_point()
+        while not (state.stop_reason and state.limits == limits_of(self._spec)):
+            if self._signals.received:
+                raise KeyboardInterrupt
+            layout = restarts.capped(self._layout(plan, placement))
+            self._journal.emit(StatusEvent(status="starting", reason=f"{layout.describe()}.", workers=layout.workers))
+            self._folder.write_spec(with_layout(self._spec, layout))
+            code = factory_sources(self._spec.model.factory)
+            assignment = Assignment(self._spec, self._folder, layout, plan.steps, state, code)
+            outcome = Attempt(assignment, placement, self._keeper, self._journal, self._signals).run(plan)
+            state = self._keeper.resume_point()
+            if not self._signals.received and not (state.stop_reason and state.step > assignment.state.step):
+                restarts = self._restart(restarts, outcome, layout, progressed=state.step > assignment.state.step)
+                placement.await_verdict_on_nodes()
+
+    def _layout(self, plan: DataPlan, placement: Placement) -> Layout:
+        workers = placement.wait(lambda reason: self._journal.emit(StatusEvent(status="waiting", reason=reason)))
+        return choose_layout(self._spec, placement.devices(workers), workers, longest=plan.longest).layout
+
+    def _restart(self, restarts: Restarts, outcome: Outcome, layout: Layout, *, progressed: bool) -> Restarts:
+        failure = outcome.failure
+        if failure is None:
+            if outcome.interruption is None:
+                raise RunError("The workers ended before the run did, and gave no reason.")
+            self._journal.emit(StatusEvent(status="restarting", reason=outcome.interruption))
+            return Restarts(micro_batch_cap=restarts.micro_batch_cap)
+        try:
+            restarts = restarts.after(failure, self._spec, layout, progressed=progressed)
+        except RunError:
+            print(failure.details, end="", file=sys.stderr)
+            raise
+        self._journal.emit(StatusEvent(status="restarting", reason=failure.message))
+        return restarts
+
+    def _deliver(self) -> Summary:
+        selected, latest = self._keeper.selected(self._spec.eval.select), self._keeper.latest
+        self._journal.emit(StatusEvent(status="exporting", reason=f"the model of step {selected.step}."))
+        summary = self.summary(Summary(status="succeeded", stop_reason=latest.stop_reason or ""), selected)
+        for name, source in summary.sources.items():
+            before, after = source.eval_loss_before, source.eval_loss_after
+            if name in judged_sources(self._spec) and before is not None and (after is None or after >= before):
+                self._journal.warn(f"Held-out loss on {name} did not fall: the model has not learned it.")
+        for output, merge in ((self._folder.model, False), (self._folder.merged, True)):
+            output.delete()
+            if not merge or self._spec.export.merge:
+                export_run(self._folder, selected.step, output, merge=merge, summary=summary)
+        return summary

@@ -1,0 +1,69 @@
+"""What the driver gives its workers, and what they tell it besides events."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from mixtune.runs.checkpoints import ShardRecord
+from mixtune.runs.folder import RunFolder
+from mixtune.spec import JobSpec
+from mixtune.trainers.sizing.layout import Layout
+from mixtune.trainers.worker.state import LoopState
+
+
+@dataclass(frozen=True)
+class Assignment:
+    spec: JobSpec
+    folder: RunFolder
+    layout: Layout
+    total_steps: int
+    """An estimate, unless `train.steps` ends the run."""
+    state: LoopState
+    """Of the checkpoint to go on from; step 0 for a new run."""
+    code: dict[str, bytes]
+    """The source files behind `model.factory`, by relative path."""
+
+
+@dataclass(frozen=True)
+class Joined:
+    """A worker's process is up."""
+
+    rank: int
+    node: str
+    pid: int
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """Every worker has its model, and training begins."""
+
+
+@dataclass(frozen=True)
+class Pulse:
+    """Long work that is no step is getting on."""
+
+
+@dataclass(frozen=True)
+class RowLosses:
+    """The summed loss of each held-out example, by source."""
+
+    step: int
+    losses: dict[str, list[float]]
+
+
+@dataclass(frozen=True)
+class ShardSaved:
+    step: int
+    record: ShardRecord
+    state: LoopState | None
+    """From rank 0."""
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: Literal["user", "fatal", "memory", "other"]
+    """`user` and `fatal` are never retried."""
+    message: str
+    micro_batch_tokens: int | None = None
+    """For `memory`: the largest micro-batch of several examples in the step, 0 if each example went alone."""
+    details: str = ""

@@ -1,0 +1,42 @@
+"""Writes this rank's part of a checkpoint behind training, one at a time."""
+
+import time
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+
+from mixtune.runs.folder import RunFolder
+from mixtune.trainers.checkpoints.shards import Shard, write_shard
+from mixtune.trainers.engine.engine import Engine
+from mixtune.trainers.link import Link
+from mixtune.trainers.reports import Pulse, ShardSaved
+from mixtune.trainers.worker.state import LoopState
+
+
+class Saver:
+    def __init__(self, folder: RunFolder, link: Link, rank: int) -> None:
+        self._folder = folder
+        self._link = link
+        self._rank = rank
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+        self._writing: Future[None] | None = None
+        self.last_save = time.monotonic()
+
+    def save(self, engine: Engine, state: LoopState) -> None:
+        """Returns once the state is copied. Waiting for the previous write first keeps one copy in memory at most."""
+        self.finish()
+        self.last_save = time.monotonic()
+        self._writing = self._thread.submit(self._write, engine.snapshot(), state, self.last_save)
+
+    def check(self) -> None:
+        """Raises if the write in the background has failed."""
+        if self._writing and self._writing.done():
+            self._writing.result()
+
+    def finish(self) -> None:
+        while self._writing and wait([self._writing], timeout=5).not_done:
+            self._link.post(Pulse())
+        self.check()
+
+    def _write(self, shard: Shard, state: LoopState, started: float) -> None:
+        record = write_shard(shard, self._folder.checkpoint(state.step))
+        saved = ShardSaved(state.step, record, None if self._rank else state, time.monotonic() - started)
+        self._link.post(saved, wait=True)
