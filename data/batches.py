@@ -1,10 +1,12 @@
 """A prepared run's batches, from any position."""
 
 import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from mixtune.data.examples.encoder import Recipe
 from mixtune.data.mix.position import Cursor, Position, SourcePosition
+from mixtune.data.mix.schedule import Orders, phases, weights_at
 from mixtune.data.mix.sources import CountedSource, Source, StreamedSource
 from mixtune.data.mix.steps import Steps, Weights
 from mixtune.data.plan import DataPlan, SourcePlan
@@ -42,6 +44,19 @@ def open_batches(
     return Steps(plan, sources, start, weights)
 
 
-def local_batches(plan: DataPlan, folder: RunFolder, position: dict[str, Any] | None = None) -> Steps:
+def following(plan: DataPlan, orders: Callable[[], Orders]) -> Weights:
+    """The latest order that a step has reached, and until there is one the spec's weights."""
+    schedule = phases(plan.spec, plan.sizes)
+
+    def weights(step: int, progress: float) -> Mapping[str, float]:
+        reached = [ordered for first, ordered in orders() if first <= step]
+        return reached[-1] if reached else weights_at(schedule, progress)
+
+    return weights
+
+
+def local_batches(
+    plan: DataPlan, folder: RunFolder, position: dict[str, Any] | None = None, orders: Callable[[], Orders] = list
+) -> Steps:
     """The same batches as the feeder's, made in this process without Ray."""
-    return open_batches(plan, folder, position, local_stream)
+    return open_batches(plan, folder, position, local_stream, following(plan, orders))

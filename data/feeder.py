@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,14 +10,17 @@ import ray
 from ray.exceptions import GetTimeoutError, RayTaskError
 
 from mixtune.data.batch import RankBatch
-from mixtune.data.batches import open_batches
+from mixtune.data.batches import following, open_batches
 from mixtune.data.deal import deal
+from mixtune.data.mix.schedule import ORDER_DELAY_STEPS, Orders
 from mixtune.data.plan import DataPlan
 from mixtune.data.streams import ray_stream_above
 from mixtune.errors import RunError, UserError
 from mixtune.runs.folder import RunFolder
 
 PREFETCH_STEPS = 4
+# After step N a worker asks for batch N + 1 + prefetch, and making a batch looks at the next one's weights.
+_STEERED_PREFETCH_STEPS = ORDER_DELAY_STEPS - 2
 DEADLINE_SECONDS = 1200.0
 _TINY_SOURCE_BYTES = 16 << 10
 
@@ -31,16 +34,19 @@ class _Feed:
         self._parts: list[dict[int, RankBatch]] = [{} for _ in range(ranks)]
         self._dealing = self._deal(plan, folder, position, micro_batch_tokens)
         self._made = 0
+        self._orders: Orders = ()
         self._error: Exception | None = None
 
     def _deal(
         self, plan: DataPlan, folder: RunFolder, position: dict[str, Any] | None, micro_batch_tokens: int
     ) -> Iterator[list[RankBatch]]:
-        for batch in open_batches(plan, folder, position, ray_stream_above(_TINY_SOURCE_BYTES)):
+        weights = following(plan, lambda: self._orders)
+        for batch in open_batches(plan, folder, position, ray_stream_above(_TINY_SOURCE_BYTES), weights):
             yield [RankBatch(batch.info, hand) for hand in deal(batch.examples, len(self._parts), micro_batch_tokens)]
 
-    def part(self, rank: int, number: int) -> RankBatch | None:
+    def part(self, rank: int, number: int, orders: Orders) -> RankBatch | None:
         """A rank's part of the batch with this number, counted from the start position; None after the last."""
+        self._orders = orders
         while self._made <= number:
             if self._error is not None:
                 raise self._error
@@ -61,23 +67,32 @@ class _Feed:
 
 @dataclass(frozen=True)
 class Feeder:
-    """A handle that can be sent to the workers. The actor lives until `stop`, or as long as the process that started it."""
+    """A handle that can be sent to workers. The actor ends with `stop`, or with the process that started it."""
 
     actor: Any
+    prefetch: int = PREFETCH_STEPS
 
     @staticmethod
     def start(
-        plan: DataPlan, folder: RunFolder, position: dict[str, Any] | None, ranks: int, micro_batch_tokens: int
+        plan: DataPlan,
+        folder: RunFolder,
+        position: dict[str, Any] | None,
+        ranks: int,
+        micro_batch_tokens: int,
+        orders: Orders = (),
     ) -> "Feeder":
         """Returns at once. The actor asks for no CPU, because the workers may hold them all."""
         options = {"num_cpus": 0, "enable_task_events": False}
         actor: Any = ray.remote(_Feed).options(**options).remote(plan, folder, position, ranks, micro_batch_tokens)
-        actor.part.remote(0, 0)  # the streams start while the workers do
-        return Feeder(actor)
+        actor.part.remote(0, 0, orders)  # the streams start while the workers do
+        return Feeder(actor, _STEERED_PREFETCH_STEPS if plan.spec.mix.forgetting_budget else PREFETCH_STEPS)
 
-    def batches(self, rank: int, deadline: float = DEADLINE_SECONDS) -> Iterator[RankBatch]:
-        requests = (self.actor.part.remote(rank, number) for number in itertools.count())
-        pending = deque(itertools.islice(requests, PREFETCH_STEPS))
+    def batches(
+        self, rank: int, deadline: float = DEADLINE_SECONDS, orders: Callable[[], Orders] = list
+    ) -> Iterator[RankBatch]:
+        """Each request carries what `orders` gives at that moment, which must be the same on every rank."""
+        requests = (self.actor.part.remote(rank, number, orders()) for number in itertools.count())
+        pending = deque(itertools.islice(requests, self.prefetch))
         while (part := _received(pending.popleft(), deadline)) is not None:
             pending.append(next(requests))
             yield part

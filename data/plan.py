@@ -55,6 +55,10 @@ class SourcePlan(_Stored):
     longest: int
     typical_length: float
     """The mean length of the example in which a random token lies."""
+    eval_rows: int = 0
+    """The different rows that are evaluated, from the holdout or from `eval_path`."""
+    chat: bool = False
+    """Whether any of them can be a conversation."""
 
     @property
     def file_names(self) -> list[str]:

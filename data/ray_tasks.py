@@ -1,4 +1,4 @@
-"""What the tasks of a Ray Data stream run. An error travels as an item, so that it arrives at its place in the order."""
+"""What the tasks of a Ray Data stream run. An error travels as an item, so it arrives at its place in the order."""
 
 import os
 import pickle

@@ -59,18 +59,18 @@ def _load(model: ModelSpec) -> tuple[Any, Path | None]:
     owner = model if named is None else ModelSpec(path=named, trust_remote_code=model.trust_remote_code)
     try:
         folder = base_model.fetch(owner, weights=False)
-        if not _has_vocabulary(folder) and (base := base_model.adapter_base(owner)):
+        if not _vocabulary_files(folder) and (base := base_model.adapter_base(owner)):
             folder = base_model.fetch(base, weights=False)
     except UserError as error:
         raise error if named is None else UserError(f"model.tokenizer: {error}", "model.tokenizer") from None
     place = owner.path or owner.weights
-    if not _has_vocabulary(folder):
+    if not _vocabulary_files(folder):
         raise UserError(f"{place} has no tokenizer. Name one in model.tokenizer.", "model.tokenizer")
-    if not any((folder / name).exists() for name in ("config.json", "tokenizer_config.json")) or owner.weights:
-        if not (folder / "tokenizer_config.json").exists():
-            return _from_file(
-                next(file for pattern in _VOCABULARY_FILES for file in sorted(folder.glob(pattern)))
-            ), folder
+    names_its_class = (folder / "tokenizer_config.json").exists() or (
+        (folder / "config.json").exists() and not owner.weights
+    )
+    if not names_its_class:
+        return _from_file(_vocabulary_files(folder)[0]), folder
     from transformers import AutoTokenizer
 
     try:
@@ -81,8 +81,8 @@ def _load(model: ModelSpec) -> tuple[Any, Path | None]:
         raise UserError(f"The tokenizer of {place} cannot be loaded: {error}", "model.tokenizer") from None
 
 
-def _has_vocabulary(folder: Path) -> bool:
-    return any(any(folder.glob(pattern)) for pattern in _VOCABULARY_FILES)
+def _vocabulary_files(folder: Path) -> list[Path]:
+    return [file for pattern in _VOCABULARY_FILES for file in sorted(folder.glob(pattern))]
 
 
 def _local_file(path: str, param: str) -> Path:
@@ -203,6 +203,9 @@ def encoder_of(tokenizer: Any, model: ModelSpec | None = None) -> Encoder:
         template=templates["default"],
         tool_template=templates.get("tool_use"),
         has_template=not templates["default"].endswith(PLAIN_TEMPLATE.partition("\n")[2]),
+        unknown_id=tokenizer.unk_token_id
+        if tokenizer.unk_token not in (tokenizer.eos_token, tokenizer.bos_token)
+        else None,
         date=datetime.date.today().isoformat(),
     )
     return Encoder(tokenizer.backend_tokenizer.to_str().encode(), facts)

@@ -94,16 +94,16 @@ class ChatTemplate:
 
     def _render_faithfully(self, messages: Sequence[Message], tools: list[dict[str, Any]]) -> tuple[Rendering, Style]:
         """In the first style in which the template drops nothing but reasoning."""
-        first_error = None
+        failures, omission = [], None
         for style in self._styles(messages):
             try:
                 rendering = self._renderer.render(messages, tools, style)
-                _require_all_text(rendering, messages)
             except TemplateRefusedError as error:
-                first_error = first_error or error
-            else:
+                failures.append(error)
+                continue
+            if (omission := _omission(rendering, messages)) is None:
                 return rendering, style
-        raise first_error or TemplateRefusedError("it renders nothing")
+        raise TemplateRefusedError(omission) if omission else failures[0]
 
     def _styles(self, messages: Sequence[Message]) -> Iterator[Style]:
         yield self._style
@@ -134,7 +134,7 @@ class ChatTemplate:
                 prompt = _tail(self._renderer.render(messages[:index], tools, style, prompt=True)).lstrip()
             except TemplateRefusedError:
                 prompt = lead
-        start = first - len(lead) + len(os.path.commonprefix([lead, prompt]))
+        start = first - len(lead) + len(os.path.commonprefix([lead, prompt]))  # noqa: RUF071
         end = self._closer_end(text, last, limit, bool(messages[index].calls))
         if end is None and (limit == len(text) or not messages[index].calls):
             return (start, len(text.rstrip()) if limit == len(text) else last), False
@@ -180,18 +180,16 @@ class ChatTemplate:
         return [tag for tag in after_earlier[:1] if tag in self._known_stops]
 
 
-def _require_all_text(rendering: Rendering, messages: Sequence[Message]) -> None:
+def _omission(rendering: Rendering, messages: Sequence[Message]) -> str | None:
     placed = {piece.message for piece in rendering.pieces if piece.place}
     for piece in rendering.pieces:
-        if piece.place is None and (piece.kind != "reasoning" or piece.message not in placed):
-            role = messages[piece.message].role
-            raise TemplateRefusedError(
-                "it renders no tool calls"
-                if piece.kind == "call"
-                else f"it leaves out the text of a message of the {role}"
-            )
+        if piece.place is None and piece.kind == "call":
+            return "it leaves out tool calls"
+        if piece.place is None and (piece.kind == "content" or piece.message not in placed):
+            return f"it leaves out the text of the {messages[piece.message].role} in message {piece.message + 1}"
     if any(message.is_answer and index not in placed for index, message in enumerate(messages)):
-        raise TemplateRefusedError("an answer has no text")
+        return "an answer has no text"
+    return None
 
 
 def _end_of(piece: Piece) -> int:

@@ -1,4 +1,4 @@
-"""Text to token ids, with the `tokenizers` library alone, so that a tokenising task starts in a fraction of a second."""
+"""Text to token ids, with the `tokenizers` library alone, so that a tokenising task starts quickly."""
 
 import bisect
 import functools
@@ -40,6 +40,7 @@ class TokenizerFacts:
     """False when `template` is the plain one that a base model is given."""
     date: str
     """What a template prints as today."""
+    unknown_id: int | None = None
 
 
 class Marked(NamedTuple):

@@ -124,7 +124,8 @@ class Encoder:
             tally.skip(reason, draft.case._replace(detail=detail))
             return []
         tally.formats[shape.format] += 1
-        notes = draft.notes
+        is_lossy = self.facts.unknown_id is not None and self.facts.unknown_id in whole.ids
+        notes = draft.notes + ["unknown_characters"] * is_lossy
         if total > length and overflow == "split":
             notes = [*notes, "split"]
         elif total > length:

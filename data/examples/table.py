@@ -25,6 +25,7 @@ ENTRY = np.dtype(
     ]
 )
 _TRAINED_BIT = 31
+_ID_BITS = (1 << _TRAINED_BIT) - 1
 
 Entries = NDArray[Any]
 
@@ -48,8 +49,11 @@ class ExampleTable:
     def example(self, index: int, source: str, file_names: Sequence[str]) -> Example:
         start, _, _, length, _, file, line, _ = self.entries[index].item()
         packed = np.asarray(self.tokens[start : start + length])
-        ids = (packed & ((1 << _TRAINED_BIT) - 1)).astype(np.int32)
+        ids = (packed & _ID_BITS).astype(np.int32)
         return Example(source, ids, (packed >> _TRAINED_BIT).astype(np.bool_), f"{file_names[file]}:{line}")
+
+    def largest_id(self) -> int:
+        return int((self.tokens & _ID_BITS).max(initial=0))
 
     def compacted(self) -> "ExampleTable":
         """A copy that holds only the tokens of its own entries."""

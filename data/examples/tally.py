@@ -59,7 +59,7 @@ class Tally:
     def check_broken(self, max_broken: float, file_names: list[str]) -> None:
         broken = Counter({reason: rows for reason, rows in self.skipped.items() if reason not in FILTERED})
         if broken.total() > max_broken * self.rows_read + 1e-9:
-            share = f"{broken.total():,} of {self.rows_read:,} rows are broken, more than max_broken ({max_broken:g}) allows."
+            share = f"{broken.total():,} of {self.rows_read:,} rows are broken, more than max_broken ({max_broken:g})."
             raise UserError(f"{share} {self.commonest(broken, file_names)}".strip())
 
     def commonest(self, reasons: Counter[str], file_names: list[str]) -> str:

@@ -16,7 +16,7 @@ _MAX_SAMPLED_FILES = 64
 
 
 def fingerprinted(files: list[DataFile], *, streamed: bool) -> list[DataFile]:
-    """The files with digests. Of a large streamed source only both ends of 64 files are read; sizes stand for the rest."""
+    """With digests. Of a large streamed source only the ends of some files are read; sizes stand for the rest."""
     whole = not streamed or sum(file.size for file in files) <= _SMALL_BYTES
     # Chosen by size, since names and order may change with a move.
     sizes = sorted({file.size for file in files})

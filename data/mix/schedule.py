@@ -1,13 +1,18 @@
 """The weights at each point of a run, and how far a run has come."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from mixtune.data.batch import Counts, Limit
 from mixtune.spec import JobSpec, TrainSpec
 
 DEFAULT_REPLAY_SHARE = 0.1
+
+Orders = Sequence[tuple[int, Mapping[str, float]]]
+"""Weights that are decided during the run, each with its first step, in order."""
+ORDER_DELAY_STEPS = 4
+"""Weights that are decided after step N apply from step N + this, which no batch made ahead has yet looked at."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Reads a source's files a few at a time, and cuts their rows into windows: the unit of work, shuffling and resuming."""
+"""Reads a source's files a few at a time, in windows of rows: the unit of work, shuffling and resuming."""
 
 from collections import deque
 from collections.abc import Generator, Sequence

@@ -15,15 +15,21 @@ MAX_STREAMED_ROWS = 100_000
 _ROWS_AT_ANY_COST = 32
 
 
-def rows_to_hold_out(source: SourceSpec, distinct_rows: int, affordable_rows: float, *, watched: bool) -> int:
-    """`affordable_rows` is how many can be evaluated at a cost that is small beside training."""
+def rows_to_hold_out(
+    source: SourceSpec, distinct_rows: int, affordable_rows: float, *, watched: bool, steers: bool = False
+) -> int:
+    """`affordable_rows` is how many can be evaluated at a cost that is small beside training.
+
+    A source that `steers` a forgetting budget gets twice the default, since only half of its rows judge.
+    """
     if source.eval_path is not None or source.holdout == 0:
         return 0
     if source.holdout is None:
         cap = min(MAX_DEFAULT_ROWS, max(_ROWS_AT_ANY_COST, int(affordable_rows)))
+        sets = 2 if steers else 1
         if watched:
-            return min(distinct_rows, cap)
-        return min(round(DEFAULT_SHARE * distinct_rows), cap) if distinct_rows >= MIN_ROWS else 0
+            return min(distinct_rows, sets * cap)
+        return sets * min(round(DEFAULT_SHARE * distinct_rows), cap) if distinct_rows >= MIN_ROWS else 0
     wanted = source.holdout if isinstance(source.holdout, int) else max(1, round(source.holdout * distinct_rows))
     if wanted >= distinct_rows and not watched:
         raise UserError(

@@ -9,6 +9,7 @@ from mixtune.data.files.listing import Listing
 from mixtune.data.mix.schedule import is_watched
 from mixtune.data.plan import DataPlan, blaming
 from mixtune.data.survey import holdout, sizes
+from mixtune.data.survey.guards import guard_problems
 from mixtune.data.survey.source import Bench, SourceSurvey
 from mixtune.data.survey.warnings import run_warnings, source_warnings
 from mixtune.errors import UserError
@@ -52,7 +53,8 @@ def complete(survey: Survey, bench: Bench, *, stop_at_error: bool) -> None:
             try:
                 with blaming(one.source.name, one.index):
                     recipe = Recipe(one.source, max_length, piece_length)
-                    one.run(bench, recipe, eval_tokens, watched=is_watched(spec, one.source.name))
+                    steers = one.source.replay and spec.mix.forgetting_budget is not None
+                    one.run(bench, recipe, eval_tokens, watched=is_watched(spec, one.source.name), steers=steers)
             except UserError as error:
                 survey.errors.append(error)
 
@@ -67,9 +69,22 @@ def complete(survey: Survey, bench: Bench, *, stop_at_error: bool) -> None:
         read(one, sizes.replay_piece_length(spec, known, one.source.name, max_length), eval_tokens)
     if not survey.errors:
         try:
+            _require_known_tokens(survey)
             _make_plan(survey, bench.encoder, limit)
         except UserError as error:
             survey.errors.append(error)
+
+
+def _require_known_tokens(survey: Survey) -> None:
+    config = base_model.read_config(survey.spec.model)
+    size = (config.get("text_config") or config).get("vocab_size")
+    largest = max(scan.largest_id for one in survey.sources for scan in (one.scan, one.eval_scan) if scan)
+    if isinstance(size, int) and largest >= size:
+        raise UserError(
+            f"The tokenizer gives the id {largest:,}, but the model has only {size:,} tokens. "
+            "Name the model's own tokenizer in model.tokenizer.",
+            "model.tokenizer",
+        )
 
 
 def _make_plan(survey: Survey, encoder: Encoder, context_limit: int | None) -> None:
@@ -79,6 +94,7 @@ def _make_plan(survey: Survey, encoder: Encoder, context_limit: int | None) -> N
     closers = encoder.chat.closers if has_chat else []
     closer_ids = [encoder.codec.added_ids[closer] for closer in closers[:1] if closer in encoder.codec.added_ids]
     problems = [problem for one in survey.sources for problem in source_warnings(one)]
+    problems += guard_problems(spec, plans, chat_model=encoder.facts.has_template)
     survey.plan = DataPlan(
         spec=spec,
         sources=plans,

@@ -30,7 +30,7 @@ class Scan:
         self._all_file = stem.with_suffix(".all")
         self._all_file.touch()
         self._source, self.file_names, self._wanted_samples = source, file_names, samples
-        self.tally, self.counts = Tally(), Counts()
+        self.tally, self.counts, self.largest_id = Tally(), Counts(), 0
         self.samples: list[Example] = []
         """The first example of each of the first rows."""
 
@@ -43,6 +43,7 @@ class Scan:
             tokens.write(table.tokens.tobytes())
             index_file.write(entries.tobytes())
         self.tally.add(tally)
+        self.largest_id = max(self.largest_id, table.largest_id())
         self.counts += count(entries)
 
     def chunks(self) -> Iterator[Entries]:

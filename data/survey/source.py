@@ -64,7 +64,7 @@ class SourceSurvey:
             return bool(self.source.stream)
         return self.source.replay or sum(file.size for file in self.listing.files) > STREAM_ABOVE_BYTES
 
-    def run(self, bench: Bench, recipe: Recipe, eval_tokens: float, *, watched: bool) -> None:
+    def run(self, bench: Bench, recipe: Recipe, eval_tokens: float, *, watched: bool, steers: bool) -> None:
         """`eval_tokens` is what evaluating this source may cost, unless the user says how many rows."""
         source, files = self.source, self.listing.files
         self.scan = scan = Scan(
@@ -78,7 +78,7 @@ class SourceSurvey:
         _require_usable(scan, source)
         self.duplicates = scan.tally.rows_kept - scan.distinct("content")[0]
         with blaming(source.name, self.index, "holdout"):
-            keys = self._held_out_keys(scan, eval_tokens, watched)
+            keys = self._held_out_keys(scan, eval_tokens, watched, steers)
         parts = scan.partition(keys)
         self.evaluated = holdout.evaluated(parts.held_out, first_pieces_only=source.replay)
         rows_held_out, eval_files = int(np.count_nonzero(parts.held_out["piece"] == 0)), []
@@ -104,6 +104,8 @@ class SourceSurvey:
             if not unread.examples
             else recipe.max_length,
             typical_length=parts.typical_length,
+            eval_rows=len(np.unique(self.evaluated["content"])),
+            chat=bool((self.eval_scan or scan).tally.formats.keys() & {"chat", "prompt"}),
         )
 
     def _read_sample(self, scan: Scan, bench: Bench, recipe: Recipe) -> None:
@@ -123,11 +125,11 @@ class SourceSurvey:
             bench.on_progress(Progress(self.source.name, scan.tally.rows_read, scan.tally.rows_read / len(sample.rows)))
         self.total_rows = sample.total_rows
 
-    def _held_out_keys(self, scan: Scan, eval_tokens: float, watched: bool) -> NDArray[np.uint64]:
+    def _held_out_keys(self, scan: Scan, eval_tokens: float, watched: bool, steers: bool) -> NDArray[np.uint64]:
         source, tally = self.source, scan.tally
         distinct = round(scan.distinct("key")[0] * self.total_rows / tally.rows_read)
         row_tokens = scan.counts.tokens / (scan.counts.examples if source.replay else tally.rows_kept)
-        rows = holdout.rows_to_hold_out(source, distinct, eval_tokens / row_tokens, watched=watched)
+        rows = holdout.rows_to_hold_out(source, distinct, eval_tokens / row_tokens, watched=watched, steers=steers)
         return holdout.first_distinct_keys(scan.entries(), rows) if self.streamed else scan.distinct("key", rows)[1]
 
     def _read_eval_path(self, path: str, scan: Scan, bench: Bench, recipe: Recipe) -> tuple[list[DataFile], Entries]:

@@ -23,6 +23,7 @@ _NOTES = {
     "reasoning_dropped": "the chat template leaves out reasoning, which is therefore not trained. "
     "Most keep it only in the last answer: give each such answer a row of its own.",
     "system_in_user": "the chat template takes no system message there, so its text opens the user's message.",
+    "unknown_characters": "the tokenizer has no token for some characters, and trains its unknown token instead.",
     "tools_dropped": "the chat template does not show the tools' definitions, so the model never sees them.",
     "control_text": "the text spells a control token of the model. It is trained as ordinary text; "
     "give conversations as messages instead of formatting them.",
@@ -75,7 +76,8 @@ def _noted_rows(name: str, scan: Scan) -> Iterator[Problem]:
             )
         elif (remark := _NOTES.get(key, "")) == "":
             continue
-        yield _at(name, scan, scan.tally.cases[key][0], f"In {counted(rows)}, starting here, {remark}")
+        where = "In this row" if rows == 1 else f"In this row and {rows - 1:,} more"
+        yield _at(name, scan, scan.tally.cases[key][0], f"{where}, {remark}")
 
 
 def _about_the_source(survey: SourceSurvey) -> Iterator[str]:

@@ -1,0 +1,98 @@
+"""`mixtune inspect`."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from mixtune.errors import UserError
+from mixtune.spec import JobSpec, load_spec
+
+if TYPE_CHECKING:
+    from mixtune.data.inspection import Compute, Inspection
+    from mixtune.data.plan import DataPlan
+    from mixtune.trainers.sizing.layout import Devices
+
+
+def inspect(
+    spec: Annotated[str, typer.Argument(help="The job spec: a YAML or JSON file.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    samples: Annotated[int, typer.Option(min=0, help="How many rows of each source to show.")] = 2,
+    hardware: Annotated[
+        str | None, typer.Option(metavar="16x80GB", help="Size the job for these GPUs instead of this machine.")
+    ] = None,
+    overrides: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, such as train.epochs=3.")
+    ] = None,
+) -> None:
+    """Show what would be trained, and what is wrong. It needs no cluster and no weights."""
+    from mixtune.cli.inspect_view import show_inspection
+    from mixtune.data.inspection import Inspection, as_problem
+
+    try:
+        inspection = _inspected(load_spec(spec, overrides or []), samples, hardware)
+    except UserError as error:
+        if not as_json:
+            raise
+        inspection = Inspection(problems=[as_problem(error)])
+    if as_json:
+        print(inspection.model_dump_json())
+    else:
+        show_inspection(inspection)
+    if inspection.failed:
+        raise typer.Exit(2)
+
+
+def _inspected(spec: JobSpec, samples: int, hardware: str | None) -> "Inspection":
+    from mixtune.cli.inspect_view import reading_progress
+    from mixtune.data.inspection import as_problem, inspect_data
+    from mixtune.data.plan import Problem
+    from mixtune.trainers.export.export import check_export
+    from mixtune.trainers.sizing.devices import described
+
+    devices = described(hardware) if hardware else None
+    with reading_progress() as on_progress:
+        inspection, plan = inspect_data(spec, samples, on_progress)
+    if plan is not None:
+        try:
+            check_export(plan.spec)
+            inspection.plan.compute = _compute(plan, devices)
+        except UserError as error:
+            if devices or (error.param or "").startswith(("model", "tune", "export")):
+                inspection.problems.insert(0, as_problem(error))
+            else:  # the job may well be meant for a cluster
+                advice = "To size the job for other hardware, describe it: --hardware 8x80GB."
+                inspection.problems.append(Problem(message=f"On this machine: {error} {advice}", param=error.param))
+    return inspection
+
+
+def _compute(plan: "DataPlan", described: "Devices | None") -> "Compute":
+    from mixtune.data.inspection import Compute
+    from mixtune.trainers.sizing.choose import choose_layout
+
+    devices = described or _own_devices(plan.spec)
+    workers = described.count if described else plan.spec.compute.max_workers
+    sizing = choose_layout(plan.spec, devices, workers, longest=plan.longest)
+    return Compute(
+        hardware=f"{devices.count} x {devices.name}",
+        description=sizing.layout.describe(),
+        settings=asdict(sizing.layout),
+        memory_bytes=sizing.memory_bytes,
+        device_memory_bytes=devices.memory_bytes,
+        host_memory_bytes=sizing.host_memory_bytes,
+        trainable_parameters=sizing.trainable_parameters,
+        frozen_parameters=sizing.frozen_parameters,
+    )
+
+
+def _own_devices(spec: JobSpec) -> "Devices":
+    """The accelerators that the spec names, or else what this machine has."""
+    import torch
+
+    from mixtune.trainers.sizing.devices import local_devices, of_accelerator
+
+    compute = spec.compute
+    if compute.accelerator and (named := of_accelerator(compute.accelerator, compute.max_workers)):
+        return named
+    on_gpu = compute.device == "gpu" or compute.accelerator or (compute.device == "auto" and torch.cuda.is_available())
+    return local_devices("gpu" if on_gpu else "cpu")
