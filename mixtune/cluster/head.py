@@ -35,6 +35,8 @@ def main(folder: str, cpus: int, api: bool) -> None:
         # A worker that is started ahead has no job's environment, so none of ours could use it.
         _system_config={"enable_worker_prestart": False, "prestart_worker_first_driver": False},
     )
+    # Without this record, which only `ray start` writes, a submitted job may be sent to another Ray on this machine.
+    (Path(folder) / "ray_current_cluster").write_text(context.address_info["gcs_address"])
     dashboard = f"http://{context.dashboard_url}" if api else ""
     print(json.dumps([context.address_info["gcs_address"], dashboard]), file=answer, flush=True)
 

@@ -57,7 +57,7 @@ class Loop:
             every = self.spec.checkpoints.every
             scheduled = _due(every, batch.info, epochs_before) if every else evaluated or tallies[0].overdue
             if saving := stop or best or scheduled or self.state.standing:
-                self.saver.save(self.engine, self.state)
+                self.saver.save(self.engine, self.state, behind=self.assignment.layout.checkpoint_copy)
             if stop:
                 break
             self.saver.check()

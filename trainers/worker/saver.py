@@ -20,11 +20,13 @@ class Saver:
         self._writing: Future[None] | None = None
         self.last_save = time.monotonic()
 
-    def save(self, engine: Engine, state: LoopState) -> None:
-        """Returns once the state is copied. Waiting for the previous write first keeps one copy in memory at most."""
+    def save(self, engine: Engine, state: LoopState, *, behind: bool) -> None:
+        """With `behind`, returns once the state is copied. Memory holds one copy at most: the last write ends first."""
         self.finish()
         self.last_save = time.monotonic()
         self._writing = self._thread.submit(self._write, engine.snapshot(), state, self.last_save)
+        if not behind:
+            self.finish()
 
     def check(self) -> None:
         """Raises if the write in the background has failed."""
