@@ -15,6 +15,14 @@ from mixtune.cluster.embedded import LOOPBACK_ENV
 from tests.support.programs import free_port, wait_until
 
 RAY = str(Path(sys.executable).parent / "ray")
+# One variable keeps Ray on 127.0.0.1 and also makes its command line decline to add nodes. This is that command line
+# with the second effect alone turned off, so the nodes never look for a routable address.
+RAY_ON_LOOPBACK = """
+import types
+from ray.scripts import scripts
+scripts.ray_constants = types.SimpleNamespace(**{**vars(scripts.ray_constants), "ENABLE_RAY_CLUSTER": True})
+scripts.main()
+"""
 
 
 def kill_tree(pid):
@@ -32,7 +40,8 @@ class Node:
         self.name = self.folder.name
         self._log = self.folder / "log"
         ports = ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
-        command = [RAY, "start", "--block", "--node-ip-address=127.0.0.1", f"--temp-dir={self.folder}", *ports]
+        start = [sys.executable, "-c", RAY_ON_LOOPBACK, "start", "--block"]
+        command = [*start, "--node-ip-address=127.0.0.1", f"--temp-dir={self.folder}", *ports]
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
                 [*command, f"--node-name={self.name}", "--object-store-memory=200000000", *options],

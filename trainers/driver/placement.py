@@ -1,5 +1,6 @@
 """Finding workers: waiting for them, asking the autoscaler for them, and noticing when more could join."""
 
+import functools
 import math
 import time
 from collections.abc import Callable
@@ -63,17 +64,21 @@ class Placement:
             remove_placement_group(self._demands.pop())
 
     def devices(self, workers: int) -> Devices:
-        """What the workers will run on. The driver's own node may have no GPU, so a free one is asked."""
-        nodes = [node for node in state.total_resources().values() if self.need.fits(node)]
+        """What the workers will run on."""
+        # CPU devices are nodes, and Ray packs workers onto as few of them as it can.
+        fullest = max(1, *map(self.need.fits, state.total_resources().values()))
+        return replace(self._one_device, count=workers if self.need.kind == "gpu" else math.ceil(workers / fullest))
+
+    @functools.cached_property
+    def _one_device(self) -> Devices:
+        """The driver's own node may have no GPU, so a free one is asked."""
         if len(state.total_resources()) == 1 and self.need.kind == "cpu":
             return local_devices("cpu")
         bundle = self.need.bundle
         options: dict[str, Any] = {"num_cpus": bundle.pop("CPU", 0), "num_gpus": bundle.pop("GPU", 0)}
         probe = ray.remote(max_calls=1)(local_devices).options(resources=bundle, **options)
         devices: Devices = ray.get(probe.remote(self.need.kind))
-        # CPU devices are nodes, and Ray packs workers onto as few of them as it can.
-        fullest = max(map(self.need.fits, nodes), default=1)
-        return replace(devices, count=workers if self.need.kind == "gpu" else math.ceil(workers / fullest))
+        return devices
 
     def await_verdict_on_nodes(self) -> None:
         """Waits for each node to answer or be declared dead. Until then Ray would place workers on a lost one."""
