@@ -77,7 +77,7 @@ class SourceEval(BaseModel):
 
 
 class EvalEvent(_Event):
-    """Held-out loss of each source. Step 0 is the untouched model."""
+    """Held-out loss of each source, without the rows that steer a budget. Step 0 is the untouched model."""
 
     type: Literal["eval"] = "eval"
     step: int
@@ -94,6 +94,15 @@ class CheckpointEvent(_Event):
     bytes: int = 0
 
 
+class Rise(BaseModel):
+    """Loss on some of a replay source's steering rows, relative to the base model's: 0.01 is 1% higher."""
+
+    rise: float
+    noise: float
+    """One standard error."""
+    rows: int
+
+
 class MixEvent(_Event):
     """The shares that are asked for from this step on."""
 
@@ -101,6 +110,11 @@ class MixEvent(_Event):
     step: int
     weights: dict[str, float]
     reason: str
+    measured_step: int | None = None
+    """For a decision of the forgetting budget: the step after which it was taken."""
+    rises: dict[str, Rise] = Field(default_factory=dict)
+    learning_rate_factor: float = 1
+    """It applies from the step after `measured_step`."""
 
 
 class NoticeEvent(_Event):

@@ -1,12 +1,12 @@
 """Internal: the whole spec, and the rules that span its sections."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationError, model_validator
 
 from mixtune.errors import UserError
-from mixtune.spec.fields import NotAFlag, Section, Text, refusal
+from mixtune.spec.fields import AnyCase, NotAFlag, OneOrMany, Section, Text, refusal
 from mixtune.spec.keys import with_values
 from mixtune.spec.messages import explain
 from mixtune.spec.model import ModelField, TuneSpec
@@ -32,6 +32,8 @@ class JobSpec(Section):
     checkpoints: CheckpointsSpec = CheckpointsSpec()
     compute: ComputeSpec = ComputeSpec()
     export: ExportSpec = ExportSpec()
+    trackers: Annotated[list[Annotated[Literal["tensorboard", "mlflow", "wandb"], AnyCase]], OneOrMany] = []
+    """Where metrics are also sent."""
 
     @property
     def learning_rate(self) -> float:
@@ -87,6 +89,19 @@ class JobSpec(Section):
                     raise refusal(f"names {name!r}, which is no source. The sources are {', '.join(names)}", key)
             if not any(phase.weights.values()):
                 raise refusal("needs a weight above 0", key)
+        return self
+
+    @model_validator(mode="after")
+    def _budget_can_be_held(self) -> Self:
+        if self.mix.forgetting_budget is None:
+            return self
+        key = "mix.forgetting_budget"
+        if not any(source.replay for source in self.sources):
+            raise refusal("needs a source with `replay: true` to measure forgetting on. Its weight may be 0", key)
+        if all(source.replay or source.weight == 0 for source in self.sources):
+            raise refusal("needs a trained source that is not replay", key)
+        if self.mix.schedule:
+            raise refusal("moves the weights itself, so it cannot be combined with mix.schedule. Remove one", key)
         return self
 
     @model_validator(mode="after")

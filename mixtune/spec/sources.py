@@ -8,6 +8,7 @@ from pydantic import Field, field_validator, model_validator
 from mixtune.spec.fields import (
     AnyCase,
     Count,
+    Fraction,
     NonNegative,
     NotAFlag,
     Section,
@@ -16,6 +17,7 @@ from mixtune.spec.fields import (
     Texts,
     Whole,
     WholeOrFraction,
+    one_of,
     refusal,
 )
 
@@ -103,6 +105,8 @@ class MixSpec(Section):
     unit: Annotated[Literal["loss_tokens", "tokens", "examples"], AnyCase] = "loss_tokens"
     """What the weights count."""
     schedule: list[MixPhase] = Field(default_factory=list)
+    forgetting_budget: Annotated[Fraction, one_of("a fraction between 0 and 1, such as 0.01 for 1%")] | None = None
+    """The largest relative rise of held-out loss on each replay source. Replay share and learning rate follow it."""
 
     @model_validator(mode="after")
     def _phases_in_order(self) -> Self:

@@ -16,6 +16,7 @@ from mixtune.spec.fields import (
     Section,
     Switch,
     Text,
+    Texts,
     Whole,
     WholeOrFraction,
     one_of,
@@ -65,6 +66,8 @@ class EvalSpec(Section):
     """Stop after this many evaluations without a gain of `min_improvement`."""
     min_improvement: BelowOne = 0
     """Relative: 0.05 asks for a loss 5% lower."""
+    prompts: Annotated[Texts, Field(max_length=100)] = Field(default_factory=list)
+    """The report answers these with the base and the tuned model; a few held-out prompts unless given."""
 
 
 class CheckpointsSpec(Section):

@@ -1,0 +1,1 @@
+"""Internal: holds a run to `mix.forgetting_budget`."""
