@@ -45,10 +45,11 @@ def _storable(text: str) -> str:
 
 
 NotAFlag = BeforeValidator(_not_a_flag)
+OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 
 Text = Annotated[str, Field(min_length=1), AfterValidator(_storable)]
-Texts = Annotated[list[Text], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Texts = Annotated[list[Text], OneOrMany]
 Count = Annotated[int, Field(ge=1, le=2**53), NotAFlag]
 Whole = Annotated[int, Field(ge=0, le=2**53), NotAFlag]
 Positive = Annotated[float, Field(gt=0), NotAFlag]
