@@ -2,11 +2,12 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from mixtune.trainers.step.attention import PackedAttention
 from mixtune.trainers.step.kernels import EAGER, Kernels, compiled
@@ -109,9 +110,17 @@ def _examples() -> list[Example]:
     return [Example(row, np.isin(np.arange(len(row)), at)) for row, at in zip(ids, targets, strict=True)]
 
 
+class _WithoutRounding(TorchFunctionMode):
+    """A model that quantises its activations turns the last bit of a sum into an error of percents."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0].clone() if func in (torch.round, Tensor.round) else func(*args, **kwargs or {})
+
+
 def _losses_and_gradients(small: nn.Module, shortcuts: frozenset[Shortcut]) -> list[Tensor]:
     step = Step(copy.deepcopy(small), Settings(shortcuts)).eval()
-    output = step(MicroBatch.pack(_examples(), next(small.parameters()).device))
+    with _WithoutRounding(), torch.compiler.set_stance("force_eager"):
+        output = step(MicroBatch.pack(_examples(), next(small.parameters()).device))
     trained = [parameter for parameter in step.parameters() if parameter.requires_grad]
     gradients = torch.autograd.grad(output.loss, trained, materialize_grads=True)
     return [output.example_losses, torch.cat([gradient.flatten() for gradient in gradients])]

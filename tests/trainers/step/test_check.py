@@ -5,7 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, BitNetQuantConfig, LlamaForCausalLM
+from transformers.integrations.bitnet import replace_with_bitnet_linear
 
 from mixtune.errors import UserError
 from mixtune.trainers.step import check, kernels
@@ -56,6 +57,24 @@ def test_the_copy_of_a_huge_model_is_small_and_has_every_kind_of_layer():
     small = miniature(empty("qwen2", hidden_size=8192, num_attention_heads=64, num_hidden_layers=8, layer_types=kinds))
     assert small.config.layer_types == kinds[:6]
     assert sum(parameter.numel() for parameter in small.parameters()) < 10_000_000
+
+
+class Ternary(LlamaForCausalLM):
+    def __init__(self, config):
+        super().__init__(config)
+        quantization = BitNetQuantConfig(linear_class="autobitlinear", quantization_mode="online")
+        replace_with_bitnet_linear(self, ["lm_head"], quantization)
+        self.to_empty(device=self.lm_head.weight.device)
+        self.model.rotary_emb = type(self.model.rotary_emb)(config)
+        for parameter in self.parameters():
+            torch.nn.init.ones_(parameter)
+
+
+def test_quantisers_in_a_models_own_code_do_not_cost_it_the_shortcuts():
+    with torch.device("meta"):
+        # Layers that all differ are all in the copy, and among so many activations some round the other way.
+        model = Ternary(AutoConfig.for_model("llama", num_hidden_layers=8, layer_kinds=list(range(8))))
+    assert check_shortcuts(model).refused == {}
 
 
 class SquashedLogits(LlamaForCausalLM):

@@ -31,7 +31,9 @@ def tuned(model, dtype=torch.float32, **settings):
 
 @pytest.mark.parametrize("method", ["full", "lora"])
 @pytest.mark.parametrize("arch", ARCHITECTURES)
-def test_losses_and_gradients_equal_plain_transformers(arch, method):
+def test_losses_and_gradients_equal_plain_transformers(arch, method, monkeypatch):
+    # Weights stay ternary. Rounding activations would make the result depend on the last bit of this CPU's sums.
+    monkeypatch.setattr("transformers.integrations.bitnet.ActQuant.apply", lambda activations: activations)
     model = tiny_model(arch)
     if method == "lora":
         model = with_lora(model, **({"target_modules": ["q_b_proj", "kv_proj"]} if arch == "deepseek_v4" else {}))
