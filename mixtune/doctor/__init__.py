@@ -1,0 +1,1 @@
+"""Internal: `mixtune doctor`. `probes` and `survey` gather facts, `verdicts` judges them, and `examine` leads."""

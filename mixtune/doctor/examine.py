@@ -1,0 +1,123 @@
+"""Examines a deployment from where the service runs, with the service's settings."""
+
+import re
+import time
+from collections.abc import Generator, Iterator
+from contextlib import closing, suppress
+from pathlib import Path
+
+from sqlalchemy.exc import DBAPIError
+
+from mixtune.doctor import probes, verdicts
+from mixtune.doctor.facts import MARKER, Finding, Machine, Survey
+from mixtune.errors import UserError
+from mixtune.runs.storage import Location
+from mixtune.service.scheduler.cluster import ClusterUnavailable, Submission
+from mixtune.service.scheduler.ray_http import Address, RayHttp, token_from_environment
+from mixtune.service.sentences import cause_in
+from mixtune.service.settings import Settings
+from mixtune.service.store.database import Database
+from mixtune.service.store.records import new_id
+
+_SURVEY_SECONDS = 600
+
+
+def examine(settings: Settings, wait: float) -> Iterator[Finding]:
+    yield check_database(settings)
+    storage = settings.storage_location
+    witness = storage / new_id("doctor") / "witness"
+    try:
+        if unwritable := _write(witness, storage):
+            yield unwritable
+        here = Machine(name="This machine", versions=probes.versions(), hub=probes.hub())
+        survey = yield from _check_cluster(settings, witness, wait)
+    finally:
+        if not unwritable:
+            witness.parent.delete()
+    nodes = [node for node in survey.nodes if not node.error] if survey else []
+    yield from verdicts.on_versions(here, nodes)
+    if survey:
+        yield from verdicts.on_nodes(survey.nodes)
+        yield from verdicts.on_devices(nodes, survey.pools)
+        yield verdicts.on_all_reduce(survey.all_reduce)
+    elif not settings.ray_url:
+        yield _own_devices()
+    if not unwritable:
+        yield from verdicts.on_storage(str(storage), nodes)
+    yield from verdicts.on_hub([here, *nodes])
+
+
+def check_database(settings: Settings) -> Finding:
+    """Makes and migrates nothing."""
+    fix = "Check MIXTUNE_DATABASE_URL and its password (PGPASSWORD), and that the database is up and lets this pod in."
+    try:
+        with closing(Database(settings.database)) as database:
+            url = database.engine.url
+            if database.is_sqlite and not Path(url.database or "").exists():
+                return Finding(check="database", level="ok", message=f"The service will make {url.database}.")
+            with database.read() as connection:
+                connection.dialect.get_table_names(connection)
+    except (UserError, DBAPIError) as error:
+        cause = str(error.orig if isinstance(error, DBAPIError) else error).splitlines()[0]
+        return Finding(check="database", level="failed", message=cause, fix=fix)
+    place = url.database if database.is_sqlite else f"{url.database} on {url.host}"
+    return Finding(check="database", level="ok", message=f"{place} answers.")
+
+
+def _write(witness: Location, storage: Location) -> Finding | None:
+    try:
+        witness.write_bytes(b"Do the nodes see this?")
+    except OSError as error:
+        fix = "Check MIXTUNE_STORAGE, that the bucket or volume exists, and this machine's credentials."
+        return Finding(check="storage", level="failed", message=f"Cannot write to {storage}: {error}", fix=fix)
+    return None
+
+
+def _check_cluster(settings: Settings, witness: Location, wait: float) -> Generator[Finding, None, Survey | None]:
+    if not (url := settings.ray_url):
+        yield Finding(check="ray", level="skipped", message="MIXTUNE_RAY_URL is not set, so mixtune embeds its own.")
+        return None
+    try:
+        with closing(RayHttp(lambda: Address(url, token_from_environment()), settings.python)) as cluster:
+            cluster.ping()
+            log = _run_survey(cluster, witness, wait)
+    except ClusterUnavailable as error:
+        fix = "MIXTUNE_RAY_URL is the head's dashboard, port 8265. Check that the head is up and lets this pod in."
+        yield Finding(
+            check="ray", level="failed", message=f"{url}: {error}", fix=None if "token" in str(error) else fix
+        )
+        return None
+    if not (printed := re.search(f"^{MARKER}(.*)", log, re.MULTILINE)):
+        fix = "Run the head from the API's image, or set MIXTUNE_PYTHON to the head's Python that has this mixtune."
+        yield Finding(check="ray", level="failed", message=f"Its head cannot run mixtune: {cause_in(log)}", fix=fix)
+        return None
+    survey = Survey.model_validate_json(printed[1])
+    yield Finding(check="ray", level="ok", message=f"{url} runs jobs. Nodes up: {len(survey.nodes)}.")
+    return survey
+
+
+def _run_survey(cluster: RayHttp, witness: Location, wait: float) -> str:
+    name, deadline = new_id("mixtune-doctor"), time.monotonic() + wait + _SURVEY_SECONDS
+    # The tasks ask for no GPU, so that busy nodes answer. They must still see the GPUs.
+    environment = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
+    cluster.submit(Submission(name, ["-m", "mixtune.doctor.survey", str(witness), str(wait)], environment))
+    try:
+        while (job := cluster.job(name)) and not job.has_ended:
+            if time.monotonic() > deadline:
+                raise ClusterUnavailable(f"The job {name} is still {job.status.lower()} after {_SURVEY_SECONDS} s.")
+            time.sleep(0.5)
+        return cluster.logs(name) or (job.message if job else "")
+    finally:
+        with suppress(ClusterUnavailable):
+            cluster.stop(name)
+
+
+def _own_devices() -> Finding:
+    usable, build = probes.gpus()
+    if usable:
+        return Finding(check="devices", level="ok", message=f"{usable} x GPU, with {build}.")
+    if Path("/dev/nvidiactl").exists() or Path("/dev/kfd").exists():
+        message = f"This machine has a GPU, but PyTorch, built for {build or 'CPUs only'}, cannot use it."
+        fix = "Install the CUDA or ROCm build of torch that the driver supports."
+        return Finding(check="devices", level="failed", message=message, fix=fix)
+    return Finding(check="devices", level="ok", message="No GPU: jobs train on the CPU.")
