@@ -4,11 +4,12 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import ray
+from ray.exceptions import RayError
 
-from mixtune.cluster.nodes import live_nodes, on_each
+from mixtune.cluster.nodes import Node, live_nodes, on_each
 from mixtune.cluster.state import draining_nodes
 from mixtune.errors import UserError
 from mixtune.runs.folder import RunFolder
@@ -19,12 +20,10 @@ _WATCH_SECONDS = 1.0
 
 def require_shared(folder: RunFolder) -> None:
     """Before the data is prepared, by tasks that may run anywhere. Workers on later nodes check for themselves."""
-    here = ray.get_runtime_context().get_node_id()
-    if not folder.location.local or not (others := [node for node in live_nodes() if node.id != here]):
+    if not folder.location.local or not (others := _other_nodes()):
         return
-    marker = str(folder.origin_file)
-    # Listing the folder first makes NFS forget that the file was not there.
-    answers = on_each(others, _ANSWER_SECONDS, lambda: os.path.isdir(parent := os.path.dirname(marker)) and os.path.basename(marker) in os.listdir(parent))
+    origin = str(folder.origin_file)
+    answers = on_each(others, _ANSWER_SECONDS, lambda: os.path.exists(origin))
     if blind := [node.name for node, sees in zip(others, answers, strict=True) if sees is False]:
         raise UserError(
             f"The node {blind[0]} cannot see the run folder {folder}. "
@@ -34,18 +33,25 @@ def require_shared(folder: RunFolder) -> None:
 
 @contextmanager
 def stopping_with_node(say: Callable[[str], None]) -> Iterator[None]:
-    """Kubernetes signals only `ray start` when it ends a pod, and Ray then drains the node. This passes the signal on."""
+    """Kubernetes ends a pod by signalling `ray start` alone, which drains the node. This passes the signal on."""
     here, over = ray.get_runtime_context().get_node_id(), threading.Event()
 
     def watch() -> None:
         while not over.wait(_WATCH_SECONDS):
-            if here in draining_nodes():
-                say("The driver's node is shutting down.")
-                os.kill(os.getpid(), signal.SIGTERM)
-                return
+            with suppress(RayError):
+                if here in draining_nodes():
+                    say("The driver's node is shutting down.")
+                    os.kill(os.getpid(), signal.SIGTERM)
+                    return
 
-    threading.Thread(target=watch, name="node-watch", daemon=True).start()
+    watcher = threading.Thread(target=watch, name="node-watch", daemon=True)
+    watcher.start()
     try:
         yield
     finally:
         over.set()
+        watcher.join(_WATCH_SECONDS)
+
+
+def _other_nodes() -> list[Node]:
+    return [node for node in live_nodes() if node.id != ray.get_runtime_context().get_node_id()]

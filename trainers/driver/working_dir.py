@@ -51,10 +51,12 @@ def _temporary(spec: JobSpec) -> dict[str, str]:
 
 
 def _files(path: str) -> tuple[Path, dict[str, int]]:
-    """The folder that holds what a file, folder or glob names, and the size of each such file by its path from there."""
+    """The folder that holds what a file, folder or glob names, and those files' sizes by their paths from there."""
     place = Path(path)
     if place.is_file():
         return place.parent, {place.name: place.stat().st_size}
     root = next(folder for folder in (place, *place.parents) if folder.is_dir())
     pattern = str(place.relative_to(root))
-    return root, {name: size for name, size in Location(root).files().items() if root == place or matches(name, pattern)}
+    return root, {
+        name: size for name, size in Location(root).files().items() if root == place or matches(name, pattern)
+    }
