@@ -61,8 +61,8 @@ class ShardSaved:
 
 @dataclass(frozen=True)
 class Failure:
-    kind: Literal["user", "fatal", "memory", "other"]
-    """`user` and `fatal` are never retried."""
+    kind: Literal["user", "fatal", "memory", "other", "contact"]
+    """`user` and `fatal` are never retried. `contact` is mostly the effect of another worker's failure."""
     message: str
     micro_batch_tokens: int | None = None
     """For `memory`: the largest micro-batch of several examples in the step, 0 if each example went alone."""

@@ -29,11 +29,11 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def wait_until(condition, seconds=120, what="the condition"):
+def wait_until(condition, seconds=120, what="the condition", pause=0.1):
     """Polls until `condition()` is true, and returns its value."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"Waited {seconds} s for {what}")
-        time.sleep(0.1)
+        time.sleep(pause)
     return value

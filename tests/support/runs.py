@@ -78,16 +78,20 @@ class Training:
     def wait_for(self, type, after=0, **fields):
         """This command's first event after `seq` `after` with these fields. A field may be a test of the value."""
 
+        seen = max(after, self._first_event)
+
         def found():
+            nonlocal seen
             running = self.process.poll() is None
-            for event in read_events(self.folder, max(after, self._first_event)):
+            for event in read_events(self.folder, seen):
+                seen = event.seq
                 values = ((getattr(event, key, None), wanted) for key, wanted in fields.items())
                 if event.type == type and all(w(v) if callable(w) else v == w for v, w in values):
                     return event
             assert running, self.output
             return None
 
-        return wait_until(found, 300, f"a {type} event with {fields}")
+        return wait_until(found, 300, f"a {type} event with {fields}", pause=0.4)
 
     def events(self, type=None):
         return [event for event in read_events(self.folder) if type in (None, event.type)]

@@ -19,7 +19,7 @@ from mixtune.trainers.reports import Assignment, Failure, Joined, Loaded, RowLos
 from mixtune.trainers.worker.state import finite
 
 _WATCH_SECONDS = 1.0
-_GRAVEST_FIRST = ("user", "fatal", "memory", "other")
+_GRAVEST_FIRST = ("user", "fatal", "memory", "other", "contact")
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Attempt:
             if self._signals.received:
                 if not self._loaded:
                     return
-                self._interrupt("Stopping after this step, to save. A second Ctrl-C stops at once.")
+                self._interrupt("Asked to stop; a second Ctrl-C exits at once.")
             if self._loaded and time.monotonic() - watched > _WATCH_SECONDS:
                 watched = time.monotonic()
                 self._watch_for_silence()
@@ -124,15 +124,15 @@ class Attempt:
         deadlines = [draining[worker.node] for worker in self._workers if worker.node in draining]
         needed = self._journal.step_seconds + self._keeper.last_save_seconds
         if deadlines and all(deadline is None or time.time() + needed < deadline for deadline in deadlines):
-            self._interrupt("A node is being drained. Saving, to go on without it.")
+            self._interrupt("A node is being drained.")
         elif self._stepped and self._placement.can_grow():
-            self._interrupt("There is room for more workers. Saving, to go on with them.")
+            self._interrupt("There is room for more workers.")
 
     def _interrupt(self, reason: str) -> None:
         if self._interruption is None:
             self._interruption = reason
             self._link.publish("stop", True)
-            self._journal.emit(NoticeEvent(level="info", message=reason))
+            self._journal.emit(NoticeEvent(level="info", message=f"{reason} Saving after this step."))
 
     def _failure(self, error: Exception | None) -> Failure | None:
         """One worker's failure breaks the others' collectives, so the gravest and earliest is the cause."""

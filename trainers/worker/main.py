@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import ray
 import ray.train
 from ray._private.utils import get_num_cpus
+from ray.exceptions import RayActorError
 
 from mixtune.errors import RunError, UserError
 from mixtune.runs.checkpoints import read_manifest
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from mixtune.trainers.worker.loop import Loop
 
 _OUT_OF_MEMORY_SIGNS = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED")
+_BROKEN_COLLECTIVE_SIGNS = ("gloo/transport", "ncclRemoteError", "communicator was aborted")
 
 
 def work(assignment: Assignment, feeder: "Feeder", link: Link) -> None:
@@ -103,5 +105,9 @@ def _failure(error: Exception, rank: int, shrinkable_tokens: int | None) -> Fail
     details = "".join(traceback.format_exception(error))
     if isinstance(error, MemoryError) or any(sign in str(error) for sign in _OUT_OF_MEMORY_SIGNS):
         return Failure("memory", f"Worker {rank} ran out of memory.", shrinkable_tokens, details)
+    if isinstance(error, RayActorError):
+        return Failure("other", "The feeder, which makes the batches, was lost.", details=details)
+    if any(sign in str(error) for sign in _BROKEN_COLLECTIVE_SIGNS):
+        return Failure("contact", f"Worker {rank} lost contact with another worker.", details=details)
     first_line = str(error).strip().partition("\n")[0][:300]
     return Failure("other", f"Worker {rank} failed with {type(error).__name__}: {first_line}", details=details)

@@ -61,7 +61,7 @@ def test_a_second_ctrl_c_exits_at_once_and_leaves_nothing(tiny_model, tmp_path):
         [worker] = [process for process in family if "RayTrainWorker" in " ".join(process.cmdline()[:1])]
         worker.suspend()  # The step never ends, so only the second signal can end the command.
         run.process.send_signal(signal.SIGINT)
-        wait_until(lambda: "Stopping after this step" in run.output)
+        wait_until(lambda: "Saving after this step" in run.output)
         run.process.send_signal(signal.SIGINT)
         run.finish(130)
     assert "Stopped at once" in run.output
