@@ -5,7 +5,6 @@ with the token that closes the turn. Both are learned by rendering a few probe c
 """
 
 import itertools
-import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -46,7 +45,10 @@ class ChatTemplate:
         named = [name for name in codec.special if name.strip() and not re.fullmatch(_TAG, name)]
         self._tags = re.compile("|".join([_TAG, *map(re.escape, sorted(named, key=len, reverse=True))]))
         self._style = Style()
-        self._prompt_tail, self._call_closer, self._shows_tools = "", None, False
+        self._prompt_tail = ""
+        """What the generation prompt adds after a user's text."""
+        self._call_closer: str | None = None
+        self._shows_tools = self._needs_reasoning_field = False
         self.closers: list[str] = []
         """The tokens that end an answer; the first ends a conversation's last."""
         structure = self._probe()
@@ -75,6 +77,8 @@ class ChatTemplate:
                     notes.add("no_end_of_turn")
         if any(piece.place is None for piece in rendering.pieces):
             notes.add("reasoning_dropped")
+        if self._needs_reasoning_field and any(one.is_answer and "</think>" in one.content for one in messages):
+            notes.add("reasoning_inline")
         if style.system_in_user:
             notes.add("system_in_user")
         if tools and not self._shows_tools:
@@ -103,7 +107,8 @@ class ChatTemplate:
                 continue
             if (omission := _omission(rendering, messages)) is None:
                 return rendering, style
-        raise TemplateRefusedError(omission) if omission else failures[0]
+        # A missing attribute only says that this style was the wrong one.
+        raise TemplateRefusedError(omission) if omission else min(failures, key=lambda e: "no attribute" in str(e))
 
     def _styles(self, messages: Sequence[Message]) -> Iterator[Style]:
         yield self._style
@@ -134,19 +139,29 @@ class ChatTemplate:
                 prompt = _tail(self._renderer.render(messages[:index], tools, style, prompt=True)).lstrip()
             except TemplateRefusedError:
                 prompt = lead
-        start = first - len(lead) + len(os.path.commonprefix([lead, prompt]))  # noqa: RUF071
+        start = first - len(lead) + self._shared_length(lead, prompt)
         end = self._closer_end(text, last, limit, bool(messages[index].calls))
         if end is None and (limit == len(text) or not messages[index].calls):
             return (start, len(text.rstrip()) if limit == len(text) else last), False
         return (start, end or limit), end is not None
 
+    def _shared_length(self, lead: str, prompt: str) -> int:
+        """How much of the text before an answer the generation prompt has too, without ending inside a tag."""
+        if lead.startswith(prompt):
+            return len(prompt)
+        shared = next((at for at, pair in enumerate(zip(lead, prompt, strict=False)) if pair[0] != pair[1]), len(lead))
+        return next((tag.start() for tag in self._tags.finditer(prompt) if tag.start() < shared < tag.end()), shared)
+
     def _closer_end(self, text: str, start: int, limit: int, has_calls: bool) -> int | None:
-        closers = [*self.closers, self._call_closer] if has_calls else self.closers
-        return next((tag.end() for tag in self._tags.finditer(text, start, limit) if tag[0] in closers), None)
+        tags = list(self._tags.finditer(text, start, limit))
+        ends = [tag.end() for tag in tags if tag[0] in self.closers]
+        ends += [tag.end() for tag in tags if has_calls and tag[0] == self._call_closer]
+        return ends[0] if ends else None
 
     def _probe(self) -> str:
         """Learns how this template frames a turn. Returns a sample of its structure."""
-        for self._style in (Style(), Style(content_in_parts=True), Style()):
+        for style in (Style(), Style(content_in_parts=True), Style()):
+            self._style = style
             with suppress(TemplateRefusedError):
                 talk = self._render_faithfully([_QUESTION, _ANSWER, _QUESTION, _ANSWER], [])[0]
                 self._prompt_tail = _tail(self._renderer.render([_QUESTION], [], self._style, prompt=True)).lstrip()
@@ -161,6 +176,10 @@ class ChatTemplate:
                 self._call_closer = next((tag for tag in after_call if tag in self._known_stops), after_call[-1])
         with suppress(TemplateRefusedError):
             self._shows_tools = "define_word" in self._render_faithfully([_QUESTION, _ANSWER], [_TOOL])[0].text
+        with suppress(TemplateRefusedError):
+            answers = (replace(_ANSWER, reasoning="Thought"), replace(_ANSWER, content="<think>Thought</think>Answer"))
+            in_field, inline = (self._render_faithfully([_QUESTION, answer], [])[0].text for answer in answers)
+            self._needs_reasoning_field = "Thought" in in_field and "".join(in_field.split()) != "".join(inline.split())
         return talk.text
 
     def _find_closers(self, after_last: list[str], after_earlier: list[str]) -> list[str]:
@@ -172,8 +191,9 @@ class ChatTemplate:
             )
         ]
         if shared:
-            likely = self._known_stops | set(self._tags.findall(self._prompt_tail)[:1])
-            return [next((tag for tag in shared if tag in likely), shared[-1])]
+            stops = [tag for tag in shared if tag in self._known_stops]
+            like_the_users = [tag for tag in self._tags.findall(self._prompt_tail)[:1] if tag in shared]
+            return [*stops, *like_the_users, shared[-1]][:1]
         if after_last:
             return [after_last[0], *after_earlier[:1]]
         # No closing token: the model stops by starting the user's turn.

@@ -61,12 +61,12 @@ class Escaper:
 
     def __init__(self, names: Iterable[str]) -> None:
         longest_first = sorted((name for name in names if len(name.strip()) > 1), key=len, reverse=True)
-        self._starts = re.compile(
+        self.starts = re.compile(
             "|".join(f"{re.escape(first)}(?={rest})" for first, rest in _by_first(longest_first)) or "(?!)"
         )
 
     def __call__(self, text: str) -> str:
-        return self._starts.sub(lambda found: found[0] + ESCAPE, text)
+        return self.starts.sub(lambda found: found[0] + ESCAPE, text)
 
 
 def _by_first(names: list[str]) -> list[tuple[str, str]]:
@@ -141,9 +141,10 @@ class Codec:
         for token in config["added_tokens"]:
             token["normalized"] = False
         if config["model"]["type"] == "Unigram":  # its vocabulary would match a control token's name by itself
-            config["model"]["vocab"] = [
-                [piece, -1e6 if piece in self.special else score] for piece, score in config["model"]["vocab"]
-            ]
+            inside_names = {"Regex": self.escape.starts.pattern}
+            split = {"type": "Split", "pattern": inside_names, "behavior": "MergedWithPrevious", "invert": False}
+            steps = [*filter(None, [config["pre_tokenizer"]]), split]
+            config["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
         return _bare(Tokenizer.from_str(json.dumps(config)))
 
 

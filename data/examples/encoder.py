@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -181,7 +182,7 @@ def row_hashes(shape: Shape) -> tuple[int, int]:
         last = max(index for index, message in enumerate(shape.messages) if message.is_answer)
         question, rest = _spelled(shape.messages[:last]), _spelled(shape.messages[last:])
         rest += json.dumps(shape.tools, ensure_ascii=False) if shape.tools else ""
-    digest = hashlib.blake2b(question.encode(), digest_size=8)
+    digest = hashlib.blake2b(unicodedata.normalize("NFC", question).encode(), digest_size=8)
     key = digest.digest()
     digest.update(rest.encode())
     return int.from_bytes(key, "little"), int.from_bytes(digest.digest(), "little")

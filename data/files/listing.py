@@ -154,7 +154,11 @@ def _in_folder(files: list[DataFile], path: str, source: SourceSpec, *, on_hub: 
     listing = _readable(files, path)
     names = [file.name for file in listing.files]
     splits = group_by_split(names)
-    if source.split == "train" and "train" not in splits and not (on_hub and splits):
+    # Elsewhere than on the Hub, a `staff-training.md` among other documents must not make them a dataset with splits.
+    has_splits = bool(splits) if on_hub else "train" in splits and sum(map(len, splits.values())) == len(names)
+    if source.split == "train" and not has_splits:
+        if "train" in splits and (others := [*splits.get("validation", []), *splits.get("test", [])]):
+            listing.warnings.append(f"All files are trained, also {some_of(others)}. A glob as the path picks fewer.")
         return listing
     chosen = set(_chosen(splits or {"train": names}, source, path))
     left_out = [name for name in names if name not in chosen and not on_hub]
@@ -197,7 +201,10 @@ def _readable(files: Iterable[DataFile], path: str) -> Listing:
     if not known:
         held = f"It holds {some_of(unknown)}; mixtune" if unknown else "mixtune"
         raise UserError(f"{path} holds no data files. {held} reads {_FORMATS}, also as .gz or .zst.")
-    return Listing(known, None, [f"Not read, being in no known format: {some_of(unknown)}."] if unknown else [])
+    if cut := [file.name for file in known if not file.size and file.compression]:
+        raise UserError(f"{some_of(cut)} is cut short: it has no bytes. Copy or download it again.")
+    remarks = {"Not read, being in no known format": unknown, "Empty": [file.name for file in known if not file.size]}
+    return Listing(known, None, [f"{remark}: {some_of(names)}." for remark, names in remarks.items() if names])
 
 
 def _is_clutter(name: str) -> bool:

@@ -10,7 +10,15 @@ from typing import NamedTuple
 
 from mixtune.data.files.file import DataFile
 from mixtune.data.files.opening import open_utf8
-from mixtune.data.rows.record import MAX_ROW_BYTES, Mark, Record, SkippedRowError, too_large, wrong_encoding
+from mixtune.data.rows.record import (
+    MAX_ROW_BYTES,
+    Mark,
+    Record,
+    SkippedRowError,
+    is_wide_text,
+    too_large,
+    wrong_encoding,
+)
 from mixtune.data.rows.tables import (
     HEADER_SEARCH_ROWS,
     Cells,
@@ -23,7 +31,7 @@ from mixtune.data.rows.tables import (
 from mixtune.errors import UserError
 from mixtune.spec import SourceSpec
 
-_UNDECODED = re.compile("[\0\udc80-\udcff]")
+_ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 _HEADER_SEARCH_LINES = 200
 
 
@@ -52,6 +60,10 @@ def _lines(stream: io.BufferedReader, file: DataFile) -> Iterator[str]:
         yield line
 
 
+def _is_undecoded(text: str) -> bool:
+    return bool(_ESCAPED_BYTE.search(text)) or is_wide_text(text)
+
+
 def _top_lines(lines: Iterator[str]) -> list[str]:
     top, size = [], 0
     for line in itertools.islice(lines, _HEADER_SEARCH_LINES):
@@ -69,7 +81,7 @@ def _layout(top: list[str], file: DataFile, source: SourceSpec) -> tuple[_Dialec
     }
     headers = {dialect: header for dialect in dialects if (header := find_header(tops[dialect], source))}
     if not headers:
-        if _UNDECODED.search("".join(top[:2])):
+        if _is_undecoded("".join(top[:2])):
             raise UserError(f"{file.name}: {wrong_encoding(source.encoding).detail}")
         likely = min((likely_header(rows) for rows in tops.values()), key=lambda row: (len(row.names) < 2, row.line))
         raise no_header(file.name, likely, source)
@@ -109,7 +121,7 @@ def _rows(lines: Iterable[str], dialect: _Dialect, encoding: str, skip: int = 0)
             del taken[1:]
             parsed = reader()
             cells = _despite_quotes(taken[0], dialect, error)
-        if any(map(_UNDECODED.search, taken)):
+        if any(map(_is_undecoded, taken)):
             cells = wrong_encoding(encoding)
         yield Cells(number + 1, cells)
         number += len(taken)

@@ -50,12 +50,17 @@ def wrong_encoding(encoding: str) -> SkippedRowError:
     )
 
 
+def is_wide_text(text: str) -> bool:
+    """UTF-16 or UTF-32 that was read as something else is full of NULs. A stray one is just a character."""
+    return 4 * text.count("\0") > len(text)
+
+
 def decoded(content: bytes, encoding: str) -> str:
-    """The text of bytes from `open_utf8`. No text file holds NUL: that is UTF-16 read as something else."""
+    """The text of bytes from `open_utf8`."""
     try:
         text = content.decode()
     except UnicodeDecodeError:
         raise wrong_encoding(encoding) from None
-    if "\0" in text:
+    if is_wide_text(text):
         raise wrong_encoding(encoding)
     return text.removeprefix("\ufeff")

@@ -164,6 +164,8 @@ def _conversation(format: str, messages: list[Message], fields: _Fields, source:
         raise SkippedRowError("no_answer", "The conversation has no assistant message to train.")
     if any(not message.content.strip() and not message.calls for message in answers):
         raise SkippedRowError("empty_answer", "An assistant message is empty.")
+    if any(message.role == "user" and not message.content.strip() for message in messages):
+        raise SkippedRowError("empty_prompt", "A user message is empty.")
     return Conversation(format, messages, parse_tools(fields.take("tools")))
 
 

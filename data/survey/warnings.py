@@ -22,6 +22,8 @@ _NOTES = {
     "no_end_of_turn": "the chat template writes no end-of-turn token after an answer, so none is trained there.",
     "reasoning_dropped": "the chat template leaves out reasoning, which is therefore not trained. "
     "Most keep it only in the last answer: give each such answer a row of its own.",
+    "reasoning_inline": "an answer holds its reasoning between think tags, but this chat template expects it in the "
+    "message's reasoning_content. Move it there.",
     "system_in_user": "the chat template takes no system message there, so its text opens the user's message.",
     "unknown_characters": "the tokenizer has no token for some characters, and trains its unknown token instead.",
     "tools_dropped": "the chat template does not show the tools' definitions, so the model never sees them.",
@@ -86,16 +88,25 @@ def _about_the_source(survey: SourceSurvey) -> Iterator[str]:
         return
     formats = scan.tally.formats
     if survey.leaked_rows:
-        yield f"eval_path repeats the text or question of {counted(survey.leaked_rows, 'training row')}, so held-out loss will look better than it is."
+        yield (
+            f"eval_path repeats the text or question of {counted(survey.leaked_rows, 'training row')}, so "
+            "held-out loss will look better than it is."
+        )
     if survey.duplicates > 0.1 * plan.rows_kept:
-        yield f"{survey.duplicates:,} of {plan.rows_kept:,} rows repeat an earlier row, and are trained that much more often."
+        yield (
+            f"{survey.duplicates:,} of {plan.rows_kept:,} rows repeat an earlier row, and "
+            "are trained that much more often."
+        )
     if (
         source.holdout is None
         and source.weight != 0
         and not plan.streamed
         and plan.rows_held_out > 0.3 * plan.rows_kept
     ):
-        yield f"{plan.rows_held_out:,} of {plan.rows_kept:,} rows are held out, because rows with one question stay together. Set holdout lower."
+        yield (
+            f"{plan.rows_held_out:,} of {plan.rows_kept:,} rows are held out, because "
+            "rows with one question stay together. Set holdout lower."
+        )
     if source.system and not formats.keys() & {"chat", "prompt"}:
         yield "system has no effect, since no row is a conversation or a question with its answer."
     if source.answer_markers and "text" not in formats:
@@ -138,7 +149,10 @@ def _about_the_run(spec: JobSpec, forecast: Forecast, context_limit: int | None)
     ranks = spec.compute.max_workers // spec.compute.sequence_parallel
     examples = spec.train.batch_examples or max(round(forecast.total.examples / forecast.steps), 1)
     if ranks > examples:
-        yield f"A step has about {counted(examples, 'example')} for {ranks} workers, so some will be idle. Use fewer workers or a larger batch."
+        yield (
+            f"A step has about {counted(examples, 'example')} for {ranks} workers, so some will be idle. "
+            "Use fewer workers or a larger batch."
+        )
     if (
         spec.tune.method == "lora"
         and "method" not in spec.tune.model_fields_set
@@ -146,7 +160,10 @@ def _about_the_run(spec: JobSpec, forecast: Forecast, context_limit: int | None)
     ):
         yield f"LoRA, the default, has little room for {forecast.total.tokens:,} tokens. Consider `tune.method: full`."
     if context_limit and (spec.train.max_length or 0) > context_limit:
-        yield f"train.max_length ({spec.train.max_length:,}) is above the {context_limit:,} tokens that the model was made for."
+        yield (
+            f"train.max_length ({spec.train.max_length:,}) is above the {context_limit:,} tokens that "
+            "the model was made for."
+        )
 
 
 def _about_stopping(spec: JobSpec, encoder: Encoder) -> Iterator[str]:
@@ -156,10 +173,13 @@ def _about_stopping(spec: JobSpec, encoder: Encoder) -> Iterator[str]:
         token = encoder.codec.added_ids.get(closer)
         learns_tokens = spec.tune.also_train if spec.tune.method == "lora" else "embeddings" not in spec.tune.freeze
         if token is None:
-            yield f"The chat template ends a turn with {closer}, which is no token of this tokenizer, so generation will not stop there. Use a template made for this model."
+            yield (
+                f"The chat template ends a turn with {closer}, which is no token of this tokenizer, so "
+                "generation will not stop there. Use a template made for this model."
+            )
         elif token not in encoder.facts.model_stop_ids and not learns_tokens:
             yield (
-                f"The chat template ends a turn with {closer}, at which the base model does not stop. If that token was "
-                "never trained, the tuned model will not stop either, because its embedding stays frozen. "
+                f"The chat template ends a turn with {closer}, at which the base model does not stop. If that token "
+                "was never trained, the tuned model will not stop either, because its embedding stays frozen. "
                 + ("Set `tune.also_train: [embeddings]`." if spec.tune.method == "lora" else "Unfreeze the embeddings.")
             )

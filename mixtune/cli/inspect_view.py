@@ -130,10 +130,8 @@ def _rendered(sample: Sample, in_colour: bool) -> Text:
 def _show_plan(console: Console, plan: PlanReport) -> None:
     step = f"up to {plan.batch_tokens:,} tokens" if plan.batch_tokens else counted(plan.batch_examples or 0, "example")
     about = "" if plan.limit == "steps" else "about "
-    console.print(
-        _text("Run", "bold"),
-        f"{about}{counted(plan.steps, 'step')} of {step}, {plan.tokens or 0:,} tokens in all; train.{plan.limit} ends it",
-    )
+    length = f"{about}{counted(plan.steps, 'step')} of {step}, {plan.tokens or 0:,} tokens in all"
+    console.print(_text("Run", "bold"), f"{length}; train.{plan.limit} ends it")
     table = Table(box=None, pad_edge=False, header_style="dim")
     table.add_column("Source")
     units = ("examples", "tokens", "loss_tokens")
@@ -151,7 +149,8 @@ def _show_plan(console: Console, plan: PlanReport) -> None:
 def _memory(compute: Compute) -> str:
     gibibyte = 1 << 30
     host = f", and {compute.host_memory_bytes / gibibyte:,.1f} GiB of main memory" * bool(compute.host_memory_bytes)
+    needed, there = compute.memory_bytes / gibibyte, compute.device_memory_bytes / gibibyte
     return (
         f"{compute.trainable_parameters:,} parameters train, {compute.frozen_parameters:,} are frozen\n"
-        f"A worker needs about {compute.memory_bytes / gibibyte:,.1f} of {compute.device_memory_bytes / gibibyte:,.0f} GiB{host}"
+        f"A worker needs about {needed:,.1f} of {there:,.0f} GiB{host}"
     )

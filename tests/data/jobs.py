@@ -48,10 +48,12 @@ def write_rows(path, rows):
 class Run:
     """A prepared run folder, as the driver leaves it before step 1."""
 
-    def __init__(self, where, model, *sources, stream=local_stream, **settings):
+    def __init__(self, where, model, *sources, stream=local_stream, on_progress=print, **settings):
         self.folder = RunFolder(Location(where) / f"run-{uuid.uuid4().hex[:8]}")
         model = model if isinstance(model, dict) else str(model)
-        self.plan = prepare(parse_spec({"model": model, "sources": sources, **settings}), self.folder, print, stream)
+        self.plan = prepare(
+            parse_spec({"model": model, "sources": sources, **settings}), self.folder, on_progress, stream
+        )
         self.folder.write_spec(self.plan.spec)
 
     def prepare_again(self, changes):

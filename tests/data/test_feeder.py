@@ -9,6 +9,8 @@ from mixtune.data.ray_stream import ray_stream
 from mixtune.errors import UserError
 from tests.data.jobs import Run, documents, jsonl, questions, write_rows
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):

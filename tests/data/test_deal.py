@@ -1,0 +1,33 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mixtune.data.batch import Example, batch_digest
+from mixtune.data.deal import deal
+
+
+def example(length, trained=1):
+    return Example("s", np.arange(length, dtype=np.int32), np.arange(length) >= length - trained)
+
+
+@given(st.lists(st.integers(2, 300), max_size=40), st.integers(1, 5), st.integers(1, 500))
+def test_every_example_is_dealt_once_evenly_and_within_the_micro_batch_size(lengths, ranks, size):
+    examples = [example(length) for length in lengths]
+    hands = deal(examples, ranks, size)
+    micro_batches = [micro for hand in hands for micro in hand]
+    tokens = [sum(e.tokens for micro in hand for e in micro) for hand in hands]
+
+    assert sorted(id(e) for micro in micro_batches for e in micro) == sorted(map(id, examples))
+    assert [len(hand) for hand in hands] == [len(hands[0])] * ranks
+    assert all(len(micro) < 2 or sum(e.tokens for e in micro) <= size for micro in micro_batches)
+    assert max(tokens) - min(tokens) <= 1.2 * max(lengths, default=0)
+
+
+def test_a_rank_without_examples_gets_a_filler():
+    only = example(5)
+    assert deal([only], 2, 100) == [[[only]], [[]]]
+
+
+def test_the_digest_sees_ids_masks_and_order():
+    batches = [[example(3), example(4)], [example(4), example(3)], [example(3, trained=2), example(4)], [example(7)]]
+    assert len({batch_digest(batch) for batch in batches}) == 4
