@@ -1,11 +1,11 @@
 """`mixtune serve`: the API, and the loops that run beside it."""
 
-import fcntl
 import ipaddress
 import logging
 import signal
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -18,6 +18,7 @@ from mixtune.service.api.app import create_app
 from mixtune.service.api.context import Service
 from mixtune.service.disposal import sweep
 from mixtune.service.inputs import require_readable
+from mixtune.service.outside_runs import give_up_silent
 from mixtune.service.scheduler.own_ray import OwnRay
 from mixtune.service.scheduler.ray_http import Address, RayHttp, token_from_environment
 from mixtune.service.scheduler.reconciler import Reconciler
@@ -37,8 +38,7 @@ def serve(settings: Settings, host: str, port: int) -> None:
     with ExitStack() as stack:
         store = open_store(settings)
         stack.callback(store.database.close)
-        if not settings.ray_url or store.database.is_sqlite:
-            stack.enter_context(_alone_in_home(settings))
+        stack.enter_context(store.database.serving(own_ray=not settings.ray_url))
         if settings.admin_key:
             store.keys.adopt_admin_key(settings.admin_key.get_secret_value().strip())
         _check_storage(store)
@@ -75,6 +75,7 @@ def _loops(service: Service) -> Iterator[None]:
     work: list[tuple[Callable[[], None], float]] = [
         (service.reconciler.reconcile, 1),
         (partial(sweep, service.store), 60),
+        (partial(give_up_silent, service.store, time.time()), 60),
         *((partial(runner.run_waiting, kind), 1) for kind in KINDS),
     ]
     threads = [threading.Thread(target=_repeat, args=(*loop, service.stopping), daemon=True) for loop in work]
@@ -123,20 +124,6 @@ def _check_storage(store: Store) -> None:
         trial.delete()
     except OSError as error:
         raise UserError(f"Cannot write to {store.places.root}: {error}. Check MIXTUNE_STORAGE.") from None
-
-
-@contextmanager
-def _alone_in_home(settings: Settings) -> Iterator[None]:
-    settings.home.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with (settings.home / "serve.lock").open("w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserError(
-                f"Another mixtune serve is using {settings.home}. Stop it, or give this one its own --home. "
-                "Replicas need MIXTUNE_DATABASE_URL and MIXTUNE_RAY_URL."
-            ) from None
-        yield
 
 
 def _listen(host: str, port: int, *, open_to_all: bool) -> socket.socket:

@@ -114,14 +114,22 @@ def _unpack(content: Iterable[bytes], folder: Location) -> int:
     sizes: dict[PurePosixPath, int] = {}
     try:
         with tarfile.open(fileobj=PieceReader(content), mode="r|", bufsize=1 << 20, tarinfo=_PlainMember) as archive:
-            for count, member in enumerate(archive, 1):
+            for count, member in enumerate(iter(archive.next, None), 1):
+                archive.members.clear()  # type: ignore[attr-defined]
                 if count > MAX_ARCHIVE_MEMBERS:
                     raise TooLarge(f"An archive may hold {MAX_ARCHIVE_MEMBERS:,} files at most.", "file")
                 if (name := _member_name(member)) and (source := archive.extractfile(member)):
                     with (folder / str(name)).open_write() as stored:
                         shutil.copyfileobj(source, stored, PIECE_BYTES)
                     sizes[name] = member.size
-    except (tarfile.TarError, RecursionError, FileExistsError, IsADirectoryError, NotADirectoryError) as error:
+    except (
+        tarfile.TarError,
+        ValueError,
+        RecursionError,
+        FileExistsError,
+        IsADirectoryError,
+        NotADirectoryError,
+    ) as error:
         cause = "a name is both a file and a folder" if isinstance(error, OSError) else error
         raise UserError(
             f"The archive cannot be unpacked: {cause}. Make it with tar -C FOLDER -cf x.tar .", "file"

@@ -1,6 +1,5 @@
 """Internal: the client's methods, one for each thing that the API does."""
 
-import itertools
 import os
 import tarfile
 import tempfile
@@ -138,6 +137,10 @@ class Client:
     def summary(self, job_id: str) -> Summary:
         return Summary.model_validate(self._get(_path("jobs", job_id, "summary")))
 
+    def report(self, job_id: str) -> str:
+        """`report.html` of a job that has succeeded."""
+        return self._connection.request("GET", _path("jobs", job_id, "report")).text
+
     def metrics(self, job_id: str, points: int | None = None) -> Metrics:
         return Metrics.model_validate(self._get(_path("jobs", job_id, "metrics"), points=points))
 
@@ -200,13 +203,16 @@ class Client:
             yield from (EVENT.validate_json(message.data) for message in httpx2.EventSource(response) if message.data)
 
     def _items(self, path: str, cursor: str, **params: Any) -> Iterator[dict[str, Any]]:
-        def pages() -> Iterator[list[dict[str, Any]]]:
-            while (page := Page[dict[str, Any]].model_validate(self._get(path, limit=100, **params))).has_more:
-                yield page.data
-                params["after"] = page.data[-1][cursor]
-            yield page.data
-
-        return itertools.chain.from_iterable(pages())
+        """Stays a page ahead, so the caller may delete what it is given: a page is found by the item before it."""
+        held: list[dict[str, Any]] = []
+        while True:
+            page = Page[dict[str, Any]].model_validate(self._get(path, limit=100, **params))
+            yield from held
+            held = page.data
+            if not page.has_more:
+                yield from held
+                return
+            params["after"] = held[-1][cursor]
 
     def _get(self, path: str, **params: Any) -> Any:
         return self._connection.request("GET", path, params=params).json()

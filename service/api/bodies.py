@@ -70,7 +70,7 @@ def parse_document(body: bytes, is_yaml: bool) -> Any:
         document = _parse_yaml(text) if is_yaml else json.loads(text.strip() or "null", object_pairs_hook=_no_repeats)
     except RecursionError:
         raise UserError(_TOO_DEEP) from None
-    except (ValueError, YAMLError) as error:
+    except (ValueError, YAMLError, AssertionError) as error:  # ruamel asserts on an unknown %YAML version
         advice = "" if is_yaml else " To send YAML, set Content-Type: application/yaml."
         kind = "YAML" if is_yaml else "JSON"
         raise UserError(f"The body is not valid {kind} in UTF-8: {one_line(str(error))}.{advice}") from None

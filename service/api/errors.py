@@ -57,7 +57,7 @@ async def _handle(request: Request, error: Exception) -> JSONResponse:
             param = str(finding["loc"][-1])
             return refusal_response(UserError(f"{param}: {finding['msg']}.", param))
         case HTTPException():
-            message = f"{error.detail}: {request.method} {request.url.path}. The routes are listed at /docs."
+            message = f"{error.detail}: {request.method} {request.scope['path']}. The routes are listed at /docs."
             code = error.detail.lower().replace(" ", "_")
             return _response(error.status_code, code, message, headers=error.headers)
     return refusal_response(Unavailable(str(error)))
@@ -65,13 +65,13 @@ async def _handle(request: Request, error: Exception) -> JSONResponse:
 
 async def _database_away(request: Request, error: Exception) -> JSONResponse:
     log.error(
-        "%s %r: the database does not answer: %s", request.method, request.url.path, getattr(error, "orig", error)
+        "%s %r: the database does not answer: %s", request.method, request.scope["path"], getattr(error, "orig", error)
     )
     return refusal_response(Unavailable("The service's database does not answer. Try again shortly."))
 
 
 async def _unexpected(request: Request, error: Exception) -> JSONResponse:
-    log.error("%s %r failed", request.method, request.url.path)
+    log.error("%s %r failed", request.method, request.scope["path"])
     return _response(500, "internal_error", "The service failed on this request. Its log has the details.")
 
 

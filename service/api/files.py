@@ -63,7 +63,7 @@ def list_files(
     caller: TheCaller,
     store: TheStore,
     after: After = None,
-    limit: Annotated[int, Query(ge=1, le=10_000, description="Items a page.")] = 100,
+    limit: Annotated[int, Query(ge=1, le=10_000, description="Items a page.")] = 10_000,
     order: Annotated[Literal["asc", "desc"], Query(description="By age; `desc` is newest first.")] = "desc",
     purpose: Annotated[str | None, Query(description="Only files with this purpose.")] = None,
 ) -> Page[File]:

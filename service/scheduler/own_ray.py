@@ -38,7 +38,7 @@ class OwnRay:
         while not self._closing.is_set():
             try:
                 with EmbeddedRay(cpus=self._cpus, env=without_secrets(os.environ)) as ray:
-                    log.info("The embedded Ray is up (process %d)", ray.pid)
+                    log.info("The embedded Ray is up: process %d, dashboard %s", ray.pid, ray.dashboard_url)
                     self._address = Address(ray.dashboard_url, ray.token)
                     while not self._closing.wait(0.5):
                         if not ray.alive():

@@ -25,12 +25,23 @@ from mixtune.service.store.records import new_id
 
 _LIMITS_SECONDS = 600
 _PROBE_SECONDS = 120
+_RETRY_SECONDS = 15
 
 
 @dataclass(frozen=True)
 class Address:
     url: str
     token: str | None
+
+
+@dataclass(frozen=True)
+class _Limits:
+    """What the last probe of the autoscaler found."""
+
+    head: str | None
+    time: float
+    groups: list[NodeGroup]
+    failure: str | None = None
 
 
 def token_from_environment() -> str | None:
@@ -54,8 +65,7 @@ class RayHttp:
         self._may_autoscale = may_autoscale
         self._http = httpx2.Client(timeout=timeout, trust_env=False)
         self._probing = threading.Lock()
-        self._groups: list[NodeGroup] = []
-        self._probed: tuple[str | None, float] = (None, float("-inf"))  # which head, and when
+        self._limits = _Limits(None, float("-inf"), [])
 
     def submit(self, submission: Submission) -> None:
         # With `exec`, Ray's signals and exit codes are the driver's own and not a shell's. `-P` keeps whatever lies in
@@ -100,11 +110,17 @@ class RayHttp:
 
     def _node_groups(self, head: str | None, fresh: bool) -> list[NodeGroup]:
         with self._probing:
-            probed_head, probed_at = self._probed
-            if head != probed_head or time.monotonic() > probed_at + (5 if fresh else _LIMITS_SECONDS):
-                self._groups = self._probe()
-                self._probed = (head, time.monotonic())
-            return self._groups
+            known = self._limits
+            max_age = _RETRY_SECONDS if known.failure else 5 if fresh else _LIMITS_SECONDS
+            if head != known.head or time.monotonic() > known.time + max_age:
+                try:
+                    groups, failure = self._probe(), None
+                except ClusterUnavailable as error:
+                    groups, failure = [], error.message
+                known = self._limits = _Limits(head, time.monotonic(), groups, failure)
+        if known.failure:
+            raise ClusterUnavailable(known.failure)
+        return known.groups
 
     def _probe(self) -> list[NodeGroup]:
         probe_id, deadline = new_id("mixtune-limits"), time.monotonic() + _PROBE_SECONDS
@@ -118,7 +134,7 @@ class RayHttp:
         self._about_job("DELETE", probe_id)
         if not (printed := re.search(f"^{probe.MARKER}(.*)", output, re.MULTILINE)):
             raise ClusterUnavailable(
-                f"Ray's head cannot run mixtune ({cause_in(output)}). Install it there, or set MIXTUNE_PYTHON."
+                f"A trial job fails on Ray's head, which needs mixtune in MIXTUNE_PYTHON: {cause_in(output)}"
             )
         return [NodeGroup(**group) for group in json.loads(printed[1])]
 

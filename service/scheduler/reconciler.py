@@ -51,12 +51,12 @@ class Reconciler:
     def drain(self) -> None:
         """Makes every running job save and go back to the queue. For a cluster that ends with the service."""
         reason = "Saving, because the service is shutting down."
-        for job in self._store.jobs.with_status(*ACTIVE):
-            self._update(job, lambda job: replace(job, stop_requested=True, reason=reason))
         deadline = time.monotonic() + self._store.settings.stop_seconds + 10
         with suppress(ClusterUnavailable):
-            while self._store.jobs.with_status(*ACTIVE) and time.monotonic() < deadline:
+            while (active := self._store.jobs.with_status(*ACTIVE)) and time.monotonic() < deadline:
                 self._cluster.ping()
+                for job in active:
+                    self._update(job, lambda job: replace(job, stop_requested=True, reason=reason))
                 self.reconcile(admit=False)
                 time.sleep(0.2)
 

@@ -1,8 +1,9 @@
 """Connections, transactions, locks and migrations: all that differs between SQLite and PostgreSQL."""
 
+import fcntl
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from enum import IntEnum
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ class _Lock(IntEnum):
 
     EXCLUSIVE = 0x6D69_7801
     RECONCILER = 0x6D69_7802
+    SERVING = 0x6D69_7803
 
 
 class Database:
@@ -89,6 +91,31 @@ class Database:
             # Without this, a replica whose machine vanishes would keep the turn until TCP gives up, hours later.
             connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = '5min'")
             yield bool(connection.scalar(select(func.pg_try_advisory_xact_lock(int(_Lock.RECONCILER)))))
+
+    @contextmanager
+    def serving(self, *, own_ray: bool) -> Iterator[None]:
+        """Refuses a second service unless both use an outside Ray: each would take the other's jobs for lost."""
+        refusal = UserError(
+            f"Another mixtune serve is using the database {self._url}. Stop it, or give this one its own. "
+            "Replicas need PostgreSQL, and the same MIXTUNE_RAY_URL and MIXTUNE_STORAGE."
+        )
+        if self.is_sqlite:
+            with open(f"{self._url.database}.lock", "w") as lock:
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    raise refusal from None
+                yield
+            return
+        try_lock = func.pg_try_advisory_lock if own_ray else func.pg_try_advisory_lock_shared
+        connection = self.engine.connect().execution_options(isolation_level="AUTOCOMMIT")
+        try:
+            if not connection.scalar(select(try_lock(int(_Lock.SERVING)))):
+                raise refusal
+            yield
+        finally:
+            with suppress(OperationalError), connection:  # a server that has restarted holds no lock
+                connection.execute(select(func.pg_advisory_unlock_all()))
 
     def ping(self) -> None:
         with self.read() as connection:

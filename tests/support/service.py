@@ -3,7 +3,7 @@
 import os
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import httpx2
 
@@ -50,10 +50,21 @@ class ServiceProcess:
     def client(self, api_key=None):
         return Client(self.url, api_key)
 
-    def command(self, *arguments, **env):
-        """Runs a `mixtune` command against this service."""
+    @contextmanager
+    def started(self, *arguments, **env):
+        """A `mixtune` command against this service, in the background."""
         command = [sys.executable, "-m", "mixtune", *map(str, arguments)]
-        return subprocess.run(command, env=self.env | env, capture_output=True, text=True, timeout=800, check=False)
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        with subprocess.Popen(command, env=self.env | env, **pipes) as process:
+            try:
+                yield process
+            finally:
+                process.kill()
+
+    def command(self, *arguments, **env):
+        with self.started(*arguments, **env) as process:
+            output, errors = process.communicate(timeout=800)
+        return subprocess.CompletedProcess(process.args, process.returncode, output, errors)
 
     def log(self):
         return self.log_file.read_text()

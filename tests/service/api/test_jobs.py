@@ -32,6 +32,7 @@ def test_a_wrong_body_gets_a_refusal_that_names_the_field(http):
         ({"content": "a: !!binary eA==", "headers": YAML}, 400, None, "tags"),
         ({"content": "name: 2026-01-01", "headers": YAML}, 400, "name", "quoted"),
         ({"content": "{[{a: b}]: 1}", "headers": YAML}, 400, None, "not text"),
+        ({"content": "%YAML 1.9\n---\na: 1", "headers": YAML}, 400, None, "not valid YAML"),
         ({"json": [0] * 20_000}, 413, None, "10,000 values"),
         ({"content": bytes(2 << 20)}, 413, None, "1,024 KiB"),
         ({"content": iter([bytes(1 << 20)] * 2)}, 413, None, "1,024 KiB"),

@@ -2,6 +2,7 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -42,6 +43,19 @@ def test_replicas_that_start_together_migrate_to_the_declared_schema(database_ur
         databases[1].migrate()
     for database in databases:
         database.close()
+
+
+def test_a_second_service_joins_only_on_postgresql_with_an_outside_ray(store, database_url):
+    other = Database(database_url)
+    for own_rays in [(False, False), (True, False), (False, True), (True, True)]:
+        allowed = not other.is_sqlite and not any(own_rays)
+        with (
+            store.database.serving(own_ray=own_rays[0]),
+            nullcontext() if allowed else pytest.raises(UserError, match="Another mixtune serve"),
+            other.serving(own_ray=own_rays[1]),
+        ):
+            other.ping()
+    other.close()
 
 
 def test_jobs_are_paged_newest_first_within_a_team(store):
