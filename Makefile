@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 READY := $(VENV)/.installed
 
-.PHONY: install demo test test-slow lint format check-install bench chaos constraints
+.PHONY: install demo test test-slow lint format check-install check-image bench chaos constraints
 
 install: $(READY)
 
@@ -37,6 +37,14 @@ format: $(READY)
 # Installs the last commit from a wheel and from a git URL, outside the checkout, and trains with each.
 check-install: $(READY)
 	sh scripts/check-install.sh $(BIN)/python
+
+# Beside TRL. More workloads: make bench ARGS="W1 W2 W3 W4"
+bench: $(READY)
+	$(BIN)/python -m benchmarks.peer $(ARGS)
+
+# Runs the Dockerfile's Python steps in a clean folder, without Docker, and trains with the result.
+check-image: $(READY)
+	$(BIN)/python -m tests.deploy.image $(BUILD_ARGS)
 
 chaos: $(READY)
 	$(BIN)/python -m benchmarks.chaos

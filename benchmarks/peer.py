@@ -1,0 +1,257 @@
+"""`make bench`: `mixtune train` beside TRL's SFTTrainer, on this CPU.
+
+The two take turns, on the same examples and from the same weights. The first step of a run is not timed. Exits 1 if
+the losses or gradient norms disagree, since the speeds are then not of the same work.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from rich.console import Console
+from rich.table import Table
+from safetensors.torch import save_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from benchmarks.peer_trl import Result, Task
+from benchmarks.peer_workloads import MODEL, RANK, WORKLOADS, Workload, example_flops, job_spec
+from mixtune.data.batch import Example
+from mixtune.data.batches import local_batches
+from mixtune.data.store import load_plan
+from mixtune.runs.event_log import read_events
+from mixtune.runs.events import StepEvent
+from mixtune.runs.folder import RunFolder
+from mixtune.runs.storage import Location
+from mixtune.trainers.models.build import build_model
+from mixtune.trainers.sizing.devices import local_devices
+
+# The largest relative difference of a loss, and of a gradient norm.
+TOLERANCES = {"fp32": (1e-4, 1e-3), "bf16": (2e-2, 1e-1)}
+
+console = Console(width=120)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    workload: Workload
+    tokens: list[int]  # of each step
+    flops: list[float]
+    ours: list[Result]
+    theirs: list[Result]
+
+    def rate(self, amounts: Sequence[float], run: Result) -> float:
+        timed = slice(1 if len(amounts) > 1 else 0, None)
+        return sum(amounts[timed]) / sum(run.seconds[timed])
+
+    def median_rate(self, amounts: Sequence[float], runs: list[Result]) -> float:
+        return statistics.median(self.rate(amounts, run) for run in runs)
+
+    def agrees(self, precision: str) -> bool:
+        for_loss, for_norm = TOLERANCES[precision]
+        return all(
+            np.allclose(ours.losses, theirs.losses, rtol=for_loss, atol=0)
+            and np.allclose(ours.grad_norms, theirs.grad_norms, rtol=for_norm, atol=0)
+            for ours, theirs in zip(self.ours, self.theirs, strict=True)
+        )
+
+
+def compare(workload: Workload, options: argparse.Namespace, bf16: bool, scratch: Path) -> Comparison:
+    steps = 1 if workload.measures_memory else options.steps + 1
+    spec, task = scratch / "job.json", scratch / "task.json"
+    spec.write_text(json.dumps(job_spec(workload, options.model, steps, options.data, scratch)))
+    ours, theirs, batches = [], [], []
+    for turn in range(1, options.runs + 1):
+        console.print(f"{workload.name}, turn {turn} of {options.runs}: mixtune", end="")
+        output = scratch / f"run-{turn}"
+        run_python(["-m", "mixtune", "train", str(spec), "--output", str(output)])
+        folder = RunFolder(Location(str(output)))
+        ours.append(our_result(folder))
+        if not batches:
+            batches = [list(batch.examples) for batch in local_batches(load_plan(folder), folder, None)]
+            task.write_text(json.dumps(asdict(trl_task(workload, folder, batches, options, bf16, scratch))))
+        console.print(f" {sum(ours[-1].seconds):.1f} s ({where_time_went(folder)}), TRL", end="")
+        run_python(["-m", "benchmarks.peer_trl", str(task), str(scratch / "result.json")])
+        theirs.append(Result(**json.loads((scratch / "result.json").read_text())))
+        console.print(f" {sum(theirs[-1].seconds):.1f} s")
+    config = AutoConfig.from_pretrained(options.model)
+    sizes = [[(len(example.input_ids), int(example.loss_mask.sum())) for example in batch] for batch in batches]
+    tokens = [sum(length for length, _ in batch) for batch in sizes]
+    flops = [sum(example_flops(workload, config, *size) for size in batch) for batch in sizes]
+    return Comparison(workload, tokens, flops, ours, theirs)
+
+
+def run_python(arguments: list[str]) -> None:
+    """Both trainers get the threads that the ceiling is measured with."""
+    threads = dict.fromkeys(("OMP_NUM_THREADS", "MIXTUNE_THREADS"), str(torch.get_num_threads()))
+    command = [sys.executable, *arguments]
+    done = subprocess.run(
+        command, env=os.environ | threads, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+    if done.returncode:
+        sys.exit(f"\npython {' '.join(arguments)} failed:\n{done.stdout[-4000:]}")
+
+
+def step_events(folder: RunFolder) -> list[StepEvent]:
+    return [event for event in read_events(folder) if isinstance(event, StepEvent)]
+
+
+def where_time_went(folder: RunFolder) -> str:
+    first, *later = step_events(folder)
+    timed = later or [first]
+    seconds = sum(step.seconds for step in timed)
+    computing, waiting = sum(step.compute_seconds for step in timed), sum(step.data_seconds for step in timed)
+    return f"{computing / seconds:.1%} computing, {waiting / seconds:.1%} waiting for data"
+
+
+def our_result(folder: RunFolder) -> Result:
+    steps = step_events(folder)
+    summary = folder.read_summary()
+    assert summary is not None
+    return Result(
+        losses=[np.nan if step.loss is None else step.loss for step in steps],
+        grad_norms=[np.nan if step.grad_norm is None else step.grad_norm for step in steps],
+        seconds=[step.seconds for step in steps],
+        peak_memory_bytes=summary.peak_memory_bytes,
+    )
+
+
+def trl_task(
+    workload: Workload,
+    folder: RunFolder,
+    batches: list[list[Example]],
+    options: argparse.Namespace,
+    bf16: bool,
+    scratch: Path,
+) -> Task:
+    spec = folder.read_spec()
+    adapters = None
+    if workload.method == "lora":
+        adapters = str(scratch / "adapters.safetensors")
+        model = build_model(spec.model, spec.tune, dtype=torch.bfloat16, device="cpu", seed=spec.seed)
+        save_file({name: weight.data for name, weight in model.named_parameters() if weight.requires_grad}, adapters)
+    steps = [
+        [
+            {"input_ids": e.input_ids.tolist(), "labels": np.where(e.loss_mask, e.input_ids, -100).tolist()}
+            for e in batch
+        ]
+        for batch in batches
+    ]
+    layout = min(options.trl_batch, workload.batch_examples)
+    return Task(options.model, steps, adapters, RANK, spec.learning_rate, bf16, workload.measures_memory, layout)
+
+
+def matmul_rate(dtype: torch.dtype) -> float:
+    """FLOPs a second of the fastest of 20 large products."""
+    matrix = torch.randn(2048, 2048).to(dtype)
+    seconds = []
+    for _ in range(20):
+        start = time.perf_counter()
+        matrix @ matrix
+        seconds.append(time.perf_counter() - start)
+    return 2 * 2048**3 / min(seconds)
+
+
+def first_layers(model: str, count: int, folder: Path) -> str:
+    AutoModelForCausalLM.from_pretrained(model, num_hidden_layers=count).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(model).save_pretrained(folder)
+    return str(folder)
+
+
+def curves(comparison: Comparison) -> Table:
+    workload, ours, theirs = comparison.workload, comparison.ours[0], comparison.theirs[0]
+    headers = ("step", "tokens", "loss, mixtune", "loss, TRL", "gradient norm, mixtune", "gradient norm, TRL")
+    table = Table(*headers, title=f"{workload.name}: {workload.title}", title_justify="left")
+    columns = (comparison.tokens, ours.losses, theirs.losses, ours.grad_norms, theirs.grad_norms)
+    for step, (tokens, *figures) in enumerate(zip(*columns, strict=True), 1):
+        table.add_row(str(step), str(tokens), *(f"{figure:.5f}" for figure in figures))
+    return table
+
+
+def overview(comparisons: list[Comparison], bf16: bool, ceiling: float) -> Table:
+    headers = ("", "trainer", "tokens/s", "each run", "of the ceiling", "peak GiB", "mixtune / TRL", "aim")
+    table = Table(*headers, title="Medians", title_justify="left")
+    for one in comparisons:
+        sides = {"mixtune": one.ours, "TRL": one.theirs}
+        speeds = {name: one.median_rate(one.tokens, runs) for name, runs in sides.items()}
+        peaks = {name: statistics.median(run.peak_memory_bytes for run in runs) for name, runs in sides.items()}
+        for name, runs in sides.items():
+            table.add_row(
+                one.workload.name,
+                name,
+                f"{speeds[name]:.0f}",
+                ", ".join(f"{one.rate(one.tokens, run):.0f}" for run in runs),
+                f"{one.median_rate(one.flops, runs) / ceiling:.0%}",
+                f"{peaks[name] / 2**30:.2f}",
+                *(judge(one.workload, speeds, peaks, bf16) if name == "mixtune" else ()),
+                end_section=name == "TRL",
+            )
+    return table
+
+
+def judge(workload: Workload, speeds: dict[str, float], peaks: dict[str, float], bf16: bool) -> tuple[str, str]:
+    aim = workload.aim_with_bf16 if bf16 else workload.aim_without
+    if workload.measures_memory:
+        share = peaks["mixtune"] / peaks["TRL"]
+        return f"{share:.2f} of the memory", f"{aim}: {'met' if share <= aim else 'missed'}"
+    times = speeds["mixtune"] / speeds["TRL"]
+    return f"{times:.2f} times the speed", f"{aim}: {'met' if times >= aim else 'missed'}"
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    names = "; ".join(f"{name}: {workload.title}" for name, workload in WORKLOADS.items()).replace("%", "%%")
+    parser.add_argument("workloads", nargs="*", default=["W1"], help=f"W1 unless given, or `all`. {names}")
+    parser.add_argument("--runs", type=int, default=3, help="of each trainer (3)")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps a run (3)")
+    parser.add_argument("--model", default=MODEL, help="a Llama-shaped model")
+    parser.add_argument("--layers", type=int, help="keep only this many layers, for a quick look")
+    parser.add_argument("--trl-batch", type=int, default=1, choices=(1, 2, 4, 8), help="TRL's examples a pass (1)")
+    parser.add_argument(
+        "--data",
+        type=lambda folder: Path(folder).resolve(),
+        default=os.environ.get("MIXTUNE_TEST_DATA") or None,
+        help="a folder with gsm8k_train.jsonl and c4_sample.jsonl ($MIXTUNE_TEST_DATA, or else the Hub's copies)",
+    )
+    options = parser.parse_args()
+    if options.workloads == ["all"]:
+        options.workloads = list(WORKLOADS)
+    if unknown := set(options.workloads) - set(WORKLOADS):
+        parser.error(f"no workload is called {min(unknown)}; choose from {', '.join(WORKLOADS)} or all")
+    return options
+
+
+def main() -> None:
+    options = parse_options()
+    cpu = local_devices("cpu")
+    precision = "bf16" if cpu.bf16 else "fp32"
+    dtype = torch.bfloat16 if cpu.bf16 else torch.float32
+    comparisons, rates = [], [matmul_rate(dtype)]
+    with tempfile.TemporaryDirectory() as scratch:
+        if options.layers:
+            options.model = first_layers(options.model, options.layers, Path(scratch, "model"))
+        for name in options.workloads:
+            with tempfile.TemporaryDirectory(dir=scratch) as folder:
+                comparisons.append(compare(WORKLOADS[name], options, cpu.bf16, Path(folder)))
+            rates.append(matmul_rate(dtype))
+            console.print(curves(comparisons[-1]))
+    console.print(overview(comparisons, cpu.bf16, max(rates)))
+    name = torch.cpu.get_capabilities().get("cpu_name", "CPU")
+    machine = f"{name}, {torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}"
+    console.print(f"{machine}. The ceiling is {max(rates) / 1e9:.0f} GFLOP/s in {precision}.", markup=False)
+    if differing := [one.workload.name for one in comparisons if not one.agrees(precision)]:
+        sys.exit(f"The two trainers' curves disagree on {', '.join(differing)}.")
+    console.print("The losses and gradient norms of the two trainers agree in every run.")
+
+
+if __name__ == "__main__":
+    main()
