@@ -33,7 +33,7 @@ def blocked_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segme
     size = CPU_BLOCK if query.is_cpu else GPU_BLOCK
     blocks = list(_blocks(segments, size, scoring.window))
     keep = torch.is_grad_enabled() and query.is_cpu and scoring.softcap is None
-    output: Tensor = _BlockedAttention.apply(query, key, value, blocks, scoring, keep)
+    output: Tensor = _BlockedAttention.apply(query, key, value, blocks, scoring, keep)  # type: ignore[no-untyped-call]
     return output
 
 
@@ -86,7 +86,7 @@ def _probabilities(query: Tensor, key: Tensor, scoring: Scoring) -> tuple[Tensor
 
 def _by_kv_head(tensor: Tensor, kv_heads: int) -> Tensor:
     """[rows, heads, dim] seen as [kv_heads, rows, group, dim]: heads that share keys become rows of one product."""
-    return tensor.unflatten(1, (kv_heads, -1)).transpose(0, 1)
+    return torch.unflatten(tensor, 1, (kv_heads, -1)).transpose(0, 1)
 
 
 class _BlockedAttention(torch.autograd.Function):

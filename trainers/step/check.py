@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from mixtune.trainers.step.attention import PackedAttention
+from mixtune.trainers.step.attention import Attend, PackedAttention
 from mixtune.trainers.step.kernels import EAGER, Kernels, compiled
 from mixtune.trainers.step.micro_batch import Example, MicroBatch
 from mixtune.trainers.step.miniature import VOCABULARY, miniature
@@ -77,7 +77,7 @@ def flash_fault(device: torch.device, dtype: torch.dtype, head_dim: int) -> str 
 
     def results(flash: bool, dtype: torch.dtype) -> list[Tensor]:
         inputs = [tensor.to(dtype, copy=True).requires_grad_() for tensor in (query, key, value)]
-        attend = PackedAttention(segments, flash)
+        attend: Attend = PackedAttention(segments, flash)
         outputs = [attend(nn.Identity(), *inputs, None, sliding_window=window)[0] for window in (None, 5)]
         return [*outputs, *torch.autograd.grad(outputs, inputs, [grad.transpose(1, 2).to(dtype)] * 2)]
 

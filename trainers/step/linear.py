@@ -95,7 +95,7 @@ def input_gradient(
     grads: Sequence[Tensor], layers: Sequence[Weights], scales: Sequence[float], grad_low: Tensor
 ) -> Tensor:
     dtype = grad_low.dtype
-    grad_x = grads[0] @ layers[0].weight.to(dtype)
+    grad_x: Tensor = grads[0] @ layers[0].weight.to(dtype)
     for grad, layer in zip(grads[1:], layers[1:], strict=True):
         grad_x.addmm_(grad, layer.weight.to(dtype))
     if (stacked := _stacked_a(layers, scales, dtype)) is not None:
@@ -155,7 +155,8 @@ def project(x: Tensor, modules: Sequence[nn.Module]) -> list[Tensor]:
     rows = x.reshape(-1, x.shape[-1]).to(compute_dtype(x))
     tensors, scales = weights_of(modules)
     with without_autocast(x):
-        return [output.unflatten(0, x.shape[:-1]) for output in _Project.apply(rows, scales, *tensors)]
+        outputs = _Project.apply(rows, scales, *tensors)  # type: ignore[no-untyped-call]
+    return [output.unflatten(0, x.shape[:-1]) for output in outputs]
 
 
 def lora_forward(module: Any, x: Tensor) -> Tensor:

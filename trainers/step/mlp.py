@@ -40,9 +40,9 @@ def mlp_forward(module: nn.Module, activation: Activation, kernels: Kernels, x: 
     limit = CPU_ROWS if x.is_cpu else GPU_ROWS
     with without_autocast(x):
         parts = rows.split(limit) if len(rows) > limit else [rows]
-        outputs: list[Tensor] = [_GatedMlp.apply(part, activation, kernels, scales, *tensors) for part in parts]
+        outputs: list[Tensor] = [_GatedMlp.apply(part, activation, kernels, scales, *tensors) for part in parts]  # type: ignore[no-untyped-call]
     output = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
-    return output.unflatten(0, x.shape[:-1])
+    return output.view(*x.shape[:-1], output.shape[1])
 
 
 class _GatedMlp(torch.autograd.Function):

@@ -38,7 +38,7 @@ def norm_of(module: nn.Module) -> Norm | None:
 def norm_forward(module: Any, norm: Norm, x: Tensor) -> Tensor:
     with without_autocast(x):
         if x.is_cpu:
-            output: Tensor = _RmsNorm.apply(x.reshape(-1, x.shape[-1]), module.weight, norm)
+            output: Tensor = _RmsNorm.apply(x.reshape(-1, x.shape[-1]), module.weight, norm)  # type: ignore[no-untyped-call]
             return output.view(x.shape)
         # On a GPU torch has a fused kernel, for an input and a weight of one dtype. Half precision would round 1 + w.
         weight = module.weight.float() + norm.offset if norm.offset else module.weight

@@ -32,7 +32,7 @@ def self_attention_forward(
         query, key = module.q_norm(query), module.k_norm(key)
     cos, sin = (angles.transpose(0, 1).to(query.dtype) for angles in position_embeddings)
     sin = sin[..., : module.head_dim // 2]
-    query, key = (_Rotate.apply(states, cos, sin, kernels) for states in (query, key))
+    query, key = (_Rotate.apply(states, cos, sin, kernels) for states in (query, key))  # type: ignore[no-untyped-call]
     attended, _weights = attend(
         module,
         *(states.transpose(0, 1)[None] for states in (query, key, value)),

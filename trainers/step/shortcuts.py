@@ -42,12 +42,9 @@ def fuse(model: nn.Module, shortcuts: Collection[Shortcut], kernels: Kernels) ->
     for module in (module for layer in layers for module in layer.modules()):
         if fused := _fused_forward(module, shortcuts, kernels):
             module.forward = fused
-    if (
-        Shortcut.LAST_LAYER in shortcuts
-        and layers
-        and activation_of(getattr(layers[-1], "mlp", nn.Identity())) is not None
-    ):
-        layers[-1].forward = partial(_last_layer_forward, layers[-1].forward, layers[-1].mlp)
+    last_mlp = getattr(layers[-1], "mlp", None) if layers else None
+    if Shortcut.LAST_LAYER in shortcuts and last_mlp is not None and activation_of(last_mlp):
+        layers[-1].forward = partial(_last_layer_forward, layers[-1].forward, last_mlp)
 
 
 def _fused_forward(module: nn.Module, shortcuts: Collection[Shortcut], kernels: Kernels) -> Callable[..., Any] | None:

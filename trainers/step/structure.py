@@ -33,10 +33,12 @@ def routers_of(model: nn.Module) -> list[nn.Module]:
     routers: list[nn.Module] = []
     for recorder in recorders if isinstance(recorders, list) else [recorders]:
         kind, place = getattr(recorder, "target_class", recorder), getattr(recorder, "layer_name", None) or ""
+        if not isinstance(kind, type):
+            continue
         routers += [
             module
             for name, module in decoder_of(model).named_modules()
-            if isinstance(kind, type) and isinstance(module, kind) and place in name
+            if issubclass(type(module), kind) and place in name
         ]
     return routers
 

@@ -1,8 +1,8 @@
 """The step itself: a model with a given set of shortcuts, from examples to their loss."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -124,9 +124,14 @@ class Step(nn.Module):
             attend: Attend = PackedAttention(pack.segments, self.settings.flash)
             arguments["attend"] = self.settings.sequence.attention(attend) if self.settings.sequence else attend
             arguments["target_rows"] = pack.targets.distinct_rows
-        with self._head.scoring(pack.targets) if self._head else nullcontext([]) as scored:
-            output = self.model(input_ids=pack.input_ids, use_cache=False, **arguments)
-        (losses,) = scored if self._head else [losses_of_logits(output.logits.squeeze(0), pack.targets)]
+        run = partial(self.model, input_ids=pack.input_ids, use_cache=False, **arguments)
+        if self._head:
+            with self._head.scoring(pack.targets) as scored:
+                output = run()
+            (losses,) = scored
+        else:
+            output = run()
+            losses = losses_of_logits(output.logits.squeeze(0), pack.targets)
         if not balance:
             return losses
         # The step divides by its number of targets, which makes this a weighted mean over the micro-batches.
