@@ -31,3 +31,5 @@ def print_outcome(summary: Summary) -> None:
         shares = (f"{source.requested_share:.1%}", f"{source.realized_share:.1%}")
         table.add_row(Text(plain(name)), *shares, f"{source.passes:.2f}", f"{sum(source.skipped.values()):,}", *losses)
     console.print(table, "")
+    if summary.verdict:
+        console.print(plain(summary.verdict), "", style="bold red" if summary.missed_budget else "bold")

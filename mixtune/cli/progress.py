@@ -32,6 +32,7 @@ class ProgressDisplay:
         )
         self._task = self._bar.add_task("", total=None)
         self._total_steps: int | None = None
+        self._steered = False
         self._last_line = -_LINE_SECONDS
 
     def __enter__(self) -> Self:
@@ -56,6 +57,9 @@ class ProgressDisplay:
                 self.say(f"Held-out loss at step {event.step}: {losses}", "cyan")
             case CheckpointEvent():
                 self.say(f"Saved step {event.step}.", "dim")
+            case MixEvent() if event.measured_step:
+                self._steered = True
+                self.say(event.reason, "dim")
             case MixEvent() if len(event.weights) > 1:
                 shares = ", ".join(f"{name} {weight:.1%}" for name, weight in event.weights.items())
                 self.say(f"Mix from step {event.step}: {shares}. {event.reason}")
@@ -74,6 +78,8 @@ class ProgressDisplay:
             self.say(line)
 
     def _step_line(self, event: StepEvent) -> str:
+        if self._steered and event.progress:  # A budget that moves the mix moves the end of an epoch.
+            self._total_steps = round(event.step / event.progress)
         total = event.step if event.progress >= 1 else max(self._total_steps or 0, event.step + 1)
         parts = [
             f"step {event.step}/{total}",

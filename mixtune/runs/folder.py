@@ -24,6 +24,14 @@ class RunFolder:
         return self.location / "summary.json"
 
     @property
+    def report_file(self) -> Location:
+        return self.location / "report.html"
+
+    @property
+    def predictions_file(self) -> Location:
+        return self.location / "predictions.jsonl"
+
+    @property
     def origin_file(self) -> Location:
         return self.location / "run.json"
 
@@ -55,6 +63,14 @@ class RunFolder:
     def merged(self) -> Location:
         return self.location / "merged"
 
+    @property
+    def trackers(self) -> Location:
+        return self.location / "trackers"
+
+    @property
+    def tensorboard(self) -> Location:
+        return self.location / "tensorboard"
+
     def checkpoint(self, step: int) -> Location:
         return self.checkpoints / f"step-{step}"
 
@@ -66,6 +82,8 @@ class RunFolder:
         """What a new run would overwrite."""
         ours = [self.spec_file, self.summary_file, self.events, self.events_file, self.data, self.checkpoints]
         ours += [self.model, self.merged, self.origin_file, self.row_losses(0).parent]
+        ours += [self.report_file, self.predictions_file]
+        ours += [self.trackers, self.tensorboard]
         return [child.name for child in self.location.children() if child in ours]
 
     def holds_run(self) -> bool:

@@ -15,6 +15,37 @@ class SourceSummary(BaseModel):
     eval_loss_before: float | None = None
     eval_loss_after: float | None = None
     """Of the delivered checkpoint."""
+    role: Literal["client", "replay", "watched"] | None = None
+    """Like all that follow, set once the run has succeeded."""
+    eval_rows: int | None = None
+    eval_change: float | None = None
+    """Relative: 0.01 is a loss 1% higher than before."""
+    eval_change_interval: tuple[float, float] | None = None
+    """95%, from a paired bootstrap over the rows. None for very few rows."""
+    rows_never_trained: int | None = None
+    """Of a client source: held out, or not reached by the delivered step."""
+
+
+class BudgetSummary(BaseModel):
+    limit: float
+    held: bool
+    """On every replay source, both on the rows that steer and on those that judge."""
+    beyond_noise: bool
+    """It held, and so does the upper end of every interval."""
+    checkpoint_inside: bool
+    """Whether any checkpoint was inside on the rows that steer. If not, the closest was delivered."""
+    source: str
+    """The replay source whose loss rose most."""
+    rise: float | None
+    """On its rows that judge."""
+
+
+class ExactMatch(BaseModel):
+    """The share of held-out rows with a short reference that each model answers with exactly that."""
+
+    rows: int
+    before: float
+    after: float
 
 
 class Summary(BaseModel):
@@ -23,6 +54,10 @@ class Summary(BaseModel):
     stop_reason: str
     """`steps`, `tokens`, `epochs`, `patience`, `signal` or `error`."""
     error: str | None = None
+    verdict: str | None = None
+    """What was learned, what was forgotten and whether the budget held, in words."""
+    forgetting_budget: BudgetSummary | None = None
+    exact_match: ExactMatch | None = None
     steps: int = 0
     selected_step: int | None = None
     seconds: float = 0
@@ -35,3 +70,14 @@ class Summary(BaseModel):
     frozen_parameters: int = 0
     versions: dict[str, str] = Field(default_factory=dict)
     sources: dict[str, SourceSummary] = Field(default_factory=dict)
+
+    @property
+    def missed_budget(self) -> str | None:
+        """One sentence for a status line, if the forgetting budget did not hold."""
+        budget = self.forgetting_budget
+        if budget is None or budget.held:
+            return None
+        rise = "not finite" if budget.rise is None else f"{budget.rise:+.2%}"
+        closest = "" if budget.checkpoint_inside else " no checkpoint was inside it, and in the closest"
+        missed = f"The forgetting budget of {100 * budget.limit:g}% was missed"
+        return f"{missed}:{closest} loss on {budget.source} is {rise}."

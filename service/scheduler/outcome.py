@@ -65,7 +65,9 @@ def _decided(job: JobRecord, ending: Ending) -> tuple[JobStatus, str | None] | N
         return "cancelled", None
     if (said and said.status == "succeeded") or (ray_job and ray_job.status == "SUCCEEDED"):
         # A resume that came while it was stopping may have made the run longer.
-        return ("queued", JUST_QUEUED) if job.stop_requested and job.wish == "run" else ("succeeded", None)
+        if job.stop_requested and job.wish == "run":
+            return "queued", JUST_QUEUED
+        return "succeeded", said.reason if said and said.status == "succeeded" else None
     # A driver whose cluster goes away beneath it reports a failure that the next cluster will not have.
     if said and said.status == "failed" and (said.user_error or ray_job):
         return "failed", said.reason or cause_in(ending.log)

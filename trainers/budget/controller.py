@@ -21,10 +21,11 @@ LEAST_REPLAY, MOST_REPLAY = 0.02, 0.7
 _LEAST_ROOM = 0.2
 """Of the budget, that a whole run's steps may add beyond the aim: without steps, replay repairs nothing."""
 _CHEAP_REPLAY, _CHEAP_PRESSURE = 0.2, 0.35
-"""The first fifth of replay costs less learning than a lower rate does, so it is bought while the rate is held back."""
+"""The first fifth of replay costs less learning than a lower rate does, so it is bought while the rate is held back:
+half of it at once, since a share that has sunk to its floor would take too long to climb."""
 _FORESIGHT = 4
 """A slope is trusted for this many times the training that it was seen in, since forgetting levels off."""
-_FASTEST_RECOVERY = 1.3
+_FIRST_CLIMB, _LEAST_CLIMB = 0.3, 0.05
 _LARGEST_MOVE = 0.7
 """Of the logarithm of replay's odds, in one decision."""
 _LEAST_GAIN = 0.1
@@ -35,6 +36,8 @@ class Clock(NamedTuple):
 
     past: float
     ahead: float
+    warming: bool = False
+    """The rate has yet to reach its peak, so a run that looks gentle may not be."""
 
 
 class Mix(NamedTuple):
@@ -78,6 +81,9 @@ class Controls(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     factor: float = 1.0
+    climb: float = _FIRST_CLIMB
+    """The most that the factor may rise in one decision, relatively. It halves whenever a rise is taken back."""
+    climbed: bool = False
     odds: dict[str, Dial]
     trends: dict[str, Trend] = Field(default_factory=dict)
     past: float = 0
@@ -108,36 +114,49 @@ def decide(controls: Controls, rises: Mapping[str, Rise], mix: Mix, budget: floa
 
     horizon = min(clock.ahead, _FORESIGHT * clock.past)
     least_room = _LEAST_ROOM * clock.ahead / (clock.past + clock.ahead)
-    factor = min(_factor(controls.factor, trend, horizon, least_room) for trend in trends.values())
+    bearable = min(_factor(controls.factor, trend, horizon, least_room) for trend in trends.values())
+    factor = max(min(bearable, controls.factor * (1 + controls.climb), 1.0), LEAST_FACTOR)
+    cut = factor < controls.factor
 
-    pressures = {name: _pressure(trend, factor**2 * horizon) for name, trend in trends.items()}
-    if factor < 1 and controls.replay_share < _CHEAP_REPLAY:
+    least = 0 if clock.warming else -_LARGEST_MOVE
+    pressures = {name: max(_pressure(trend, factor**2 * horizon), least) for name, trend in trends.items()}
+    buying = factor < 1 and controls.replay_share < _CHEAP_REPLAY
+    if buying:
         culprit = max(pressures, key=pressures.__getitem__)
         pressures[culprit] = max(pressures[culprit], _CHEAP_PRESSURE)
     # A watched source has no replay of its own, so all the others' helps out.
     watched = [pressure for name, pressure in pressures.items() if name not in mix.replay]
     odds = {
-        name: dial.moved(max([pressures[name], *watched]), *_odds_limits(mix, name))
+        name: dial.moved(max([pressures[name], *watched]), *_odds_limits(mix, name, buying))
         for name, dial in controls.odds.items()
     }
-    return Controls(factor=factor, odds=odds, trends=trends, past=clock.past, exposure=exposure)
+    return Controls(
+        factor=factor,
+        climb=max(controls.climb / 2, _LEAST_CLIMB) if cut and controls.climbed else controls.climb,
+        climbed=factor > controls.factor or (controls.climbed and not cut),
+        odds=odds,
+        trends=trends,
+        past=clock.past,
+        exposure=exposure,
+    )
 
 
 def _factor(now: float, trend: Trend, horizon: float, least_room: float) -> float:
     """It falls if even the hopeful slope would pass the aim, rises if even the fearful one would not, or stays."""
     room = max(AIM - trend.rise, least_room)
     most, least = (math.sqrt(room / (slope * horizon)) if slope * horizon else math.inf for slope in trend.slopes)
-    return max(min(max(now, least), most, now * _FASTEST_RECOVERY, 1.0), LEAST_FACTOR)
+    return min(max(now, least), most)
 
 
 def _pressure(trend: Trend, coming_exposure: float) -> float:
     """How far the rise will be above the aim or, negative, below it."""
     excess = round(trend.rise + trend.slopes[0] * coming_exposure - AIM, 9)
-    return min(max(excess, -_LARGEST_MOVE), _LARGEST_MOVE)
+    return min(excess, _LARGEST_MOVE)
 
 
-def _odds_limits(mix: Mix, name: str) -> tuple[float, float]:
+def _odds_limits(mix: Mix, name: str, buying: bool) -> tuple[float, float]:
     """The sources divide both limits in their starting proportion. A start beyond a limit becomes that limit."""
     start = mix.odds[name]
-    least, most = (start / sum(mix.odds.values()) * share / (1 - share) for share in (LEAST_REPLAY, MOST_REPLAY))
+    shares = (_CHEAP_REPLAY / 2 if buying else LEAST_REPLAY, MOST_REPLAY)
+    least, most = (start / sum(mix.odds.values()) * share / (1 - share) for share in shares)
     return min(least, start), max(most, start)

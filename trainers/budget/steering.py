@@ -84,7 +84,9 @@ class Steering:
         return None if merit is None else (overrun, merit)
 
     def _decided(self, budget: BudgetState, rises: dict[str, Rise], info: BatchInfo) -> tuple[BudgetState, MixEvent]:
-        step, clock = info.step, Clock(budget.past, self._exposure_ahead(info))
+        step, warmup = info.step, self._spec.train.warmup
+        warming = (step if isinstance(warmup, int) else info.progress) <= warmup
+        clock = Clock(budget.past, self._exposure_ahead(info), warming)
         controls = controller.decide(budget.controls, rises, self._mix, self._budget, clock)
         weights = controls.weights(self._mix) | self._watched
         in_force = [order for order in budget.orders if order[0] <= step][-1:]
@@ -113,8 +115,10 @@ class Steering:
         moves = [f"the learning rate {_verb(old.factor, new.factor)} {new.factor:.0%} of its schedule"]
         if new.odds:
             moves.append(f"replay {_verb(old.replay_share, new.replay_share)} {new.replay_share:.1%}")
-        return f"After step {step} loss on {name} is {seen} of a budget of {self._budget:.2%}: {' and '.join(moves)}."
+        return (
+            f"After step {step} loss on {name} is {seen}, with {100 * self._budget:g}% allowed: {' and '.join(moves)}."
+        )
 
 
 def _verb(before: float, after: float) -> str:
-    return "stays at" if before == after else "rises to" if after > before else "falls to"
+    return "stays at" if math.isclose(before, after, abs_tol=5e-4) else "rises to" if after > before else "falls to"

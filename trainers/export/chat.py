@@ -25,8 +25,8 @@ class Speaker:
     device: torch.device
 
     @classmethod
-    def load(cls, model: ModelSpec) -> "Speaker":
-        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    def load(cls, model: ModelSpec, device: torch.device | None = None) -> "Speaker":
+        device = device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
         half = device.type == "cuda" and model.factory is None and torch.cuda.is_bf16_supported()
         folder, below = base_model.fetch(model, weights=True), base_model.adapter_base(model)
         dtype = torch.bfloat16 if half else torch.float32

@@ -1,0 +1,1 @@
+"""Internal: what a run learned and lost, as figures, as a sentence and as `report.html`."""
