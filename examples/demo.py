@@ -85,9 +85,11 @@ def main() -> None:
         if (job := client.job(job.id)).status != "succeeded":
             sys.exit(f"The job is {job.status}: {job.reason}")
         summary, folder = client.summary(job.id), client.download(job.id, OUT / "model")
+        (report := OUT / "report.html").write_text(client.report(job.id), encoding="utf-8")
     print_outcome(summary)
     before, after = answers(folder)
     print(f"Question: {QUESTION}\nBefore:   {before}\nAfter:    {after}\n\nThe model is in {folder}")
+    print(f"The report is {report}")
 
 
 if __name__ == "__main__":

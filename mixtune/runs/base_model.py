@@ -87,7 +87,8 @@ def _recent_copy(model: str, minute: int) -> Path:
 
 def _copy(model: ModelSpec, *, weights: bool) -> Path:
     folder = model_folder(model)
-    names = small_files(folder) + (_present_weights(folder) if weights and model.weights is None else [])
+    names = small_files(folder, shared=model.path is None)
+    names += _present_weights(folder) if weights and model.weights is None else []
     return model_files.local_copy(folder, names)
 
 

@@ -23,7 +23,8 @@ INDEX = ".index.json"
 
 # In order of preference. Repositories often hold the same weights in several formats; we fetch one.
 _WEIGHT_ENTRIES = (WEIGHTS, WEIGHTS + INDEX, "pytorch_model.bin", "pytorch_model.bin" + INDEX, ADAPTER_WEIGHTS)
-_SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt", "*.py")
+_TOKENIZER_FILES = ("tokenizer*.json", "*_tokens*.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken", "*.jinja")
+_SMALL_FILES = (*_TOKENIZER_FILES, "*.json", "*.py")
 _SAMPLES, _SAMPLE_BYTES = 16, 16 << 10
 
 
@@ -52,10 +53,11 @@ def _shards(index: Location) -> list[str]:
     return names
 
 
-def small_files(folder: Location) -> list[str]:
-    """The names of the config, tokenizer and code files in `folder`."""
+def small_files(folder: Location, *, shared: bool) -> list[str]:
+    """The names of the config, tokenizer and code files. A `shared` folder may hold other things, such as data."""
+    patterns = _TOKENIZER_FILES if shared else _SMALL_FILES
     names = (child.name for child in folder.children())
-    return [name for name in names if any(fnmatch(name, pattern) for pattern in _SMALL_FILES)]
+    return [name for name in names if any(fnmatch(name, pattern) for pattern in patterns)]
 
 
 def content_digest(folder: Location, names: Iterable[str]) -> str:

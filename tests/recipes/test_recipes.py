@@ -110,7 +110,8 @@ def test_huge_replay_mixes_by_examples_skips_a_bad_step_and_stays_ternary(ray_cl
         ),
     )
     assert [source.streamed for source in load_plan(run.folder).sources] == [False, True]
-    assert [(e.sources["client"].examples, e.sources["pile"].examples) for e in run.steps] == [(9, 11)] * 5
+    mix = [(event.sources["client"].examples, event.sources["pile"].examples) for event in run.steps]
+    assert mix == [(9, 11)] * 4 + [(9, 10)]  # The epoch ends with the client's last row.
     assert {event.learning_rate for event in run.steps} == {2e-6}
 
     texts = [(example.source, tiny_tokenizer().decode(example.input_ids)) for example in trained_examples(run)]
@@ -131,12 +132,13 @@ def test_huge_replay_mixes_by_examples_skips_a_bad_step_and_stays_ternary(ray_cl
 
 LOAD_THE_EXPORT = """
 import json, sys, torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 model, tokenizer = AutoModelForCausalLM.from_pretrained(sys.argv[1]), AutoTokenizer.from_pretrained(sys.argv[1])
 rows = [torch.tensor([ids]) for ids in json.loads(sys.argv[2])]
 targets = [ids.numel() - 1 for ids in rows]
 loss = sum(model(ids, labels=ids).loss.item() * count for ids, count in zip(rows, targets)) / sum(targets)
-print(json.dumps([loss, tokenizer.chat_template, model.generation_config.eos_token_id, "mixtune" in sys.modules]))
+stops = GenerationConfig.from_pretrained(sys.argv[1]).eos_token_id
+print(json.dumps([loss, tokenizer.chat_template, stops, "mixtune" in sys.modules]))
 """
 
 

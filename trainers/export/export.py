@@ -1,7 +1,7 @@
 """From a checkpoint to a model folder, in one process that holds one tensor at a time."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
@@ -61,9 +61,7 @@ def export_run(
     spec = folder.read_spec()
     tuning = _tuning(folder.checkpoint(step), kept_manifest(folder, step), spec)
     adapter = bool(tuning.adapted_layers) and not (merge or spec.model.factory or base_model.adapter_base(spec.model))
-    base = None if adapter else open_base(spec.model)
-    module = base.module if base else empty_module(spec.model, torch.float32, buffers=False)
-    tensors = tuned_tensors(module, base.tensors, tuning) if base else _adapter_tensors(module, tuning)
+    module, tensors = _adapter_tensors(spec.model, tuning) if adapter else _whole_tensors(spec.model, tuning)
     tokens = read_tokens(folder, trust_remote_code=spec.model.trust_remote_code)
 
     for child in output.children():
@@ -115,8 +113,16 @@ def _tuning(checkpoint: Location, manifest: Manifest, spec: JobSpec) -> Tuning:
     return Tuning(tensors, spec.tune.alpha / spec.tune.rank)
 
 
-def _adapter_tensors(module: nn.Module, tuning: Tuning) -> dict[str, Stored]:
+def _whole_tensors(model: ModelSpec, tuning: Tuning) -> tuple[nn.Module, dict[str, Stored]]:
+    base = open_base(model)
+    return base.module, tuned_tensors(base.module, base.tensors, tuning)
+
+
+def _adapter_tensors(model: ModelSpec, tuning: Tuning) -> tuple[nn.Module, dict[str, Stored]]:
     """Under PEFT's names. It loads a parameter that trained in full over the base's own."""
+    module = empty_module(model, torch.float32, buffers=False)
+    if _any_tied(module, tuning.whole_parameters):
+        module = open_base(model).module  # Only the base's files tell whether the config's tie holds.
     tied, adapted = aliases(module), set(tuning.adapted_layers)
     tensors = {}
     for name, tensor in tuning.tensors.items():
@@ -124,7 +130,7 @@ def _adapter_tensors(module: nn.Module, tuning: Tuning) -> dict[str, Stored]:
             layer, _, own_name = alias.rpartition(".")
             wrapped = name in tied and layer in adapted
             tensors[PEFT_PREFIX + (f"{layer}.base_layer.{own_name}" if wrapped else alias)] = tensor
-    return tensors
+    return module, tensors
 
 
 def _config(spec: JobSpec, module: nn.Module, tuning: Tuning, tokens: Tokens, adapter: bool) -> configs.Json:
@@ -134,9 +140,13 @@ def _config(spec: JobSpec, module: nn.Module, tuning: Tuning, tokens: Tokens, ad
     if spec.model.factory is not None:
         return base_model.read_config(spec.model)
     adapted = {f"{layer}.weight" for layer in tuning.adapted_layers}
-    shared = [names for names in aliases(module).values() if len(names) > 1]
-    tied = bool(shared) and all(adapted.isdisjoint(names) for names in shared)
+    tied = getattr(module.config, "tie_word_embeddings", False) and not _any_tied(module, adapted)
     return configs.model_config(base_model.read_config(spec.model), tokens, tied=tied)
+
+
+def _any_tied(module: nn.Module, names: Iterable[str]) -> bool:
+    tied = aliases(module)
+    return any(len(tied.get(name, ())) > 1 for name in names)
 
 
 def _base_name(model: ModelSpec) -> str:

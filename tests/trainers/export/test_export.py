@@ -93,6 +93,14 @@ def test_the_tie_flag_agrees_with_the_tensors_after_training_the_head(saved, run
     assert_same_logits(PeftModel.from_pretrained(loaded(base), run.export()), run.model)
 
 
+def test_a_tie_that_only_the_config_claimed_is_in_neither_export(tmp_path, run_of):
+    base = save_tiny_model(tmp_path / "base")
+    edit_json(base / "config.json", tie_word_embeddings=True)
+    run = run_of(base, also_train=["embeddings"])
+    assert_same_logits(PeftModel.from_pretrained(loaded(base), run.export()), run.model)
+    assert config_of(run.export(merge=True))["tie_word_embeddings"] is False
+
+
 def test_an_adapter_from_a_4bit_base_merges_into_the_unquantised_weights(saved, run_of):
     run = run_of(saved(), quantize="4bit")
     folder = run.export(merge=True)

@@ -1,0 +1,43 @@
+"""A run folder as format version 1 wrote it. Later releases must open it: never regenerate the sample.
+
+`format_1/job.json` was trained for 4 steps on 2 workers under ZeRO-3, in another place. `expected.json` has steps 5 to
+8 of the same job when it runs for 8 steps without a stop.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from mixtune.runs.checkpoints import list_checkpoints
+from tests.support.runs import train
+
+
+@pytest.fixture
+def kept(tmp_path):
+    return shutil.copytree(Path(__file__).with_name("format_1"), tmp_path / "moved")
+
+
+def contents(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def test_a_finished_run_is_left_as_it_is_and_other_data_or_settings_are_refused(ray_cluster, kept):
+    before = contents(kept / "run")
+    assert "already finished" in train(ray_cluster, kept / "job.json", kept / "run").output
+    assert "seed: 42 before, 1 now" in train(ray_cluster, kept / "job.json", kept / "run", "seed=1", code=2).output
+    rows = (kept / "client.jsonl").read_text()
+    (kept / "client.jsonl").write_text(rows.replace("It is 2.", "It is 3."))
+    assert "client.jsonl" in train(ray_cluster, kept / "job.json", kept / "run", code=2).output
+    assert contents(kept / "run") == before
+
+
+def test_a_kept_run_is_made_longer_on_another_layout(ray_cluster, kept):
+    settings = ["train.steps=8", "compute.workers=1", "compute.zero_stage=0"]
+    run = train(ray_cluster, kept / "job.json", kept / "run", *settings, flags=["--resume", "must"])
+    expected = json.loads((kept / "expected.json").read_text())
+    assert [event.step for event in run.events("step")] == list(range(1, 9))
+    assert run.digests[4:] == expected["digests"]
+    assert [event.loss for event in run.steps[4:]] == pytest.approx(expected["losses"], abs=1e-4)
+    assert (run.summary.status, run.summary.steps, list_checkpoints(run.folder)[-1].step) == ("succeeded", 8, 8)
