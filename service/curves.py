@@ -1,70 +1,104 @@
-"""A run's events as curves that are small enough to draw. Pure."""
+"""A run's history as curves that are small enough to draw. Pure."""
 
-import itertools
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+import numpy as np
+from numpy.typing import NDArray
 
-from mixtune.client.objects import Curve, Metrics
-from mixtune.runs.events import EvalEvent, Event, StatusEvent, StepEvent
+from mixtune.client.objects import Curve, Metrics, Notice, Restart
+from mixtune.runs.events import EvalEvent, MixEvent, NoticeEvent, StatusEvent
+from mixtune.service.history import Column, History
 
-Point = tuple[int, float]
+_MOST_MARKS = 200
+_FEWEST_RECENT_STEPS = 5
 
 
-def metrics(events: Iterable[Event], last_seq: int, points: int) -> Metrics:
-    steps, evaluations = standing(events)
-    curves: dict[str, list[Point]] = defaultdict(list)
-    sources: dict[str, dict[str, list[Point]]] = defaultdict(lambda: defaultdict(list))
-    delivered: dict[str, int] = defaultdict(int)
-    total = 0
-
-    def add(to: dict[str, list[Point]], step: int, **values: float | None) -> None:
-        for name, value in values.items():
-            if value is not None:
-                to[name].append((step, value))
-
-    for event in steps:
-        speed = event.tokens / event.seconds if event.seconds else None
-        add(curves, event.step, loss=event.loss, grad_norm=event.grad_norm, learning_rate=event.learning_rate)
-        add(curves, event.step, tokens_per_second=speed, peak_memory_bytes=event.peak_memory_bytes)
-        total += event.loss_tokens
-        for name, source in event.sources.items():
-            delivered[name] += source.loss_tokens
-            share = delivered[name] / total if total else None
-            add(sources[name], event.step, loss=source.loss, weight=source.weight, share=share)
-    for evaluation in evaluations:
-        for name, held_out in evaluation.sources.items():
-            add(sources[name], evaluation.step, eval_loss=held_out.loss)
+def metrics(history: History, points: int) -> Metrics:
+    steps = history.standing_steps()
+    at = steps["step"]
+    run = {name: steps[name] for name in ("loss", "grad_norm", "learning_rate", "peak_memory_bytes")}
+    run["tokens_per_second"] = _ratio(steps["tokens"], steps["seconds"])
+    amounts = {name: np.nan_to_num(steps[name, "amount"]) for name in history.sources}
+    whole = np.sum(list(amounts.values()), axis=0)
+    window = max(_FEWEST_RECENT_STEPS, len(at) // 100)
+    evaluations = _standing_evaluations(history)
+    sources = {}
+    for name, amount in amounts.items():
+        trained = {"loss": steps[name, "loss"], "weight": steps[name, "weight"]}
+        trained["share"] = _ratio(amount.cumsum(), whole.cumsum())
+        trained["recent_share"] = _ratio(_trailing_sums(amount, window), _trailing_sums(whole, window))
+        held_out = [(event.step, event.sources[name].loss) for event in evaluations if name in event.sources]
+        eval_steps, eval_losses = np.array(held_out, float).reshape(-1, 2).T
+        sources[name] = _curves(at, trained, points) | _curves(eval_steps, {"eval_loss": eval_losses}, points)
     return Metrics(
-        last_seq=last_seq,
-        curves={name: thinned(curve, points) for name, curve in curves.items()},
-        sources={source: {name: thinned(c, points) for name, c in own.items()} for source, own in sources.items()},
+        last_seq=history.last_seq,
+        total_steps=next((event.total_steps for event in reversed(history.starts())), None),
+        curves=_curves(at, run, points),
+        sources=sources,
+        restarts=_restarts(history)[-_MOST_MARKS:],
+        skipped_steps=[int(step) for step in at[steps["skipped"] == 1][-_MOST_MARKS:]],
+        notices=_notices(history)[-_MOST_MARKS:],
     )
 
 
-def standing(events: Iterable[Event]) -> tuple[list[StepEvent], list[EvalEvent]]:
-    """The steps and evaluations that count, in order: a restart takes back what came after its checkpoint."""
-    steps: dict[int, StepEvent] = {}
+def thinned(steps: Column, values: Column, points: int) -> Curve:
+    """At most `points` (4 or more) points. Averaging or sampling would hide the spikes that people look for."""
+    kept: NDArray[np.intp] = np.arange(len(values))
+    if len(values) > points:
+        width = -(-len(values) // ((points - 2) // 2))
+        stretches = np.pad(values, (0, -len(values) % width), "edge").reshape(-1, width)
+        starts = kept[::width]
+        kept = np.unique([0, *(starts + stretches.argmin(1)), *(starts + stretches.argmax(1)), kept[-1]])
+    return Curve(steps=list(map(int, steps[kept].tolist())), values=values[kept].tolist())
+
+
+def _curves(steps: Column, columns: dict[str, Column], points: int) -> dict[str, Curve]:
+    known = {name: np.isfinite(values) for name, values in columns.items()}
+    return {name: thinned(steps[where], columns[name][where], points) for name, where in known.items() if where.any()}
+
+
+def _ratio(above: Column, below: Column) -> Column:
+    with np.errstate(all="ignore"):
+        return above / below
+
+
+def _trailing_sums(values: Column, window: int) -> Column:
+    sums = values.cumsum()
+    return sums - np.concatenate([np.zeros(window), sums])[: len(sums)]
+
+
+def _standing_evaluations(history: History) -> list[EvalEvent]:
+    """A restart takes back what came after its checkpoint."""
     evaluations: dict[int, EvalEvent] = {}
-    for event in events:
-        if isinstance(event, StepEvent):
-            steps[event.step] = event
-        elif isinstance(event, EvalEvent):
+    for event in history.others:
+        if isinstance(event, EvalEvent):
             evaluations[event.step] = event
         elif isinstance(event, StatusEvent) and event.status == "running" and event.step is not None:
-            steps = {step: kept for step, kept in steps.items() if step <= event.step}
             evaluations = {step: kept for step, kept in evaluations.items() if step <= event.step}
-    return [steps[step] for step in sorted(steps)], [evaluations[step] for step in sorted(evaluations)]
+    return [evaluations[step] for step in sorted(evaluations)]
 
 
-def thinned(curve: Sequence[Point], points: int) -> Curve:
-    """At most `points` (4 or more) points. Averaging or sampling would hide the spikes that people look for."""
-    if len(curve) > points:
-        stretches = (points - 2) // 2
-        edges = [len(curve) * index // stretches for index in range(stretches + 1)]
-        extremes = (
-            pick(curve[start:stop], key=lambda point: point[1])
-            for start, stop in itertools.pairwise(edges)
-            for pick in (min, max)
-        )
-        curve = sorted({curve[0], *extremes, curve[-1]})
-    return Curve(steps=[step for step, _ in curve], values=[value for _, value in curve])
+def _restarts(history: History) -> list[Restart]:
+    restarts, reason, has_run = [], None, False
+    for event in history.others:
+        if not isinstance(event, StatusEvent):
+            continue
+        if event.status in ("restarting", "failed", "stopped"):
+            reason = event.reason or "The run had been stopped."
+        elif event.status == "running" and event.step is not None:
+            if has_run:
+                restarts.append(Restart(step=event.step, reason=reason))
+            reason, has_run = None, True
+    return restarts
+
+
+def _notices(history: History) -> list[Notice]:
+    notices = []
+    for event in history.others:
+        match event:
+            case NoticeEvent():
+                notices.append(Notice(time=event.time, step=event.step, level=event.level, message=event.message))
+            case MixEvent():
+                notices.append(Notice(time=event.time, step=event.step, level="info", message=event.reason))
+            case StatusEvent(status="restarting"):
+                message = f"The workers restarted. {event.reason or ''}".strip()
+                notices.append(Notice(time=event.time, step=event.step, level="warning", message=message))
+    return notices

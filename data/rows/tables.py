@@ -13,6 +13,11 @@ from mixtune.spec import SourceSpec
 HEADER_SEARCH_ROWS = 30
 
 
+class NoHeaderError(UserError):
+    columns: Sequence[str] = ()
+    """Those of the row that looks most like a header."""
+
+
 class Cells(NamedTuple):
     line: int
     cells: list[str] | SkippedRowError
@@ -63,7 +68,9 @@ def no_header(place: str, likely: Header, source: SourceSpec) -> UserError:
         advice = f"The columns are {', '.join(map(repr, names))}; template must name only these."
     else:
         advice = columns_advice(names, source)
-    return UserError(f"{place} has no header row with the columns to train. {advice}")
+    error = NoHeaderError(f"{place} has no header row with the columns to train. {advice}")
+    error.columns = names
+    return error
 
 
 def table_records(

@@ -55,6 +55,8 @@ class Job(ApiObject):
     finished_at: float | None
     spec: dict[str, Any]
     """As it was sent, with the changes that came with a resume."""
+    output: str | None = None
+    """The run folder, if the run was started outside the service and only reports to it."""
 
 
 class File(ApiObject):
@@ -92,6 +94,19 @@ class Curve(ApiObject):
     values: list[float]
 
 
+class Restart(ApiObject):
+    step: int
+    """Training went on after this step."""
+    reason: str | None
+
+
+class Notice(ApiObject):
+    time: float
+    step: int | None
+    level: Literal["info", "warning"]
+    message: str
+
+
 class Metrics(ApiObject):
     """Curves for charts. A thinned curve keeps its ends, and the lowest and highest point of each stretch."""
 
@@ -101,7 +116,33 @@ class Metrics(ApiObject):
     curves: dict[str, Curve]
     """`loss`, `grad_norm`, `learning_rate`, `tokens_per_second` and `peak_memory_bytes`."""
     sources: dict[str, dict[str, Curve]]
-    """By source: `loss`, `eval_loss`, `weight` (asked) and `share` (of all loss tokens so far)."""
+    """By source: `loss`, `eval_loss`, `weight` (asked), and as delivered, in `mix.unit`, `share` (so far) and
+    `recent_share` (over the last hundredth of the steps, and at least 5)."""
+    total_steps: int | None = None
+    """As estimated when training last began."""
+    restarts: list[Restart] = []
+    """Like the next two, the latest 200."""
+    skipped_steps: list[int] = []
+    notices: list[Notice] = []
+    """The run's notices, restarts and changes of the mix."""
+
+
+class SpecProblem(ApiObject):
+    message: str
+    param: str | None
+    """The setting at fault, such as `sources[0].path`."""
+    line: int | None
+    """Where that is in `yaml`, counted from 1."""
+
+
+class SpecDocument(ApiObject):
+    """One spec, as values and as text."""
+
+    object: Literal["spec"] = "spec"
+    spec: dict[str, Any]
+    yaml: str
+    problem: SpecProblem | None
+    """Why a job with this spec would be refused."""
 
 
 class DevicePool(ApiObject):

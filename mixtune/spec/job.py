@@ -13,6 +13,8 @@ from mixtune.spec.model import ModelField, TuneSpec
 from mixtune.spec.sources import MixSpec, SourceSpec
 from mixtune.spec.training import CheckpointsSpec, ComputeSpec, EvalSpec, ExportSpec, TrainSpec
 
+Tracker = Annotated[Literal["tensorboard", "mlflow", "wandb"], AnyCase]
+
 _LEARNING_RATES = {"lora": 2e-4, "full": 1e-5}
 
 
@@ -32,7 +34,7 @@ class JobSpec(Section):
     checkpoints: CheckpointsSpec = CheckpointsSpec()
     compute: ComputeSpec = ComputeSpec()
     export: ExportSpec = ExportSpec()
-    trackers: Annotated[list[Annotated[Literal["tensorboard", "mlflow", "wandb"], AnyCase]], OneOrMany] = []
+    trackers: Annotated[list[Tracker], OneOrMany] = Field(default_factory=list)
     """Where metrics are also sent."""
 
     @property

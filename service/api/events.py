@@ -95,12 +95,12 @@ async def report_events(
 
 @router.get("/metrics")
 def get_metrics(
+    request: Request,
     job: TheJob,
-    store: TheStore,
     points: Annotated[int, Query(ge=4, le=100_000, description="The most points that a curve may have.")] = 1000,
 ) -> Metrics:
     """Curves for charts, thinned so that their spikes stay. Steps that were redone after a restart count once."""
-    return curves.metrics(store.events.of_types(job, "step", "eval", "status"), job.last_seq, points)
+    return curves.metrics(request.app.state.histories.of(job), points)
 
 
 def _parse_report(body: bytes) -> list[Event]:

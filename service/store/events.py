@@ -55,6 +55,13 @@ class Events:
             rows = connection.execute(_BEFORE, {"job": job_number, "seq": seq, "limit": limit + 1})
             return Slice.of([(row[0], row[1]) for row in rows.all()], limit)
 
+    def bodies(self, job_number: int, first_seq: int, last_seq: int) -> list[tuple[str, str]]:
+        """The type and the JSON of each of these events, in order."""
+        wanted = (events.c.job == job_number) & events.c.seq.between(first_seq, last_seq)
+        with self._database.read() as connection:
+            rows = connection.execute(select(events.c.type, events.c.body).where(wanted).order_by(events.c.seq))
+            return [(type, body) for type, body in rows.all()]
+
     def of_types(self, job: JobRecord, *types: str, first_seq: int = 1) -> Iterator[Event]:
         wanted = _OF_JOB.where(events.c.type.in_(types), events.c.seq.between(first_seq, job.last_seq))
         with self._database.read() as connection:

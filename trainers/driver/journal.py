@@ -11,7 +11,9 @@ _PACE_STEPS = 50
 
 
 class Journal:
-    def __init__(self, log: EventLog, show: Callable[[Event], None]) -> None:
+    def __init__(self, log: EventLog, show: Callable[[Event], None], warnings: Callable[[], list[str]] = list) -> None:
+        """`warnings` is asked after each step for what has gone wrong beside the training."""
+        self._warnings = warnings
         self._log = log
         self._show = show
         self._steps: deque[StepEvent] = deque(maxlen=_PACE_STEPS)
@@ -29,6 +31,9 @@ class Journal:
         elif event.type == "status":
             self._steps.clear()
         self._show(self._log.append(event))
+        if isinstance(event, StepEvent):
+            for message in self._warnings():
+                self.warn(message)
 
     def warn(self, message: str) -> None:
         """Says it once, however often the workers restart."""

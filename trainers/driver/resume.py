@@ -12,7 +12,7 @@ from mixtune.spec.keys import flatten, with_values
 from mixtune.trainers.worker.state import LoopState
 
 FORMAT_VERSION = 1
-_FREE_SECTIONS = ("name", "priority", "compute", "checkpoints", "export")
+_FREE_SECTIONS = ("name", "priority", "compute", "checkpoints", "export", "trackers")
 _LIMITS = ("epochs", "steps", "tokens")
 
 

@@ -1,4 +1,5 @@
 import httpx2
+import numpy as np
 
 from mixtune.runs.events import EvalEvent, SourceEval, StatusEvent
 from mixtune.service.api import events as routes
@@ -58,7 +59,8 @@ def test_curves_count_a_redone_step_once(site, http):
 
 
 def test_thinning_keeps_the_ends_and_the_spikes():
-    curve = thinned([(step, {777: 50.0, 4321: -3.0}.get(step, 1.0)) for step in range(1, 10_001)], 20)
+    steps = np.arange(1.0, 10_001)
+    curve = thinned(steps, np.select([steps == 777, steps == 4321], [50.0, -3.0], 1.0), 20)
     assert len(curve.steps) <= 20
     assert curve.steps == sorted(curve.steps)
     assert {1, 777, 4321, 10_000} <= set(curve.steps)

@@ -1,0 +1,1 @@
+"""Internal: sends a run's metrics to TensorBoard, MLflow and Weights & Biases."""
