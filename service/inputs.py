@@ -96,6 +96,8 @@ def _require_no_code(spec: JobSpec, settings: Settings) -> None:
 
 def _lineage(job: JobRecord, store: Store) -> list[str]:
     """A job, and the uploads and jobs that its result cannot be loaded without: an adapter needs its base."""
+    if job.output:
+        raise UserError(f"Job {job.id} was started outside the service. Name its run folder, {job.output}, instead.")
     needed = [job.id]
     while (spec := parse_spec(job.spec)).tune.method == "lora":
         model_paths = [path for key, path in spec.paths().items() if key in ("model.path", "model.weights")]

@@ -83,6 +83,8 @@ def _cancelled(job: JobRecord) -> JobRecord:
 
 
 def _resumed(job: JobRecord, changes: Changes) -> JobRecord:
+    if job.output:
+        raise Conflict(f"Job {job.id} was started outside the service. Its own command, run again, goes on with it.")
     if job.wish == "cancel":
         raise Conflict(f"Job {job.id} was cancelled, which is final. Submit its spec again.")
     spec = _with_changes(job.spec, changes)

@@ -68,8 +68,9 @@ def _conclude(client: Client, job: Job) -> None:
     if job.status == "failed":
         raise (UserError if job.user_error else RunError)(f"Job {job.id} failed. {plain(job.reason or '')}")
     if job.status != "succeeded":
-        advice = f" `mixtune resume {job.id}` goes on with it." if job.status == "paused" else ""
+        advice = f" `mixtune resume {job.id}` goes on with it." if job.status == "paused" and not job.output else ""
         print(f"Job {job.id} is {job.status}.{advice}", file=sys.stderr)
         raise typer.Exit(143)
     print_outcome(client.summary(job.id))
-    print(f"Get the model with: mixtune download {job.id}", file=sys.stderr)
+    where = f"The model is in {plain(job.output)}/model" if job.output else None
+    print(where or f"Get the model with: mixtune download {job.id}", file=sys.stderr)

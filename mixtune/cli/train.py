@@ -25,6 +25,11 @@ def train(
     resume: Annotated[
         Literal["auto", "never", "must"], typer.Option(help="Whether to go on with a run that the folder holds.")
     ] = "auto",
+    service: Annotated[str | None, typer.Option(metavar="URL", help="Show this run among that service's jobs.")] = None,
+    key_file: Annotated[
+        str | None,
+        typer.Option(help="Holds the key for --service: a path or storage URL.", show_default="MIXTUNE_API_KEY"),
+    ] = None,
     report_to: Annotated[str | None, typer.Option(hidden=True)] = None,
     token_file: Annotated[str | None, typer.Option(hidden=True)] = None,
 ) -> None:
@@ -45,6 +50,11 @@ def train(
 
                 reporter = stack.enter_context(Reporter(report_to, Location(token_file).read_bytes().decode().strip()))
                 watchers = main.Watchers(display.show, reporter.send, display.activity, display.say)
+            elif service:
+                from mixtune.client.outside import OutsideReporter, connect
+
+                outside = OutsideReporter(connect(service, key_file, display.say), job, folder, display.say)
+                watchers = main.Watchers(display.show, stack.enter_context(outside).send, display.activity, display.say)
             summary = main.train(job, folder, resume, watchers, signals)
     except KeyboardInterrupt:
         print("Stopped. The same command goes on from the last checkpoint.", file=sys.stderr)
@@ -52,6 +62,8 @@ def train(
     except OSError as error:
         raise RunError(str(error)) from None
     print_outcome(summary)
+    if folder.report_file.exists():
+        print(f"The report: {folder.report_file}", file=sys.stderr)
     print(folder.model)
 
 

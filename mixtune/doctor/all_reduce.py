@@ -7,6 +7,7 @@ import tempfile
 import time
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import ray
 from ray.exceptions import RayError
@@ -24,7 +25,7 @@ _SECONDS = 120
 
 def measure(kind: DeviceKind, group: PlacementGroup) -> AllReduce:
     nodes = group.bundle_count
-    actor = ray.remote(num_cpus=int(kind == "cpu"), num_gpus=int(kind == "gpu"))(_Rank)
+    actor: Any = ray.remote(num_cpus=int(kind == "cpu"), num_gpus=int(kind == "gpu"))(_Rank)
     ranks = [
         actor.options(scheduling_strategy=PlacementGroupSchedulingStrategy(group, n)).remote() for n in range(nodes)
     ]
@@ -61,12 +62,12 @@ class _Rank:
         return AllReduce(kind=kind, nodes=nodes, bytes_per_second=speed, network=network, has_rdma=has_rdma)
 
     def _join(self, kind: DeviceKind, address: tuple[str, int], rank: int, nodes: int) -> None:
-        import torch.distributed as dist
+        from torch.distributed import TCPStore, init_process_group  # type: ignore[attr-defined]
 
         timeout, listener = timedelta(seconds=_SECONDS), self._listener.detach() if rank == 0 else None
-        store = dist.TCPStore(*address, nodes, is_master=rank == 0, timeout=timeout, master_listen_fd=listener)
+        store = TCPStore(*address, nodes, is_master=rank == 0, timeout=timeout, master_listen_fd=listener)
         backend = "nccl" if kind == "gpu" else "gloo"
-        dist.init_process_group(backend, store=store, rank=rank, world_size=nodes, timeout=timeout)
+        init_process_group(backend, store=store, rank=rank, world_size=nodes, timeout=timeout)
 
 
 def _time_one_round(kind: DeviceKind) -> float:

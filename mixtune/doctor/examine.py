@@ -26,9 +26,9 @@ def examine(settings: Settings, wait: float) -> Iterator[Finding]:
     yield check_database(settings)
     storage = settings.storage_location
     witness = storage / new_id("doctor") / "witness"
+    if unwritable := _write(witness, storage):
+        yield unwritable
     try:
-        if unwritable := _write(witness, storage):
-            yield unwritable
         here = Machine(name="This machine", versions=probes.versions(), hub=probes.hub())
         survey = yield from _check_cluster(settings, witness, wait)
     finally:

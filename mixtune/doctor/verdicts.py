@@ -84,7 +84,7 @@ def on_storage(storage: str, nodes: Sequence[Machine]) -> Iterator[Finding]:
 
 
 def on_hub(machines: Sequence[Machine]) -> Iterator[Finding]:
-    groups = _grouped(machines, lambda machine: machine.hub and f"{machine.hub.state}\n{machine.hub.detail}")
+    groups = _grouped(machines, lambda machine: f"{hub.state}\n{hub.detail}" if (hub := machine.hub) else None)
     for outcome, names in groups:
         state, _, detail = outcome.partition("\n")
         level, message, fix = {

@@ -10,15 +10,18 @@ from fastapi import FastAPI
 from pydantic.json_schema import models_json_schema
 
 from mixtune import __version__
-from mixtune.service.api import events, files, fine_tuning, inspections, jobs, operations, results
+from mixtune.client.outside import RunReport
+from mixtune.service.api import events, files, fine_tuning, inspections, jobs, operations, results, runs, specs
 from mixtune.service.api.context import Service
 from mixtune.service.api.errors import DOCUMENTED, handle_errors
 from mixtune.service.api.gate import Gate
 from mixtune.service.api.watcher import Watcher
+from mixtune.service.history import Histories
 from mixtune.service.openai.requests import FineTuningRequest
+from mixtune.service.web import pages
 from mixtune.spec import JobSpec
 
-BODIES = (JobSpec, jobs.ResumeRequest, events.Report, FineTuningRequest)
+BODIES = (JobSpec, jobs.ResumeRequest, events.Report, RunReport, FineTuningRequest)
 _UPLOADS_AT_ONCE = 64
 _DESCRIPTION = """
 Fine-tune open language models on a shared cluster.
@@ -60,7 +63,8 @@ def create_app(service: Service) -> FastAPI:
     )
     app.state.service, app.state.watcher = service, watcher
     app.state.meters = operations.Meters(service, watcher)
-    for part in (files, jobs, events, results, inspections, fine_tuning, operations):
+    app.state.histories = Histories(service.store.events)
+    for part in (files, jobs, runs, events, results, inspections, fine_tuning, operations, specs, pages):
         app.include_router(part.router)
     handle_errors(app)
     app.add_middleware(Gate, keys=service.store.keys)

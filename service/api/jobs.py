@@ -109,4 +109,5 @@ def _shown(job: JobRecord) -> Job:
         started_at=job.started_at,
         finished_at=job.finished_at,
         spec=job.spec,
+        output=job.output,
     )

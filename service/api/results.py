@@ -1,4 +1,4 @@
-"""What a job leaves behind: checkpoints, logs, the summary and the model."""
+"""What a job leaves behind: checkpoints, logs, the summary, the report and the model."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -7,7 +7,7 @@ from typing import Annotated
 import anyio
 from anyio import to_thread
 from fastapi import APIRouter, Query, Request
-from fastapi.responses import PlainTextResponse, StreamingResponse
+from fastapi.responses import HTMLResponse, PlainTextResponse, StreamingResponse
 
 from mixtune.client.archive import pieces
 from mixtune.client.objects import Checkpoint, Page
@@ -61,6 +61,18 @@ def get_summary(job: TheJob, store: TheStore) -> Summary:
     raise Conflict(f"Job {job.id} has no summary: one is written when its training stops, and it is {job.status}.")
 
 
+@router.get("/report", response_class=HTMLResponse)
+def get_report(job: TheJob, store: TheStore) -> HTMLResponse:
+    """What was learned and what was forgotten, as one page that also opens offline."""
+    file = store.places.run(job).report_file
+    if job.status != "succeeded":
+        raise Conflict(f"Job {job.id} has no report: one is written when it succeeds, and it is {job.status}.")
+    if not file.exists():
+        raise NotFound(f"The report of job {job.id} could not be made. A notice among its events says why.")
+    policy = "sandbox; default-src 'none'; style-src 'unsafe-inline'"
+    return HTMLResponse(file.read_bytes(), headers={"Content-Security-Policy": policy})
+
+
 @router.get("/model", response_class=StreamingResponse, responses=documented_download("The model's files.", TAR))
 async def download_model(
     request: Request,
@@ -92,6 +104,8 @@ def _logs(job: JobRecord, service: Service) -> Iterator[bytes]:
 
 
 def _model_or_export(job: JobRecord, store: Store, merged: bool, step: int | None) -> Location | TaskRecord:
+    if job.output:
+        raise Conflict(f"Job {job.id} was started outside the service. Its model and checkpoints are in {job.output}.")
     run = store.places.run(job)
     merged = merged and job.spec.get("tune", {}).get("method", "lora") == "lora"
     summary = run.read_summary() if job.status == "succeeded" else None

@@ -8,7 +8,7 @@ from sqlalchemy import ColumnElement, Connection, bindparam, delete, exists, fal
 from mixtune.client.objects import JobStatus
 from mixtune.service.refusals import Conflict, NotFound, QueueFull
 from mixtune.service.store.database import Database
-from mixtune.service.store.records import UNFINISHED, Caller, JobRecord, Slice
+from mixtune.service.store.records import ACTIVE, UNFINISHED, Caller, JobRecord, Slice
 from mixtune.service.store.tables import files, jobs, labels, needs
 
 Change = Callable[[JobRecord], JobRecord]
@@ -83,8 +83,11 @@ class Jobs:
             return Slice.of([JobRecord(**row._asdict()) for row in rows], limit)
 
     def with_status(self, *statuses: JobStatus) -> list[JobRecord]:
-        """Oldest first."""
-        return self._where(jobs.c.status.in_(statuses))
+        """Of the jobs that the service runs itself; oldest first."""
+        return self._where(jobs.c.status.in_(statuses) & jobs.c.output.is_(None))
+
+    def active_outside(self) -> list[JobRecord]:
+        return self._where(jobs.c.status.in_(ACTIVE) & jobs.c.output.is_not(None))
 
     def marks(self, numbers: Collection[int]) -> dict[int, tuple[int, JobStatus]]:
         """The last event and the status of each of these jobs: all that an event stream waits on."""

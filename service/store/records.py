@@ -107,6 +107,9 @@ class JobRecord:
     started_at: float | None = None
     finished_at: float | None = None
 
+    output: str | None = None  # the folder of a run that was started outside the service, and only reports to it
+    heard_at: float | None = None  # when such a run last did
+
     @property
     def is_active(self) -> bool:
         return self.status in ACTIVE

@@ -81,6 +81,8 @@ jobs = Table(
     Column("created_at", Double, nullable=False),
     Column("started_at", Double),
     Column("finished_at", Double),
+    Column("output", Text),
+    Column("heard_at", Double),
     UniqueConstraint("id", name="jobs_by_id"),
     UniqueConstraint("team", "idempotency_key", name="jobs_by_idempotency_key"),
     Index("jobs_by_team", "team", "number"),

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mixtune.cluster.connection import Connection
 from mixtune.errors import RunError, UserError
@@ -18,7 +18,9 @@ from mixtune.trainers.driver.journal import Journal
 from mixtune.trainers.driver.resume import write_origin
 from mixtune.trainers.driver.signals import Signals
 from mixtune.trainers.driver.start import Resume, check_folder, decide
+from mixtune.trainers.driver.working_dir import check_places, staged
 from mixtune.trainers.imports import heavy_imports
+from mixtune.trainers.trackers.feed import Trackers, require_installed
 
 
 @dataclass(frozen=True)
@@ -35,14 +37,19 @@ class Watchers:
 
 def train(given: JobSpec, folder: RunFolder, resume: Resume, watchers: Watchers, signals: Signals) -> Summary:
     """Runs the job to its end. A signal ends it with `KeyboardInterrupt`, after saving."""
+    require_installed(given.trackers)
+    check_places(given, folder)
     check_folder(folder, resume)
     with Connection(given.compute.max_workers) as connection, claimed(folder, watchers.say, _leave_at_once):
         start = decide(given, folder)
+        trackers = Trackers(start.spec.trackers, folder, new=start.new)
         if start.finished:
             watchers.say("This run has already finished. Nothing was changed.")
-            return start.finished
+            with trackers:  # They are sent what they lack.
+                return start.finished
         if not folder.origin_file.exists():
             write_origin(folder, start.origin)
+        start = replace(start, spec=staged(start.spec, folder, new=start.new))
 
         # Imported only now: torch takes seconds, in which the embedded Ray comes up and a wrong command has failed.
         with heavy_imports():
@@ -52,8 +59,12 @@ def train(given: JobSpec, folder: RunFolder, resume: Resume, watchers: Watchers,
             connection.connect()
             signals.install()
 
-        with EventLog(folder, watchers.stored) as log:
-            journal = Journal(log, watchers.show)
+        def stored(events: Sequence[Event]) -> None:
+            watchers.stored(events)
+            trackers.send(events)
+
+        with trackers, EventLog(folder, stored) as log:
+            journal = Journal(log, watchers.show, trackers.warnings)
             run = Run(start, folder, journal, signals)
             try:
                 summary = run.execute(connect, watchers.activity)
@@ -78,7 +89,8 @@ def _close(folder: RunFolder | None, summary: Summary, log: EventLog, *, user_er
     """The summary comes first, so that whoever sees the last event can read it."""
     if folder:
         folder.write_summary(summary)
-    log.append(StatusEvent(status=summary.status, reason=summary.error, step=summary.steps, user_error=user_error))
+    reason = summary.error or summary.missed_budget
+    log.append(StatusEvent(status=summary.status, reason=reason, step=summary.steps, user_error=user_error))
     log.join_segments()
 
 

@@ -13,6 +13,7 @@ from mixtune.trainers.driver.code import factory_sources
 from mixtune.trainers.driver.defaults import with_defaults, with_layout
 from mixtune.trainers.driver.journal import Journal
 from mixtune.trainers.driver.keeper import Keeper
+from mixtune.trainers.driver.other_nodes import require_shared, stopping_with_node
 from mixtune.trainers.driver.placement import Placement
 from mixtune.trainers.driver.restarts import Restarts
 from mixtune.trainers.driver.resume import write_origin
@@ -21,6 +22,7 @@ from mixtune.trainers.driver.start import Start
 from mixtune.trainers.driver.summarise import summarise
 from mixtune.trainers.export.export import check_export, export_run
 from mixtune.trainers.models.build import count_parameters, skeleton
+from mixtune.trainers.report.report import Report
 from mixtune.trainers.reports import Assignment
 from mixtune.trainers.sizing.choose import choose_layout
 from mixtune.trainers.sizing.layout import Layout
@@ -45,8 +47,10 @@ class Run:
         check_export(self._spec)
         connect()
         placement = Placement(self._spec.compute)
-        plan = self._prepare(on_progress)
-        self._train(plan, placement)
+        require_shared(self._folder)
+        with stopping_with_node(self._journal.warn):
+            plan = self._prepare(on_progress)
+            self._train(plan, placement)
         return self._deliver()
 
     def summary(self, ending: Summary, selected: LoopState | None = None) -> Summary:
@@ -61,7 +65,8 @@ class Run:
             self._journal.warn(str(problem))
         held_out = [name for name, examples in load_held_out(self._folder).items() if examples]
         self._spec = with_defaults(plan.spec, plan.steps, held_out)
-        self._folder.summary_file.delete()
+        for outdated in (self._folder.summary_file, self._folder.report_file, self._folder.predictions_file):
+            outdated.delete()
         write_origin(self._folder, self._start.origin)
         self._folder.write_spec(self._spec)
         self.begun = True
@@ -106,6 +111,8 @@ class Run:
         selected, latest = self._keeper.selected(self._spec.eval.select), self._keeper.latest
         self._journal.emit(StatusEvent(status="exporting", reason=f"the model of step {selected.step}."))
         summary = self.summary(Summary(status="succeeded", stop_reason=latest.stop_reason or ""), selected)
+        report = Report(self._folder, self._journal.warn)
+        summary = report.judge(summary, selected)
         for name, source in summary.sources.items():
             before, after = source.eval_loss_before, source.eval_loss_after
             if name in judged_sources(self._spec) and before is not None and (after is None or after >= before):
@@ -114,4 +121,6 @@ class Run:
             output.delete()
             if not merge or self._spec.export.merge:
                 export_run(self._folder, selected.step, output, merge=merge, summary=summary)
-        return summary
+        self._journal.emit(StatusEvent(status="exporting", reason="the report."))
+        self._journal.flush()
+        return report.write(summary)
