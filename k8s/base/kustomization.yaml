@@ -17,7 +17,7 @@ configMapGenerator:
   # For every pod of mixtune. A change here restarts the Ray cluster.
   - name: mixtune-shared
     literals:
-      # How long a run may take to save, after `ray job stop` and after a pod's SIGTERM. Ray's defaults are 3 s and
-      # 30 s. Keep the second below the Ray pods' terminationGracePeriodSeconds.
+      # How long a run may take to save, after `ray job stop` and after a worker pod's SIGTERM. Ray's defaults are
+      # 3 s and 30 s. Keep the second below the Ray pods' terminationGracePeriodSeconds.
       - RAY_JOB_STOP_WAIT_TIME_S=600
       - RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S=600

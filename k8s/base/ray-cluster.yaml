@@ -52,6 +52,11 @@ spec:
               - name: MIXTUNE_API_KEY
                 valueFrom:
                   secretKeyRef: {name: mixtune-reports, key: api_key, optional: true}
+              - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "0"}  # The hook below has drained it.
+            # Makes every run save, and waits for that.
+            lifecycle:
+              preStop:
+                exec: {command: [python, -m, mixtune.cluster.retire]}
             resources:
               requests: {cpu: 500m, memory: 3Gi}
               limits: {cpu: "2", memory: 6Gi}

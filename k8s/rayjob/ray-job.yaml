@@ -38,6 +38,12 @@ spec:
               envFrom: &environment
                 - configMapRef: {name: mixtune-run}
                 - secretRef: {name: mixtune-credentials, optional: true}
+              env:
+                - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "0"}  # The hook below has drained it.
+              # Makes the run save, and waits for that.
+              lifecycle:
+                preStop:
+                  exec: {command: [python, -m, mixtune.cluster.retire]}
               volumeMounts: &mounts
                 - {name: spec, mountPath: /spec, readOnly: true}
               resources:

@@ -132,6 +132,8 @@ class RayHttp:
             time.sleep(0.2)
         output = self.logs(probe_id) or ""
         self._about_job("DELETE", probe_id)
+        if job and job.exit_code is None and job.status == "FAILED":
+            raise ClusterUnavailable(f"Ray's head takes no jobs, and may be shutting down ({cause_in(job.message)}).")
         if not (printed := re.search(f"^{probe.MARKER}(.*)", output, re.MULTILINE)):
             raise ClusterUnavailable(
                 f"A trial job fails on Ray's head, which needs mixtune in MIXTUNE_PYTHON: {cause_in(output)}"

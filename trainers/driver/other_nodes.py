@@ -33,7 +33,7 @@ def require_shared(folder: RunFolder) -> None:
 
 @contextmanager
 def stopping_with_node(say: Callable[[str], None]) -> Iterator[None]:
-    """Kubernetes ends a pod by signalling `ray start` alone, which drains the node. This passes the signal on."""
+    """When a pod ends, Ray drains its node, but no signal reaches a job's driver. This sends one."""
     here, over = ray.get_runtime_context().get_node_id(), threading.Event()
 
     def watch() -> None:
