@@ -4,7 +4,11 @@ name: quickstart
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 sources:
   - {name: ferry, path: ferry.jsonl, weight: 0.8, holdout: 8}
-  - {name: general, path: general.jsonl, weight: 0.2, holdout: 8, replay: true}
+  - {name: general, path: general.jsonl, weight: 0.2, holdout: 32, replay: true}
+mix:
+  forgetting_budget: 0.02  # Loss on general text may rise by 2% at most. The weights above are only the start.
+eval:
+  prompts: ["Could my dog come along?", "What is the capital of France?"]
 train:
   epochs: 3
   batch_tokens: 400

@@ -64,7 +64,8 @@ def _keep_ray_from_probing(home: Path) -> None:
     def start_in_real_home(*args: Any, **kwargs: Any) -> Any:
         os.environ["HOME"] = real_home
         try:
-            return start_raylet(*args, **kwargs)
+            # `ray.init` cannot choose the job agent's port, and its fixed one may belong to another Ray.
+            return start_raylet(*args, **kwargs | {"dashboard_agent_listen_port": 0})
         finally:
             os.environ["HOME"] = str(home)
 

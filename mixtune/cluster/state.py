@@ -1,7 +1,7 @@
 """What the connected Ray says about its nodes. Ray has no public call for most of this, so it is kept in one place."""
 
 import ray
-from ray._private import state
+from ray._private import state, worker
 
 from mixtune.cluster.capacity import UNLIMITED, NodeGroup, Resources
 
@@ -27,3 +27,8 @@ def node_groups() -> list[NodeGroup]:
     config = state.state.get_cluster_config()
     groups = config.node_group_configs if config else []
     return [NodeGroup(dict(g.resources), UNLIMITED if g.max_count < 0 else g.max_count) for g in groups]
+
+
+def session_folder() -> str:
+    """Ray's temporary folder on this node."""
+    return str(worker.global_worker.node.get_session_dir_path())

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import uuid
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -10,6 +11,7 @@ import ray.train
 import torch
 import torch.distributed as dist
 
+from mixtune.cluster.state import session_folder
 from mixtune.trainers.link import Link
 
 T = TypeVar("T")
@@ -37,14 +39,12 @@ def join(link: Link, device: str) -> Group:
     context = ray.train.get_context()
     rank, size = context.get_world_rank(), context.get_world_size()
     local_rank = _select_gpu() if device == "gpu" else context.get_local_rank()
-    address, store = _rendezvous(link, rank, size)
+    store = _rendezvous(link, rank, size)
     os.environ.update(
         RANK=str(rank),
         WORLD_SIZE=str(size),
         LOCAL_RANK=str(local_rank),
         LOCAL_WORLD_SIZE=str(context.get_local_world_size()),
-        MASTER_ADDR=address,
-        MASTER_PORT=str(store.port),
     )
     backend = "nccl" if device == "gpu" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
@@ -59,14 +59,19 @@ def _select_gpu() -> int:
     return int(device.index)
 
 
-def _rendezvous(link: Link, rank: int, size: int) -> tuple[str, dist.TCPStore]:
-    if rank:
-        address, port = ray.get(link.lookup("rendezvous"))
-        return address, dist.TCPStore(address, port, size, is_master=False, timeout=_TIMEOUT)
+def _rendezvous(link: Link, rank: int, size: int) -> dist.Store:
     address = ray.util.get_node_ip_address()
+    if address in ("127.0.0.1", "::1"):
+        # All on one machine. A TCP store would ask the DNS server for the name of 127.0.0.1.
+        if rank == 0:
+            link.publish("rendezvous", os.path.join(session_folder(), f"mixtune-{uuid.uuid4().hex}"))
+        files = dist.FileStore(ray.get(link.lookup("rendezvous")), size)
+        files.set_timeout(_TIMEOUT)
+        return files
+    if rank:
+        host, port = ray.get(link.lookup("rendezvous"))
+        return dist.TCPStore(host, port, size, is_master=False, timeout=_TIMEOUT)
     listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
     port = listener.getsockname()[1]
     link.publish("rendezvous", (address, port))
-    return address, dist.TCPStore(
-        address, port, size, is_master=True, timeout=_TIMEOUT, master_listen_fd=listener.detach()
-    )
+    return dist.TCPStore(address, port, size, is_master=True, timeout=_TIMEOUT, master_listen_fd=listener.detach())

@@ -28,6 +28,7 @@ def test_defaults_and_pins_come_from_the_stored_spec():
 
 def test_compute_checkpoints_and_paths_may_change():
     changes = {"compute.workers": 3, "checkpoints.keep": "all", "sources[0].path": "/moved.jsonl", "name": "again"}
+    changes["trackers"] = ["mlflow"]
     assert resume(GIVEN.changed(changes)).model_dump() == STORED.changed(changes).model_dump()
 
 
