@@ -20,6 +20,7 @@ from mixtune.spec import JobSpec, TrainSpec
 from mixtune.trainers.checkpoints.shards import Shard
 from mixtune.trainers.engine import zero
 from mixtune.trainers.engine.config import deepspeed_config
+from mixtune.trainers.engine.heap import return_large_blocks
 from mixtune.trainers.engine.loss_scale import LossScale
 from mixtune.trainers.engine.replicated import ReplicatedAdamW
 from mixtune.trainers.engine.routed import always_reach_experts
@@ -59,6 +60,8 @@ class Engine:
         self._seed = spec.seed
         self._layout = layout
         self._device = zero.join_deepspeed(layout.device)
+        if layout.device == "cpu" and layout.zero_stage >= 2:
+            return_large_blocks()
         self._sequence = Ulysses(layout.sequence_parallel) if layout.sequence_parallel > 1 else None
         self.data_rank = dist.get_rank() // layout.sequence_parallel
         self.data_ranks = layout.data_ranks

@@ -196,7 +196,8 @@ def _rows(table: Tensor, numbers: Tensor) -> Tensor:
 def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     from transformers.models.deepseek_v4.modeling_deepseek_v4 import apply_rotary_pos_emb
 
-    return apply_rotary_pos_emb(heads, cos, sin)  # [tokens, heads, size] and [tokens, rotated size]
+    rotated: Tensor = apply_rotary_pos_emb(heads, cos, sin)  # [tokens, heads, size] and [tokens, rotated size]
+    return rotated
 
 
 def _gather(local: Tensor, group: Group) -> Tensor:

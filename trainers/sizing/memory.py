@@ -32,8 +32,10 @@ class ModelSizes:
     layers: int
     layer_activations: int
     layer_input: int
+    attention_heads: int
     vocabulary: int
-    chunked_loss: bool
+    own_module: bool
+    """A user's own module makes the logits of every token at once."""
 
 
 @dataclass(frozen=True)
@@ -117,11 +119,12 @@ def _working_memory(model: ModelSizes, layout: Layout) -> float:
 
 
 def _activations(model: ModelSizes, layout: Layout, tokens: float) -> float:
-    if layout.activation_checkpointing:
-        values = model.layers * model.layer_input + 2 * model.layer_activations
-    else:
-        values = (model.layers + 1) * model.layer_activations
+    layer: float = model.layer_activations
+    if layout.device == "cpu":  # There the attention weights of short examples are kept; on a GPU none are.
+        layer += model.attention_heads * min(tokens, 1024) / 2
+    checkpointed = layout.activation_checkpointing
+    values = model.layers * model.layer_input + 2 * layer if checkpointed else (model.layers + 1) * layer
     logits = model.vocabulary * tokens
-    if model.chunked_loss:
+    if not model.own_module:
         logits = min(logits, _CHUNK_LOGITS[layout.device])
     return tokens * values * _width(layout) + 3 * _FP32 * logits

@@ -103,12 +103,26 @@ def _rungs(job: Job) -> Iterator[tuple[int, Offload, bool]]:
 
 
 def _sizings(job: Job) -> list[Sizing]:
-    """Every layout that the settings allow, the fastest first. Micro-batches too small to be fast come last."""
-    given = job.compute.micro_batch_tokens
+    """Every layout that the settings allow, the fastest first. Even small micro-batches are faster than offload."""
+    return [
+        _sizing(job, rung, size)
+        for offloading in (False, True)
+        for sizes in _micro_batch_sizes(job)
+        for rung in _rungs(job)
+        if (rung[1] != "none") == offloading
+        for size in sizes
+    ]
+
+
+def _micro_batch_sizes(job: Job) -> list[list[int]]:
+    """Those that keep a device busy, and then the least that holds an example."""
+    if job.compute.micro_batch_tokens != "auto":
+        return [[job.compute.micro_batch_tokens]]
     busy = _MICRO_BATCH_TOKENS[job.devices.kind]
-    shared_by = job.compute.sequence_parallel
-    rounds = [[given]] if given != "auto" else [[size * shared_by for size in busy], [min(job.longest, busy[-1])]]
-    return [_sizing(job, rung, size) for sizes in rounds for rung in _rungs(job) for size in sizes]
+    least = [min(job.longest, busy[-1])]
+    if job.model.own_module:  # It takes one example a call, so a larger micro-batch would only hold more memory.
+        return [least]
+    return [[size * job.compute.sequence_parallel for size in busy], least]
 
 
 def _sizing(job: Job, rung: tuple[int, Offload, bool], micro_batch_tokens: int) -> Sizing:

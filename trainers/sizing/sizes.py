@@ -48,8 +48,9 @@ def measure(model: nn.Module, tune: TuneSpec) -> ModelSizes:
         layers=len(layers),
         layer_activations=max(_activations(layer, config) for layer in layers),
         layer_input=hidden * getattr(config, "hc_mult", 1),  # Hyper-connections carry several residual streams.
+        attention_heads=getattr(config, "num_attention_heads", 0),
         vocabulary=vocabulary,
-        chunked_loss=config is not None,
+        own_module=config is None,
     )
 
 

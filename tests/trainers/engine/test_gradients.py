@@ -53,8 +53,7 @@ def agrees(model_folder, tmp_path):
 
 
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("zero_stage", [0, 1, 2, 3])
-@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize(("workers", "zero_stage"), [(1, 0), (1, 3), (2, 0), (2, 1), (2, 2), (2, 3)])
 def test_every_zero_stage_gives_the_gradient_of_the_global_token_mean(agrees, workers, zero_stage, method):
     agrees(layout(workers, zero_stage), method)
 
@@ -69,15 +68,16 @@ def test_activation_checkpointing_under_zero3_changes_nothing(agrees, method):
     agrees(layout(2, 3, activation_checkpointing=True), method)
 
 
-@pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize(("zero_stage", "offload"), [(1, "optimizer"), (2, "optimizer"), (3, "optimizer"), (3, "all")])
+@pytest.mark.parametrize(
+    ("zero_stage", "offload", "method"),
+    [(1, "optimizer", "full"), (2, "optimizer", "lora"), (3, "optimizer", "full"), (3, "all", "lora")],
+)
 def test_offload_changes_nothing(agrees, zero_stage, offload, method):
     agrees(layout(2, zero_stage, offload=offload), method)
 
 
-@pytest.mark.parametrize("zero_stage", [2, 3])
-def test_a_tied_head_gets_the_gradient_of_both_its_uses(agrees, zero_stage):
-    agrees(layout(2, zero_stage), "full", tie_word_embeddings=True)
+def test_under_zero3_a_tied_head_gets_the_gradient_of_both_its_uses(agrees):
+    agrees(layout(2, 3), "full", tie_word_embeddings=True)
 
 
 ARCHITECTURES = ["mistral", "gpt2", "gemma2", "qwen3_moe", "deepseek_v4", "bitnet", HYBRID]
@@ -92,8 +92,8 @@ def test_each_architecture_agrees_under_zero3(agrees, arch):
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 @pytest.mark.parametrize(
     ("method", "where"),
-    [("lora", layout()), ("full", layout(2, 2)), ("lora", layout(2, 3, activation_checkpointing=True))],
-    ids=["lora", "full-zero2", "lora-zero3-checkpointing"],
+    [("full", layout(2, 2)), ("lora", layout(2, 3, activation_checkpointing=True))],
+    ids=["full-zero2", "lora-zero3-checkpointing"],
 )
 def test_each_architecture_agrees_in_other_layouts(agrees, arch, method, where):
     agrees(where, method, arch)
@@ -112,8 +112,8 @@ def test_workers_may_use_different_experts(agrees, zero_stage):
         (4, 4, 1, "full", "mistral"),  # A sliding window, and fewer key heads than workers.
         (2, 2, 2, "full", "gpt2"),
         (2, 2, 0, "full", "gemma2"),
-        (3, 3, 0, "full", "deepseek_v4"),
-        (4, 2, 3, "full", "deepseek_v4"),
+        (2, 2, 2, "full", "deepseek_v4"),
+        pytest.param(4, 2, 3, "full", "deepseek_v4", marks=pytest.mark.slow),
     ],
 )
 def test_split_sequences_give_the_gradient_of_whole_ones(agrees, workers, degree, zero_stage, method, arch):

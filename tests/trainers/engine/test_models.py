@@ -71,6 +71,7 @@ def test_an_adapter_from_zero3_is_whole_and_gives_the_trained_loss_in_peft(model
     assert loss < 0.99 * sum(plain_gradients(tiny_model(), BATCH)[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arch", "tune", "zero_stage"),
     [

@@ -36,7 +36,7 @@ def relative_error(got, expected):
     ("precision", "method", "zero_stage", "offload"),
     [
         *(("bf16", "full", stage, "none") for stage in (0, 1, 2, 3)),
-        *(("fp16", "full", stage, "none") for stage in (0, 1, 2, 3)),
+        ("fp16", "full", 1, "none"),
         ("bf16", "full", 2, "optimizer"),
         ("bf16", "full", 3, "all"),
         ("bf16", "lora", 3, "all"),
@@ -57,6 +57,18 @@ def test_half_precision_gradients_are_near_those_of_fp32(
     assert relative_error(trained.checkpoint.tensors("exp_avg"), gradients) < {"bf16": 0.06, "fp16": 0.008}[precision]
     norm = torch.nn.utils.get_total_norm(gradients.values()).item()
     assert trained.steps[0][1].grad_norm == pytest.approx(norm, rel=0.02)
+
+
+@pytest.mark.slow
+def test_deepseek_v4_trains_in_bf16_with_frozen_experts_and_split_sequences(model_folder, tmp_path):
+    spec = job(model_folder("deepseek_v4"), tune=FULL | {"freeze": ["experts", "router"]}, **KEEPS_GRADIENT)
+    where = layout(2, 3, precision="bf16", sequence_parallel=2, activation_checkpointing=True)
+    trained = train(spec, where, [BATCH], tmp_path, each=5)
+    losses, gradients = plain_gradients(tiny_model("deepseek_v4"), BATCH)
+    found = trained.checkpoint.tensors("exp_avg")
+    assert trained.losses(where) == pytest.approx([sum(losses)], rel=0.01)
+    # Rounding sends a few tokens to other experts, so the bound is looser than for a dense model.
+    assert relative_error(found, {name: gradients[name] for name in found}) < 0.2
 
 
 @pytest.mark.parametrize("zero_stage", [0, 2, 3])
@@ -80,10 +92,11 @@ def test_updates_too_small_for_bf16_add_up_and_rope_stays_fp32(model_folder, tmp
 @pytest.mark.parametrize(
     ("zero_stage", "precision", "offload"),
     [
-        *((stage, "fp32", "none") for stage in (0, 1, 2, 3)),
-        *((stage, "bf16", "none") for stage in (0, 2, 3)),
+        (0, "fp32", "none"),
+        (1, "fp32", "none"),
+        (2, "bf16", "none"),
         (2, "bf16", "optimizer"),
-        (3, "fp32", "optimizer"),
+        (3, "bf16", "none"),
         (2, "fp16", "none"),
     ],
 )

@@ -35,9 +35,14 @@ def test_a_run_goes_on_under_other_worker_counts_and_zero_stages(model_folder, t
         torch.testing.assert_close(checkpoint.tensors(kind), whole.checkpoint.tensors(kind), atol=2e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("method", ["lora", "full"])
 @pytest.mark.parametrize(
-    "where", [layout(), layout(2, 2, precision="bf16"), layout(3, 3)], ids=["zero0", "zero2-bf16", "zero3"]
+    ("method", "where"),
+    [
+        pytest.param("lora", layout(), id="lora-zero0"),
+        pytest.param("lora", layout(2, 3), id="lora-zero3"),
+        pytest.param("full", layout(2, 2, precision="bf16"), id="full-zero2-bf16"),
+        pytest.param("full", layout(3, 3), id="full-zero3"),
+    ],
 )
 def test_in_the_same_layout_a_resumed_run_is_bit_identical_with_dropout(model_folder, tmp_path, where, method):
     folder = model_folder("gpt2", resid_pdrop=0.1, embd_pdrop=0.1)

@@ -69,6 +69,11 @@ def test_larger_models_are_divided_further(choose, model, hardware, stages, offl
     assert sizing.memory_bytes < 80 * GIB
 
 
+def test_smaller_micro_batches_come_before_offload(choose):
+    layout = choose("135M", "1x5GB", settings={"train.max_length": 256}).layout
+    assert (layout.offload, layout.micro_batch_tokens) == ("none", 256)
+
+
 def test_given_settings_are_kept(choose):
     given = {"zero_stage": 3, "precision": "fp16", "micro_batch_tokens": 777, "activation_checkpointing": True}
     layout = choose("llama", "2x80GB", offload=True, compile=True, **given).layout
