@@ -19,7 +19,7 @@ def write_weights(tensors: Mapping[str, Stored], output: Location, shard_bytes: 
     if len(shards) == 1:
         write_safetensors(tensors, output / WEIGHTS)
         return
-    files = {}
+    files: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors"
         write_safetensors(shard, output / file)

@@ -31,7 +31,7 @@ def _parameters_on_meta() -> Iterator[None]:
             return None  # Also a parameter that is being tied, which must stay the same object.
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         yield
 
 

@@ -81,8 +81,8 @@ def _tie_is_false(base: Base) -> bool:
     """Whether the config ties tensors that differ in the files. As in transformers, the files win."""
     by_name = {group.name: base.tensors[group.stored_names[0]] for group in base.groups}
     for names in {tuple(names) for names in aliases(base.module).values()}:
-        first, *others = [by_name[name] for name in names if name in by_name] or [None]
-        if first and any(not torch.equal(first.read(), other.read()) for other in others):
+        copies = [by_name[name] for name in names if name in by_name]
+        if any(not torch.equal(copies[0].read(), other.read()) for other in copies[1:]):
             return True
     return False
 

@@ -36,12 +36,11 @@ def check_quantizable(model: nn.Module) -> None:
 
 def swap_in_4bit(model: nn.Module, name: str, dtype: torch.dtype) -> bool:
     """Replaces one empty layer, under its adapter if it has one. Returns whether its weight is stored transposed."""
-    import bitsandbytes
-
+    bitsandbytes = importlib.import_module("bitsandbytes")
     outer = model.get_submodule(name)
     layer = getattr(outer, "base_layer", outer)
     transposed = isinstance(layer, Conv1D)
-    inputs, outputs = layer.weight.shape if transposed else layer.weight.shape[::-1]  # type: ignore[union-attr,index,misc]
+    inputs, outputs = layer.weight.shape if transposed else layer.weight.shape[::-1]  # type: ignore[index,misc]
     small = bitsandbytes.nn.Linear4bit(inputs, outputs, layer.bias is not None, dtype, quant_type="nf4", device="meta")
     small.support_avx512bf16_for_cpu = False  # Or evaluation repacks the weight into a form that cannot train.
     model.set_submodule(name if layer is outer else f"{name}.base_layer", small.requires_grad_(False))
@@ -53,8 +52,7 @@ def swap_in_4bit(model: nn.Module, name: str, dtype: torch.dtype) -> bool:
 
 def fill_4bit(layer: nn.Module, weight: Tensor) -> Tensor:
     """Quantises `weight` into the layer, and returns the values that the layer now stands for."""
-    import bitsandbytes
-
+    bitsandbytes = importlib.import_module("bitsandbytes")
     small = bitsandbytes.nn.Params4bit(weight.contiguous(), quant_type="nf4", module=layer).to(weight.device)
     layer.weight = small
     values: Tensor = bitsandbytes.functional.dequantize_4bit(small.data, small.quant_state)

@@ -46,7 +46,8 @@ class TernaryLinear(AutoBitLinear):  # type: ignore[misc]
     pass: a whole second model on every worker, also under ZeRO-3. This one rounds again instead."""
 
     def forward(self, inputs: Tensor) -> Tensor:
-        outputs: Tensor = _RoundedMatmul.apply(inputs if self.rms_norm is None else self.rms_norm(inputs), self.weight)
+        inputs = inputs if self.rms_norm is None else self.rms_norm(inputs)
+        outputs: Tensor = _RoundedMatmul.apply(inputs, self.weight)  # type: ignore[no-untyped-call]
         return outputs if self.bias is None else outputs + self.bias.to(outputs.dtype)
 
 
