@@ -85,7 +85,12 @@ class Reconciler:
                 self._update(job, lambda job: self._failed(job, reason))
                 return
             self._update(job, lambda job: replace(job, token_hash=token_hash))
-        self._cluster.submit(submission(job, self._store, self._api_url))
+        try:
+            self._cluster.submit(submission(job, self._store, self._api_url))
+        except ClusterUnavailable as error:
+            reason = one_line(f"Ray has not taken the job yet. {error}")
+            self._update(job, lambda job: replace(job, reason=reason))
+            raise
         self._update(job, lambda job: replace(job, submitted=True))
 
     def _settle(self, job: JobRecord, ray_job: RayJob | None) -> None:
@@ -128,7 +133,11 @@ class Reconciler:
             capacity = self._cluster.capacity(fresh=True)
         held = [queue.judge_size(job, capacity) or self._judge_parent(job) for job in queued]
         ready = [job for job, verdict in zip(queued, held, strict=True) if verdict is None]
-        return [*filter(None, held), *queue.plan(ready, self._store.jobs.with_status(*ACTIVE), capacity)]
+        planned = queue.plan(ready, self._store.jobs.with_status(*ACTIVE), capacity)
+        if any(verdict.action == "start" and verdict.job.losses for verdict in planned):
+            # This runs a trial job. A head that is shutting down fails every job at once, which would use up the tries.
+            self._cluster.capacity(fresh=True)
+        return [*filter(None, held), *planned]
 
     def _judge_parent(self, job: JobRecord) -> queue.Verdict | None:
         parent = self._store.jobs.find(earlier_id) if (earlier_id := parent_id(job.spec)) else None

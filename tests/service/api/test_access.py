@@ -32,6 +32,7 @@ def test_a_second_team_is_denied_on_every_route(site, http):
     }
     site.reconcile()
     site.succeed(ids["job_id"])
+    site.run(ids["job_id"]).report_file.write_bytes(b"<p>A report.</p>")
     before = site.job(ids["job_id"])
 
     for method, template in routes(http):

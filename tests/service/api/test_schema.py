@@ -1,5 +1,6 @@
 """The OpenAPI document is complete, and true."""
 
+import json
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -18,8 +19,8 @@ def test_every_route_is_described_and_every_json_body_has_an_example_that_works(
             assert operation["description"], (method, path)
             if body := operation.get("requestBody", {}).get("content", {}).get("application/json"):
                 assert body["schema"]["$ref"].rpartition("/")[2] in document["components"]["schemas"]
-                example = repr(body["example"]).replace("file-0b7d2f6a9c1e4853", file_id)
-                assert "{" in path or http.post(path, content=example, headers={"Content-Type": "text/yaml"}).is_success
+                example = json.dumps(body["example"]).replace("file-0b7d2f6a9c1e4853", file_id)
+                assert "{" in path or http.post(path, content=example).is_success, path
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ from sqlalchemy import event as sql_event
 
 from mixtune.runs.events import StatusEvent
 from mixtune.service import wishes
-from mixtune.service.scheduler.cluster import Capacity
+from mixtune.service.scheduler.cluster import Capacity, ClusterUnavailable
 from tests.service.site import CALLER, Site, step
 
 RUNNING = StatusEvent(status="running", step=0)
@@ -66,6 +66,18 @@ def test_a_timeout_changes_nothing_and_a_forgotten_job_is_resubmitted_once(site)
     assert str(site.run(job_id)) in set(first.arguments) & set(second.arguments)
     assert (site.job(job_id).status, site.job(job_id).last_seq) == ("starting", 4)
     assert site.store.places.log(before, 1).read_bytes() == b"first attempt\n"
+
+
+def test_a_submission_whose_answer_is_lost_says_so_and_still_runs_once(site, monkeypatch):
+    def submit_and_time_out(submission, submit=site.ray.submit):
+        submit(submission)
+        raise ClusterUnavailable("Ray does not answer (timed out).")
+
+    monkeypatch.setattr(site.ray, "submit", submit_and_time_out)
+    job_id = site.start()
+    assert "timed out" in site.job(job_id).reason
+    site.reconcile()
+    assert (site.job(job_id).submitted, started(site)) == (True, [f"{job_id}-1"])
 
 
 def test_a_run_that_finished_before_its_cluster_vanished_is_not_run_again(site):
