@@ -7,14 +7,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import ray
-from ray.exceptions import GetTimeoutError, RayTaskError
+from ray.exceptions import GetTimeoutError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from mixtune.data.batch import RankBatch
 from mixtune.data.batches import following, open_batches
 from mixtune.data.deal import deal
 from mixtune.data.mix.schedule import ORDER_DELAY_STEPS, Orders
 from mixtune.data.plan import DataPlan
-from mixtune.data.streams import ray_stream_above
+from mixtune.data.streams import ray_stream
 from mixtune.errors import RunError, UserError
 from mixtune.runs.folder import RunFolder
 
@@ -22,7 +23,6 @@ PREFETCH_STEPS = 4
 # After step N a worker asks for batch N + 1 + prefetch, and making a batch looks at the next one's weights.
 _STEERED_PREFETCH_STEPS = ORDER_DELAY_STEPS - 2
 DEADLINE_SECONDS = 1200.0
-_TINY_SOURCE_BYTES = 16 << 10
 
 
 class _Feed:
@@ -41,20 +41,25 @@ class _Feed:
         self, plan: DataPlan, folder: RunFolder, position: dict[str, Any] | None, micro_batch_tokens: int
     ) -> Iterator[list[RankBatch]]:
         weights = following(plan, lambda: self._orders)
-        for batch in open_batches(plan, folder, position, ray_stream_above(_TINY_SOURCE_BYTES), weights):
+        for batch in open_batches(plan, folder, position, ray_stream, weights):
             yield [RankBatch(batch.info, hand) for hand in deal(batch.examples, len(self._parts), micro_batch_tokens)]
 
-    def part(self, rank: int, number: int, orders: Orders) -> RankBatch | None:
-        """A rank's part of the batch with this number, counted from the start position; None after the last."""
+    def part(self, rank: int, number: int, orders: Orders) -> RankBatch | Exception | None:
+        """A rank's part of the batch with this number, counted from the start position; None after the last.
+
+        An error that has its own message is returned: Ray would print a traceback for each prefetched request.
+        """
         self._orders = orders
         while self._made <= number:
+            if isinstance(self._error, UserError | RunError):
+                return self._error
             if self._error is not None:
                 raise self._error
             try:
                 dealt = next(self._dealing, None)
             except Exception as error:
                 self._error = error
-                raise
+                continue
             if dealt is None:
                 return None
             for parts, part in zip(self._parts, dealt, strict=True):
@@ -82,7 +87,9 @@ class Feeder:
         orders: Orders = (),
     ) -> "Feeder":
         """Returns at once. The actor asks for no CPU, because the workers may hold them all."""
-        options = {"num_cpus": 0, "enable_task_events": False}
+        # Ray Data leaves actors beside it for good, and an autoscaler never removes a node that has one.
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        options = {"num_cpus": 0, "enable_task_events": False, "scheduling_strategy": here}
         actor: Any = ray.remote(_Feed).options(**options).remote(plan, folder, position, ranks, micro_batch_tokens)
         actor.part.remote(0, 0, orders)  # the streams start while the workers do
         return Feeder(actor, _STEERED_PREFETCH_STEPS if plan.spec.mix.forgetting_budget else PREFETCH_STEPS)
@@ -103,14 +110,12 @@ class Feeder:
 
 def _received(request: Any, deadline: float) -> RankBatch | None:
     try:
-        part: RankBatch | None = ray.get(request, timeout=deadline)
+        part: RankBatch | Exception | None = ray.get(request, timeout=deadline)
     except GetTimeoutError:
         raise TimeoutError(
             f"No batch came for {deadline:g} seconds. Check that every node reaches the sources and the run folder, "
             "and has memory to spare for the tasks that read them."
         ) from None
-    except RayTaskError as error:
-        if isinstance(error.cause, UserError | RunError):
-            raise error.cause from None
-        raise
+    if isinstance(part, Exception):
+        raise part
     return part

@@ -13,6 +13,7 @@ from mixtune.data.examples.codec import Codec
 from mixtune.data.examples.tally import Tally
 from mixtune.data.files.listing import Listing, list_files
 from mixtune.data.plan import DataPlan, Problem, SourceError
+from mixtune.data.rows.headings import column_names
 from mixtune.data.streams import local_stream
 from mixtune.data.survey.growing import complete_part
 from mixtune.data.survey.job import Survey, complete, locate
@@ -60,6 +61,8 @@ class SourceReport(BaseModel):
     format: str | None
     """The commonest of `formats`."""
     formats: dict[str, int]
+    columns: list[str]
+    """Of the first rows. Empty for a streamed source that can be trained as it is."""
     files: int
     stored_bytes: int
     sampled: bool
@@ -167,6 +170,7 @@ def _source_report(survey: SourceSurvey, codec: Codec) -> SourceReport:
         name=survey.source.name,
         format=max(tally.formats, key=tally.formats.__getitem__, default=None),
         formats=tally.formats,
+        columns=[] if survey.streamed and survey.plan else column_names(survey.listing.files, survey.source),
         files=len(survey.listing.files),
         stored_bytes=sum(file.size for file in survey.listing.files),
         sampled=survey.streamed,

@@ -1,75 +1,67 @@
-"""A source as a Ray Data stream: one task reads raw windows in order, and several tokenise them.
+"""A source as a Ray Data stream: raw windows are read here, in order, and tokenised by parallel tasks.
 
-Ray's own readers load a compressed file whole and let Arrow retype users' rows, hence a Datasource of our own. Each
-block is one pickled window. Tasks ask for no CPU, because training workers may hold them all; their number bounds them.
+The stream runs in rounds, one ahead of its consumer, and that is what bounds its memory. Ray's own backpressure
+cannot: it releases a long read task whenever the next stage stands idle, as it does while a model trains. Ray's
+readers would also load a compressed file whole, and let Arrow retype users' rows.
 """
 
 import logging
 import os
-import pickle
 from collections.abc import Iterator
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
-import pyarrow
 import ray
-from ray.data import DataContext, Dataset, Datasource, ExecutionResources, ReadTask, TaskPoolStrategy
-from ray.data.block import BlockMetadata
+import ray.data
 
 from mixtune.data.examples.encoder import Encoder, Recipe
-from mixtune.data.ray_tasks import encode_block, read_blocks
-from mixtune.data.rows.windows import WINDOW_BYTES, Reading
-from mixtune.data.streams import Blocks
+from mixtune.data.ray_tasks import encode_block, from_block, to_block
+from mixtune.data.rows.windows import Window
+from mixtune.data.streams import Block, Blocks, encode_window
+from mixtune.errors import RunError, UserError
 
 MAX_TASKS = 8
-_WINDOWS_AHEAD_PER_TASK = 6
+# Rounds start at one window a task and double up to this, so that a short run tokenises little that it never uses.
+_MAX_WINDOWS_PER_TASK = 8
 
 
-class _Windows(Datasource):
-    def __init__(self, reading: Reading) -> None:
-        super().__init__()
-        self._reading = reading
-
-    def estimate_inmemory_data_size(self) -> None:
-        return None
-
-    def get_read_tasks(self, parallelism: int, *_: Any, **__: Any) -> list[ReadTask]:
-        reading = self._reading
-        unknown = BlockMetadata(num_rows=None, size_bytes=None, input_files=None, exec_stats=None)
-        return [ReadTask(lambda: read_blocks(reading), unknown)]
-
-
-def ray_stream(reading: Reading, encoder: Encoder, recipe: Recipe) -> Blocks:
-    tasks = max(1, min(MAX_TASKS, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else MAX_TASKS))
-    with DataContext.current(_context(tasks)):
-        dataset = ray.data.read_datasource(_Windows(reading), override_num_blocks=1, num_cpus=0).map_batches(
-            encode_block,
-            fn_args=([ray.put(encoder.backend)], encoder.facts, recipe),
-            batch_size=None,
-            batch_format="pyarrow",
-            compute=TaskPoolStrategy(size=tasks),
-            num_cpus=0,
-        )
-    for item in _items(dataset):
-        if isinstance(item, Exception):
-            raise item
-        yield item
+def encode_in_tasks(first: Window, later: Iterator[Window], encoder: Encoder, recipe: Recipe) -> Blocks:
+    """The first window is tokenised in this process, so that training need not wait for the tasks to start."""
+    tasks = min(MAX_TASKS, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+    backend = ray.put(encoder.backend)
+    ready: list[Block | Exception] = [encode_window(first, encoder, recipe)]
+    size = tasks
+    with ThreadPoolExecutor(1) as background:
+        while ready:
+            coming = background.submit(_round, islice(later, size), [backend], encoder, recipe, tasks)
+            for item in ready:
+                if isinstance(item, Exception):
+                    raise item
+                yield item
+            ready, size = coming.result(), min(2 * size, _MAX_WINDOWS_PER_TASK * tasks)
 
 
-def _items(dataset: Dataset) -> Iterator[Any]:
-    for bundle in dataset.iter_internal_ref_bundles():
-        for reference in bundle.block_refs:
-            table: pyarrow.Table = ray.get(reference)
-            yield from (pickle.loads(item.as_buffer()) for item in table["item"])
-
-
-def _context(tasks: int) -> DataContext:
+def _round(
+    windows: Iterator[Window], backend: "list[ray.ObjectRef[bytes]]", encoder: Encoder, recipe: Recipe, tasks: int
+) -> list[Block | Exception]:
+    """An error in reading comes after the windows before it, so that a run stops at the same step every time."""
+    blocks, failure = [], []
+    try:
+        for window in windows:
+            blocks.append(to_block(window))
+    except (UserError, RunError) as error:
+        failure.append(error)
+    if not blocks:
+        return [*failure]
     logging.getLogger("ray.data").setLevel(logging.ERROR)
-    context = DataContext.get_current().copy()
-    context.execution_options.preserve_order = True
-    # This is what bounds the read-ahead, and with it memory.
-    limit = tasks * _WINDOWS_AHEAD_PER_TASK * WINDOW_BYTES
-    context.execution_options.resource_limits = ExecutionResources.for_limits(object_store_memory=limit)
-    context.target_max_block_size = 1  # pass each window on by itself, at once
-    context.execution_no_progress_timeout_s = -1  # a source with a small share is rightly idle for hours
-    context.enable_progress_bars = context.print_on_execution_start = False
-    return context
+    dataset = ray.data.from_blocks(blocks).map_batches(
+        encode_block,
+        fn_args=(backend, encoder.facts, recipe),
+        batch_size=None,
+        batch_format="pyarrow",
+        compute=ray.data.TaskPoolStrategy(size=tasks),
+        num_cpus=0,  # the training workers may hold them all
+    )
+    dataset.context.execution_options.preserve_order = True
+    dataset.context.enable_progress_bars = dataset.context.print_on_execution_start = False
+    return [item for block in dataset.to_arrow_refs() for item in from_block(ray.get(block))] + failure

@@ -2,7 +2,6 @@
 
 import os
 import pickle
-from collections.abc import Iterator
 from typing import Any
 
 import pyarrow
@@ -10,23 +9,20 @@ import ray
 
 from mixtune.data.examples.codec import TokenizerFacts
 from mixtune.data.examples.encoder import Encoder, Recipe
-from mixtune.data.rows.windows import Reading
-from mixtune.data.streams import encode_window
-from mixtune.errors import RunError, UserError
+from mixtune.data.rows.windows import Window
+from mixtune.data.streams import Block, encode_window
+from mixtune.errors import UserError
 
 _encoders: dict[str, Encoder] = {}
 
 
-def _block(items: list[Any]) -> pyarrow.Table:
+def to_block(*items: Any) -> pyarrow.Table:
+    """Pickled, since Arrow would infer types for users' rows."""
     return pyarrow.table({"item": pyarrow.array(map(pickle.dumps, items), pyarrow.large_binary())})
 
 
-def read_blocks(reading: Reading) -> Iterator[pyarrow.Table]:
-    try:
-        for window in reading.windows():
-            yield _block([window])
-    except (UserError, RunError) as error:
-        yield _block([error])
+def from_block(block: pyarrow.Table) -> list[Any]:
+    return [pickle.loads(item.as_buffer()) for item in block["item"]]
 
 
 def encode_block(
@@ -41,11 +37,11 @@ def encode_block(
         content = ray.get(backend[0])
         same = (encoder for encoder in _encoders.values() if (encoder.facts, encoder.backend) == (facts, content))
         _encoders[key] = next(same, None) or Encoder(content, facts)
-    return _block([_encoded(pickle.loads(item.as_buffer()), _encoders[key], recipe) for item in table["item"]])
+    return to_block(*(_encoded(window, _encoders[key], recipe) for window in from_block(table)))
 
 
-def _encoded(item: Any, encoder: Encoder, recipe: Recipe) -> Any:
+def _encoded(window: Window, encoder: Encoder, recipe: Recipe) -> Block | UserError:
     try:
-        return item if isinstance(item, Exception) else encode_window(item, encoder, recipe)
+        return encode_window(window, encoder, recipe)
     except UserError as error:
         return error

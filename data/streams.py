@@ -30,14 +30,24 @@ def local_stream(reading: Reading, encoder: Encoder, recipe: Recipe) -> Blocks:
             yield encode_window(window, encoder, recipe)
 
 
+def ray_stream(reading: Reading, encoder: Encoder, recipe: Recipe) -> Blocks:
+    """The same blocks as `local_stream`. A source that fits one window has nothing to do in parallel."""
+    with closing(reading.windows()) as windows:
+        if (first := next(windows, None)) is None:
+            return
+        if first.is_last:
+            yield encode_window(first, encoder, recipe)
+        else:
+            from mixtune.data.ray_stream import encode_in_tasks
+
+            yield from encode_in_tasks(first, windows, encoder, recipe)
+
+
 def ray_stream_above(stored_bytes: int) -> Stream:
-    """Ray Data for all but sources so small that they are tokenised before its tasks could start."""
+    """For reading a source to its end: a small one is tokenised before Ray Data's tasks could start."""
 
     def stream(reading: Reading, encoder: Encoder, recipe: Recipe) -> Blocks:
-        if sum(file.size for file in reading.files) <= stored_bytes:
-            return local_stream(reading, encoder, recipe)
-        from mixtune.data.ray_stream import ray_stream
-
-        return ray_stream(reading, encoder, recipe)
+        is_small = sum(file.size for file in reading.files) <= stored_bytes
+        return (local_stream if is_small else ray_stream)(reading, encoder, recipe)
 
     return stream

@@ -37,6 +37,7 @@ class WindowStart:
 class Window(NamedTuple):
     start: WindowStart
     rows: list[RawRow]
+    is_last: bool
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,8 @@ class Reading:
         lanes = deque(self._lane(file, mark) for file, mark in start.open_files)
         try:
             while lanes or waiting:
-                yield Window(start, self._fill(lanes, waiting))
+                rows = self._fill(lanes, waiting)
+                yield Window(start, rows, is_last=not lanes and not waiting)
                 open_files = tuple((lane.file, lane.mark) for lane in lanes)
                 start = WindowStart(start.passes, start.window + 1, count - len(waiting), open_files)
         finally:

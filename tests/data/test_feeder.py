@@ -1,13 +1,18 @@
 import json
+import time
 
 import pytest
 import ray
 import zstandard
 
+from mixtune.data.examples.encoder import Recipe
 from mixtune.data.feeder import Feeder
-from mixtune.data.ray_stream import ray_stream
+from mixtune.data.ray_stream import MAX_TASKS, encode_in_tasks
+from mixtune.data.rows.windows import RawRow, Window, WindowStart
+from mixtune.data.streams import ray_stream
 from mixtune.errors import UserError
-from tests.data.jobs import Run, documents, jsonl, questions, write_rows
+from mixtune.spec import SourceSpec
+from tests.data.jobs import Run, documents, jsonl, questions, tiny_encoder, write_rows
 
 pytestmark = pytest.mark.slow
 
@@ -59,10 +64,26 @@ def test_damage_deep_in_a_stream_reaches_the_worker_as_the_users_error(ray_drive
     assert received[:4] == [1, 2, 3, 4]
 
 
+def test_a_stream_that_nobody_takes_from_stops_reading(ray_driver):
+    source, read = SourceSpec(name="endless", path="rows"), []
+
+    def endless():
+        while True:
+            read.append(len(read))
+            yield Window(WindowStart(window=read[-1]), [RawRow(0, 1, {"text": "row"})], is_last=False)
+
+    windows = endless()
+    blocks = encode_in_tasks(next(windows), windows, tiny_encoder(), Recipe(source, 8, 8))
+    assert [next(blocks).start.window for _ in range(2)] == [0, 1]
+    time.sleep(2)
+    blocks.close()
+    assert len(read) <= 1 + 3 * MAX_TASKS
+
+
 def test_a_wait_for_data_has_a_deadline_and_a_message(ray_driver):
     @ray.remote(num_cpus=0, resources={"a node that never comes": 1})
     class Unplaced:
-        def part(self, rank, number): ...
+        def part(self, *request): ...
 
     feeder = Feeder(Unplaced.remote())
     with pytest.raises(TimeoutError, match=r"No batch came for 0\.2 seconds"):
