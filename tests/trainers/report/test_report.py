@@ -17,6 +17,7 @@ from mixtune.trainers.report.report import Report
 from mixtune.trainers.reports import RowLosses
 from tests.support.browser import chromium, open_page
 from tests.support.local_run import LocalRun
+from tests.support.own_model import FACTORY, save_own_model
 from tests.support.training import layout
 from tests.trainers.budget.conftest import knowing_model  # noqa: F401
 from tests.trainers.budget.jobs import budget_spec
@@ -148,3 +149,15 @@ def test_a_lora_run_with_nothing_held_out_claims_nothing(spec, tmp_path):
         e.sources[MARKUP].examples for e in run.events("step")
     )
     assert json.loads(run.folder.predictions_file.read_bytes())["prompt"] == "Hello"
+
+
+def test_a_users_own_module_answers_too(spec, tmp_path):
+    save_own_model(tmp_path / "own.pt")
+    model = {"factory": FACTORY, "weights": str(tmp_path / "own.pt"), "tokenizer": spec.model.path}
+    model |= {"weights_key": "model_state", "config_key": "model_config"}
+    run = trained(spec.changed({"model": model, "mix": {}, "train.steps": 2, "eval.prompts": []}), tmp_path / "run")
+    _, warnings = deliver(run)
+    assert warnings == []
+    rows = [json.loads(line) for line in run.folder.predictions_file.read_bytes().splitlines()]
+    assert len(rows) == 8
+    assert any(row["base"] != row["tuned"] for row in rows)
