@@ -136,7 +136,7 @@ def train(trial: Trial, data: Path, cache: Path) -> list[Any]:
         engine.cache = cache / "base"
         link: Any = SimpleNamespace(post=reports.append, lookup=lambda _: SimpleNamespace(future=Future))
         loop = Loop(Assignment(spec, folder, _LAYOUT, plan.steps, LoopState(), {}), engine, Group(), link)
-        loop.saver.save = lambda *_: None  # type: ignore[method-assign, assignment]
+        loop.saver.save = lambda *_, **__: None  # type: ignore[method-assign]
         batches = local_batches(plan, folder, orders=loop.orders)
         loop.run(RankBatch(batch.info, deal(batch.examples, 1, 1024)[0]) for batch in batches)
     return reports
