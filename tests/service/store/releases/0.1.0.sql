@@ -12,14 +12,14 @@ CREATE TABLE events (
 	PRIMARY KEY (job, seq), 
 	FOREIGN KEY(job) REFERENCES jobs (number) ON DELETE CASCADE
 );
-INSERT INTO "events" VALUES(1,1,'status','{"seq":1,"time":1798219016.060842,"type":"status","status":"running","reason":null,"step":0,"total_steps":null,"workers":null,"user_error":false}');
-INSERT INTO "events" VALUES(1,2,'eval','{"seq":2,"time":1798219016.0608726,"type":"eval","step":0,"sources":{"training":{"loss":2.5,"loss_tokens":40}}}');
-INSERT INTO "events" VALUES(1,3,'mix','{"seq":3,"time":1798219016.0608847,"type":"mix","step":1,"weights":{"training":1.0},"reason":"From the spec.","measured_step":null,"rises":{},"learning_rate_factor":1.0}');
-INSERT INTO "events" VALUES(1,4,'step','{"seq":4,"time":1798219016.060905,"type":"step","step":1,"loss":1.0,"grad_norm":1.0,"learning_rate":0.0001,"seconds":1.0,"tokens":20,"loss_tokens":10,"batch_digest":"d","sources":{"client":{"examples":1,"tokens":20,"loss_tokens":10,"loss":1.0,"weight":1.0}},"progress":0.1,"epochs":0.0,"eta_seconds":9.0,"skipped":false,"data_seconds":0.0,"compute_seconds":0.0,"peak_memory_bytes":0}');
-INSERT INTO "events" VALUES(1,5,'notice','{"seq":5,"time":1798219016.060917,"type":"notice","level":"warning","message":"A notice.","step":null}');
-INSERT INTO "events" VALUES(1,6,'checkpoint','{"seq":6,"time":1798219016.0684187,"type":"checkpoint","step":1,"path":"checkpoints/step-1","bytes":0}');
-INSERT INTO "events" VALUES(1,7,'status','{"seq":7,"time":1798219016.0865216,"type":"status","status":"succeeded","reason":null,"step":null,"total_steps":null,"workers":null,"user_error":false}');
-INSERT INTO "events" VALUES(5,1,'step','{"seq":1,"time":1798219016.2916126,"type":"step","step":1,"loss":1.0,"grad_norm":1.0,"learning_rate":0.0001,"seconds":1.0,"tokens":20,"loss_tokens":10,"batch_digest":"d","sources":{"client":{"examples":1,"tokens":20,"loss_tokens":10,"loss":1.0,"weight":1.0}},"progress":0.1,"epochs":0.0,"eta_seconds":9.0,"skipped":false,"data_seconds":0.0,"compute_seconds":0.0,"peak_memory_bytes":0}');
+INSERT INTO "events" VALUES(1,1,'status','{"seq":1,"time":1798221473.093721,"type":"status","status":"running","reason":null,"step":0,"total_steps":null,"workers":null,"user_error":false}');
+INSERT INTO "events" VALUES(1,2,'eval','{"seq":2,"time":1798221473.093766,"type":"eval","step":0,"sources":{"training":{"loss":2.5,"loss_tokens":40}}}');
+INSERT INTO "events" VALUES(1,3,'mix','{"seq":3,"time":1798221473.0937855,"type":"mix","step":1,"weights":{"training":1.0},"reason":"From the spec.","measured_step":null,"rises":{},"learning_rate_factor":1.0}');
+INSERT INTO "events" VALUES(1,4,'step','{"seq":4,"time":1798221473.0938075,"type":"step","step":1,"loss":1.0,"grad_norm":1.0,"learning_rate":0.0001,"seconds":1.0,"tokens":20,"loss_tokens":10,"batch_digest":"d","sources":{"client":{"examples":1,"tokens":20,"loss_tokens":10,"loss":1.0,"weight":1.0}},"progress":0.1,"epochs":0.0,"eta_seconds":9.0,"skipped":false,"data_seconds":0.0,"compute_seconds":0.0,"peak_memory_bytes":0}');
+INSERT INTO "events" VALUES(1,5,'notice','{"seq":5,"time":1798221473.0938249,"type":"notice","level":"warning","message":"A notice.","step":null}');
+INSERT INTO "events" VALUES(1,6,'checkpoint','{"seq":6,"time":1798221473.108763,"type":"checkpoint","step":1,"path":"checkpoints/step-1","bytes":0}');
+INSERT INTO "events" VALUES(1,7,'status','{"seq":7,"time":1798221473.125665,"type":"status","status":"succeeded","reason":null,"step":null,"total_steps":null,"workers":null,"user_error":false}');
+INSERT INTO "events" VALUES(5,1,'step','{"seq":1,"time":1798221473.4738426,"type":"step","step":1,"loss":1.0,"grad_norm":1.0,"learning_rate":0.0001,"seconds":1.0,"tokens":20,"loss_tokens":10,"batch_digest":"d","sources":{"client":{"examples":1,"tokens":20,"loss_tokens":10,"loss":1.0,"weight":1.0}},"progress":0.1,"epochs":0.0,"eta_seconds":9.0,"skipped":false,"data_seconds":0.0,"compute_seconds":0.0,"peak_memory_bytes":0}');
 CREATE TABLE files (
 	number INTEGER NOT NULL PRIMARY KEY AUTOINCREMENT, 
 	id TEXT NOT NULL, 
@@ -34,7 +34,7 @@ CREATE TABLE files (
 	touched_at DOUBLE NOT NULL, 
 	CONSTRAINT files_by_id UNIQUE (id)
 );
-INSERT INTO "files" VALUES(1,'file-9a63e7c62ea33a7e','default','ready','données.jsonl','donn_es.jsonl',0,'fine-tune',4,1.79821901586370015146e+09,1.79821901587945508953e+09);
+INSERT INTO "files" VALUES(1,'file-ab6b809710ac4d5f','default','ready','données.jsonl','donn_es.jsonl',0,'fine-tune',4,1.79822147260739731789e+09,1.79822147262532925607e+09);
 CREATE TABLE jobs (
 	number INTEGER NOT NULL PRIMARY KEY AUTOINCREMENT, 
 	id TEXT NOT NULL, 
@@ -67,13 +67,13 @@ CREATE TABLE jobs (
 	CONSTRAINT jobs_by_id UNIQUE (id), 
 	CONSTRAINT jobs_by_idempotency_key UNIQUE (team, idempotency_key)
 );
-INSERT INTO "jobs" VALUES(1,'job-2d2247e4e711183d','default','operator','{"model": {"path": "tests/model"}, "sources": [{"name": "training", "path": "file-9a63e7c62ea33a7e", "holdout": 0}], "eval": {"select": "last"}}','{"model": "tests/model", "training_file": "file-9a63e7c62ea33a7e", "metadata": {"owner": "qa"}}',NULL,'944e7dee6e32dcf4d35bccc1bd07ab7e050b1b918835bd3f77f5777894c0e387','succeeded',NULL,0,'run',0,0,'cpu',1,1,1,0,NULL,7,1,200,1.0,NULL,1.7982190159718084336e+09,1000000001.0,1000000002.0,NULL,NULL);
-INSERT INTO "jobs" VALUES(2,'job-466837e93b7ceace','default',NULL,'{"model": {"path": "tests/model"}, "sources": [{"name": "client", "path": "hf://datasets/tests/rows"}]}',NULL,NULL,'1796a1cf610c856cc976269701e6b98d44c6a62300795b9cb13b483260be413b','failed','The source client is empty.',1,'run',0,0,'cpu',1,1,1,0,NULL,0,0,NULL,0.0,NULL,1.79821901612392783158e+09,1000000003.0,1000000004.0,NULL,NULL);
-INSERT INTO "jobs" VALUES(3,'job-a74855fc654f4128','default',NULL,'{"model": {"path": "tests/model"}, "sources": [{"name": "client", "path": "hf://datasets/tests/rows"}]}',NULL,NULL,'1796a1cf610c856cc976269701e6b98d44c6a62300795b9cb13b483260be413b','paused',NULL,0,'pause',0,0,NULL,0,0,1,0,NULL,0,0,NULL,0.0,NULL,1798219016.18425,NULL,NULL,NULL,NULL);
-INSERT INTO "jobs" VALUES(4,'job-fa245e99f52ce7af','default',NULL,'{"model": {"path": "tests/model"}, "sources": [{"name": "client", "path": "hf://datasets/tests/rows"}]}',NULL,NULL,'1796a1cf610c856cc976269701e6b98d44c6a62300795b9cb13b483260be413b','cancelled',NULL,0,'cancel',0,0,NULL,0,0,1,0,NULL,0,0,NULL,0.0,NULL,1.79821901621681380276e+09,NULL,1.79821901622761130337e+09,NULL,NULL);
-INSERT INTO "jobs" VALUES(5,'job-975559159090c213','default',NULL,'{"model": {"path": "tests/model"}, "sources": [{"name": "client", "path": "hf://datasets/tests/rows"}]}',NULL,NULL,'1796a1cf610c856cc976269701e6b98d44c6a62300795b9cb13b483260be413b','running',NULL,0,'run',0,0,'cpu',1,1,1,0,'955bdc3d30823beb943e0bb6aa89b83f1911c3b1859423ae04ce3fc8e3e5f154',1,1,NULL,0.1,9.0,1.79821901623254346846e+09,1000000005.0,NULL,NULL,NULL);
-INSERT INTO "jobs" VALUES(6,'job-7df33d06e2b72a69','default',NULL,'{"model": {"path": "tests/model"}, "sources": [{"name": "client", "path": "hf://datasets/tests/rows"}]}',NULL,NULL,'1796a1cf610c856cc976269701e6b98d44c6a62300795b9cb13b483260be413b','starting','Starting on the cluster.',0,'run',0,0,'cpu',1,1,1,0,'4192da65d2923add52050a3470a4ecac03365746598a15536e7c6f9c292ac04e',0,0,NULL,0.0,NULL,1.79821901626061892505e+09,1000000006.0,NULL,NULL,NULL);
-INSERT INTO "jobs" VALUES(7,'job-803628f8f2e0cdd6','default','operator','{"priority": 3, "model": {"path": "job:job-2d2247e4e711183d"}, "sources": [{"name": "client", "path": "hf://datasets/tests/rows"}]}',NULL,'kept','78c38b53ec4afd8c31414337334af41010f8ae4abc3f9ef3b122b144367f84af','queued','Waiting for 1 x CPU: 0 of the cluster''s 2 are free.',0,'run',0,0,'cpu',0,0,1,0,NULL,0,0,NULL,0.0,NULL,1.79821901630501556398e+09,NULL,NULL,NULL,NULL);
+INSERT INTO "jobs" VALUES(1,'job-c2cf6fee45d631a2','default','operator','{"model": {"path": "tests/model"}, "sources": [{"name": "training", "path": "file-ab6b809710ac4d5f", "holdout": 0}], "eval": {"select": "last"}}','{"model": "tests/model", "training_file": "file-ab6b809710ac4d5f", "metadata": {"owner": "qa"}}',NULL,'06feeaab433e00f0356b2d104e061d72565e53aa810edf1766e463cd39f217fc','succeeded',NULL,0,'run',0,0,'cpu',1,1,1,0,NULL,7,1,200,1.0,NULL,1.7982214729298973084e+09,1000000001.0,1000000002.0,NULL,NULL);
+INSERT INTO "jobs" VALUES(2,'job-5d63d4a7ea63b34c','default',NULL,'{"model": {"path": "tests/model"}, "sources": [{"name": "client", "path": "hf://datasets/tests/rows"}]}',NULL,NULL,'1796a1cf610c856cc976269701e6b98d44c6a62300795b9cb13b483260be413b','failed','The source client is empty.',1,'run',0,0,'cpu',1,1,1,0,NULL,0,0,NULL,0.0,NULL,1.79822147317837309835e+09,1000000003.0,1000000004.0,NULL,NULL);
+INSERT INTO "jobs" VALUES(3,'job-0c0cd864b1565c92','default',NULL,'{"model": {"path": "tests/model"}, "sources": [{"name": "client", "path": "hf://datasets/tests/rows"}]}',NULL,NULL,'1796a1cf610c856cc976269701e6b98d44c6a62300795b9cb13b483260be413b','paused',NULL,0,'pause',0,0,NULL,0,0,1,0,NULL,0,0,NULL,0.0,NULL,1.79822147326347160341e+09,NULL,NULL,NULL,NULL);
+INSERT INTO "jobs" VALUES(4,'job-fc32a27025dfa8d3','default',NULL,'{"model": {"path": "tests/model"}, "sources": [{"name": "client", "path": "hf://datasets/tests/rows"}]}',NULL,NULL,'1796a1cf610c856cc976269701e6b98d44c6a62300795b9cb13b483260be413b','cancelled',NULL,0,'cancel',0,0,NULL,0,0,1,0,NULL,0,0,NULL,0.0,NULL,1.79822147332008075706e+09,NULL,1.79822147335820221904e+09,NULL,NULL);
+INSERT INTO "jobs" VALUES(5,'job-7c04699d2e536bc3','default',NULL,'{"model": {"path": "tests/model"}, "sources": [{"name": "client", "path": "hf://datasets/tests/rows"}]}',NULL,NULL,'1796a1cf610c856cc976269701e6b98d44c6a62300795b9cb13b483260be413b','running',NULL,0,'run',0,0,'cpu',1,1,1,0,'c093fc6426391f6a708f0c07364951f9b1ce58ba0e985ae3a2b8f5ea7b76748a',1,1,NULL,0.1,9.0,1.79822147337722635274e+09,1000000005.0,NULL,NULL,NULL);
+INSERT INTO "jobs" VALUES(6,'job-c8be76e1a90aa3f9','default',NULL,'{"model": {"path": "tests/model"}, "sources": [{"name": "client", "path": "hf://datasets/tests/rows"}]}',NULL,NULL,'1796a1cf610c856cc976269701e6b98d44c6a62300795b9cb13b483260be413b','starting','Starting on the cluster.',0,'run',0,0,'cpu',1,1,1,0,'84d26a1e7be904e615d76f04a5d260173a43bc973f1cb7b078d97451ee5ef55c',0,0,NULL,0.0,NULL,1.79822147343575644497e+09,1000000006.0,NULL,NULL,NULL);
+INSERT INTO "jobs" VALUES(7,'job-70b391110440ba43','default','operator','{"priority": 3, "model": {"path": "job:job-c2cf6fee45d631a2"}, "sources": [{"name": "client", "path": "hf://datasets/tests/rows"}]}',NULL,'kept','2e464b2f998851accdcfb848e6926d208c3277679946852de78726bf10c2b587','queued','Waiting for 1 x CPU: 0 of the cluster''s 2 are free.',0,'run',0,0,'cpu',0,0,1,0,NULL,0,0,NULL,0.0,NULL,1.79822147349996948242e+09,NULL,NULL,NULL,NULL);
 CREATE TABLE keys (
 	id TEXT NOT NULL, 
 	secret_hash TEXT NOT NULL, 
@@ -85,8 +85,8 @@ CREATE TABLE keys (
 	PRIMARY KEY (id), 
 	CONSTRAINT keys_by_hash UNIQUE (secret_hash)
 );
-INSERT INTO "keys" VALUES('key-operator','32c1505552b12214ab63b222bc48139b13490df0876a05a2082084561b83d5ec','operator','default',1,1.79821901578135657315e+09,NULL);
-INSERT INTO "keys" VALUES('key-1220754849930ed4','2c04666adf8c15005b2a2a36737fb0722e205598c9c9fa4de19223842338d109','An old laptop','red',0,1.79821901582291555398e+09,1.79821901582666063314e+09);
+INSERT INTO "keys" VALUES('key-operator','32c1505552b12214ab63b222bc48139b13490df0876a05a2082084561b83d5ec','operator','default',1,1.798221472429306984e+09,NULL);
+INSERT INTO "keys" VALUES('key-50c73cb20173fb4f','185c88990d6e82eb59098cfa140856988a1873ac1baebce4f61e1a9bffbc2449','An old laptop','red',0,1.79822147252689409253e+09,1.79822147252960181243e+09);
 CREATE TABLE labels (
 	job INTEGER NOT NULL, 
 	name TEXT NOT NULL, 
@@ -101,8 +101,8 @@ CREATE TABLE needs (
 	PRIMARY KEY (job, needed_id), 
 	FOREIGN KEY(job) REFERENCES jobs (number) ON DELETE CASCADE
 );
-INSERT INTO "needs" VALUES(1,'file-9a63e7c62ea33a7e');
-INSERT INTO "needs" VALUES(7,'job-2d2247e4e711183d');
+INSERT INTO "needs" VALUES(1,'file-ab6b809710ac4d5f');
+INSERT INTO "needs" VALUES(7,'job-c2cf6fee45d631a2');
 CREATE TABLE tasks (
 	id TEXT NOT NULL, 
 	team TEXT NOT NULL, 
@@ -116,13 +116,13 @@ CREATE TABLE tasks (
 	created_at DOUBLE NOT NULL, 
 	PRIMARY KEY (id)
 );
-INSERT INTO "tasks" VALUES('inspection-d58bc7ff99ba97d3','default','inspection','{"spec": {"model": {"path": "tests/model"}, "sources": [{"name": "client", "path": "hf://datasets/tests/rows"}]}, "samples": 3, "needs": []}','queued',0,0.0,NULL,NULL,1.79821901633989048008e+09);
+INSERT INTO "tasks" VALUES('inspection-0f9044e306214247','default','inspection','{"spec": {"model": {"path": "tests/model"}, "sources": [{"name": "client", "path": "hf://datasets/tests/rows"}]}, "samples": 3, "needs": []}','queued',0,0.0,NULL,NULL,1.79822147357939457891e+09);
 CREATE INDEX files_by_state ON files (state);
 CREATE INDEX files_by_team ON files (team, number);
-CREATE INDEX jobs_by_team ON jobs (team, number);
-CREATE INDEX jobs_by_team_and_status ON jobs (team, status, number);
-CREATE INDEX jobs_by_status ON jobs (status, number);
 CREATE INDEX jobs_by_deleted ON jobs (deleted, number);
+CREATE INDEX jobs_by_team ON jobs (team, number);
+CREATE INDEX jobs_by_status ON jobs (status, number);
+CREATE INDEX jobs_by_team_and_status ON jobs (team, status, number);
 CREATE INDEX needs_by_needed ON needs (needed_id);
 CREATE INDEX tasks_by_status ON tasks (status, created_at);
 DELETE FROM "sqlite_sequence";
