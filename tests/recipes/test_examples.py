@@ -7,9 +7,10 @@ from examples.own_gpt import build
 from mixtune.spec import load_spec
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+SPECS = sorted(set(EXAMPLES.rglob("*.yaml")) - set(EXAMPLES.rglob("runtime-env*.yaml")))  # Those are Ray's.
 
 
-@pytest.mark.parametrize("file", sorted(EXAMPLES.rglob("*.yaml")), ids=lambda file: file.name)
+@pytest.mark.parametrize("file", SPECS, ids=lambda file: file.name)
 def test_every_shipped_spec_parses(file):
     assert load_spec(file).sources
 
