@@ -1,0 +1,27 @@
+// How a job is named and its state is shown, wherever it appears.
+
+import { el } from "./dom.js";
+import * as format from "./format.js";
+
+export const isActive = (job) => job.status === "starting" || job.status === "running";
+export const isFinished = (job) => ["succeeded", "failed", "cancelled"].includes(job.status);
+export const nameOf = (job) => job.name ?? job.id;
+export const modelOf = (job) => job.spec.model.path ?? job.spec.model.factory;
+export const ownerOf = (job) => job.created_by || job.team;
+export const link = (job) => el("a.job-name", { href: `/jobs/${encodeURIComponent(job.id)}` }, nameOf(job));
+
+export const sentence = (text) => text && text[0].toUpperCase() + text.slice(1);
+
+export function badge(job) {
+  const stopping = { pause: "Pausing…", cancel: "Cancelling…" }[job.stopping];
+  return el(`span.badge.${stopping ? "paused" : job.status}`, stopping ?? sentence(job.status));
+}
+
+export function progressBar(job) {
+  const value = job.status === "succeeded" ? 1 : job.progress;
+  return el(isActive(job) ? "progress" : "progress.resting", { value, "aria-label": "Progress" });
+}
+
+export function timeLeft(job) {
+  return job.status === "running" && job.eta_seconds ? `${format.duration(job.eta_seconds)} left` : null;
+}
