@@ -51,7 +51,8 @@ export async function draw(id, chart) {
   plot.hidden = !series.length;
   fill(figure.querySelector(".legend"), chart.legend !== false && legend(id, series, marks));
   if (plot.hidden || !plot.offsetWidth) return;
-  const traces = series.filter((one) => !hidden.has(one.key ?? one.name)).map(trace);
+  const isDense = series.some((one) => one.x.length > 300);
+  const traces = series.filter((one) => !hidden.has(one.key ?? one.name)).map((one) => trace(one, isDense && !one.dashed));
   await Plotly.react(plot, [...traces, ...markTraces(marks)], layout(chart, series, marks), CONFIG);
 }
 
@@ -72,7 +73,7 @@ function legend(id, series, marks) {
   return [[...entries].map(entry), used.map(([kind, label]) => el("span", el(`span.swatch.${kind}`), label))];
 }
 
-function trace(one) {
+function trace(one, isThin) {
   const color = colorOf(one.color);
   const isSparse = one.x.length === 1 || (one.dots && one.x.length <= 40);
   return {
@@ -82,8 +83,8 @@ function trace(one) {
     x: one.x,
     y: one.y,
     cliponaxis: false,
-    opacity: one.x.length > 300 && !one.dashed ? 0.8 : 1,
-    line: { color, width: one.x.length > 300 && !one.dashed ? 1 : 1.8, dash: one.dashed ? "5px,4px" : "solid" },
+    opacity: isThin ? 0.8 : 1,
+    line: { color, width: isThin ? 1 : 1.8, dash: one.dashed ? "5px,4px" : "solid" },
     marker: { color, size: one.scatter ? 12 : 5, line: { color: token("card"), width: one.scatter ? 1.5 : 0 } },
   };
 }

@@ -70,7 +70,10 @@ function ranking(runs) {
     el("td.figure", format.duration(run.summary?.seconds)),
   ];
   const figures = ["Loss on your data", "Ends at", "Loss on general data", "Steps", "Training time"];
-  return table(["Job", "Status", ...figures.map((heading) => el("th.figure", heading))], ranked.map(row));
+  const rows = ranked.map(row);
+  // On a phone, each figure stands beside its own heading.
+  for (const cells of rows) figures.forEach((heading, index) => (cells[index + 2].dataset.label = heading));
+  return table(["Job", "Status", ...figures.map((heading) => el("th.figure", heading))], rows);
 }
 
 function differences(runs) {

@@ -26,7 +26,7 @@ export function findings(result, columnsOf, onPick) {
 
 function problemItem({ level, source, file, line, message, param }) {
   const place = format.listed(source, file && fileName(file), line != null && `line ${format.count(line)}`, !source && param);
-  return { level, place, message: sentence(message) };
+  return { level, place, message };
 }
 
 function planTiles({ plan, sources }) {
@@ -43,7 +43,7 @@ function planTiles({ plan, sources }) {
 }
 
 function sourceCard(source, part, unit, columnPicker) {
-  const skipped = Object.entries(source.skipped).map(([reason, rows]) => `${format.count(rows)} ${reason.replaceAll("_", " ")}`);
+  const skipped = Object.entries(source.skipped).map(([reason, rows]) => `${reason.replaceAll("_", " ")} (${format.count(rows)})`);
   const facts = format.listed(
     KINDS[source.format],
     source.rows_read > 0 && `${format.count(source.rows_kept)} of ${format.counted(source.rows_read, source.sampled ? "sampled row" : "row")} kept`,

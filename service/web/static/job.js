@@ -7,7 +7,7 @@ import { connectActions, showActions } from "./job_actions.js";
 import { showCharts } from "./job_charts.js";
 import { panels } from "./job_panels.js";
 import { outcome, summaryOf } from "./outcome.js";
-import { badge, isActive, modelOf, nameOf, ownerOf, progressBar, sentence, timeLeft } from "./status.js";
+import { badge, isActive, modelOf, nameOf, ownerOf, progressBar, reasonOf, timeLeft } from "./status.js";
 import { connectTabs } from "./tabs.js";
 
 const id = decodeURIComponent(location.pathname.split("/").at(-1));
@@ -37,9 +37,9 @@ function showHeading(job) {
 }
 
 function showReason(job, summary) {
-  const tone = { failed: "error", succeeded: job.reason ? "warning" : "good" }[job.status] ?? "";
+  const tone = { failed: "error", succeeded: job.reason ? "warning" : "" }[job.status] ?? "";
   byId("reason").className = `note ${tone}`;
-  say(byId("reason"), summary?.verdict ?? sentence(job.reason));
+  say(byId("reason"), summary?.verdict ?? reasonOf(job));
 }
 
 function median(values) {

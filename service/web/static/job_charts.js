@@ -32,7 +32,7 @@ export async function showCharts(job, metrics) {
     "eval-loss": { series: bySource("eval_loss", { dots: true }), marks: marks.filter(({ kind }) => kind === "restart"), empty: "This job holds no rows out." },
     loss: { series: bySource("loss"), marks },
     mix: { series: mix, marks, y: { tickformat: ".0%", hoverformat: ".1%", range: [-0.02, 1.02] } },
-    "learning-rate": single("learning rate", "learning_rate", { ...FROM_ZERO, tickformat: ".2~e" }),
+    "learning-rate": single("learning rate", "learning_rate", { ...FROM_ZERO, tickformat: ".2~e", labelalias: { "0e+0": "0" } }),
     "grad-norm": single("gradient norm", "grad_norm", FROM_ZERO),
     speed: single("tokens a second", "tokens_per_second", { ...FROM_ZERO, hoverformat: ",.0f" }),
     memory: single("GB", "peak_memory_bytes", FROM_ZERO, 1e-9),

@@ -4,7 +4,6 @@ import { get, getText, jobPath, post } from "./api.js";
 import { byId, el, fill, remarks, save, table } from "./dom.js";
 import * as format from "./format.js";
 import { downloadModel } from "./job_actions.js";
-import { sentence } from "./status.js";
 
 const LOG_CHARACTERS = 200_000;
 const LOG_PAUSE_MS = 4000;
@@ -23,7 +22,7 @@ async function whenChanged(panel, version, load) {
 function notices(job, metrics) {
   const item = ({ level, message, step, time }) => {
     const place = format.listed(step != null && `Step ${format.count(step)}`, format.moment(time));
-    return { level, place, message: sentence(message) };
+    return { level, place, message };
   };
   const items = metrics.notices.map(item).reverse();
   fill(byId("notices-panel"), items.length ? remarks(items) : empty("The run has had nothing to say."));

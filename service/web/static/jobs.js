@@ -4,7 +4,7 @@ import { get, keepFresh } from "./api.js";
 import { byId, el, fill, tile } from "./dom.js";
 import * as format from "./format.js";
 import { outcome, summaryOf } from "./outcome.js";
-import { badge, link, modelOf, ownerOf, progressBar, sentence, timeLeft } from "./status.js";
+import { badge, link, modelOf, ownerOf, progressBar, reasonOf, timeLeft } from "./status.js";
 
 const PAGE_SIZE = 20;
 const MOST_COMPARED = 20;
@@ -62,7 +62,7 @@ function course(job) {
   const figures = format.listed(format.percent(job.progress), `step ${format.count(job.step)}`, timeLeft(job));
   return [
     job.step > 0 && job.status !== "failed" && [progressBar(job), el("p.hint", figures)],
-    job.reason && el(`p.why.${job.status === "failed" ? "bad" : "quiet"}`, { title: job.reason }, sentence(job.reason)),
+    job.reason && el(`p.why.${job.status === "failed" ? "bad" : "quiet"}`, { title: job.reason }, reasonOf(job)),
   ];
 }
 

@@ -6,7 +6,7 @@ import * as draft from "./draft.js";
 import { lookUp } from "./files.js";
 import { connectForm, showForm, showProblem, unfinished } from "./form.js";
 import { errorsOf, findings } from "./inspection.js";
-import { link, sentence } from "./status.js";
+import { link } from "./status.js";
 
 const TYPING_PAUSE_MS = 250;
 const yaml = byId("yaml");
@@ -118,7 +118,7 @@ async function check() {
     await sleep(0.5);
     task = await persistently(() => get(`/v1/inspections/${task.id}`));
   }
-  if (!task.result) return fill(byId("findings"), el("p.note.error", `The check failed. ${sentence(task.error)}`));
+  if (!task.result) return fill(byId("findings"), el("p.note.error", `The check failed. ${task.error}`));
   const source = (name) => draft.sourcesOf(spec).find((one) => one.name === name) ?? {};
   const pick = (name, role, column) => editInForm(() => draft.write(source(name), `columns.${role}`, column));
   inspected = { settings, failed: errorsOf(task.result).length > 0 };

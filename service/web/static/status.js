@@ -12,6 +12,9 @@ export const link = (job) => el("a.job-name", { href: `/jobs/${encodeURIComponen
 
 export const sentence = (text) => text && text[0].toUpperCase() + text.slice(1);
 
+/** A failure may begin with a file's or a setting's name, which must stay as it is. */
+export const reasonOf = (job) => (isActive(job) ? sentence(job.reason) : job.reason);
+
 export function badge(job) {
   const stopping = { pause: "Pausing…", cancel: "Cancelling…" }[job.stopping];
   return el(`span.badge.${stopping ? "paused" : job.status}`, stopping ?? sentence(job.status));
