@@ -15,7 +15,7 @@ from mixtune.cli.tables import AsJson, local_time, print_json, print_table
 from mixtune.client import Client, Job, JobStatus
 from mixtune.errors import RunError
 from mixtune.spec.keys import with_values
-from mixtune.spec.load import _override
+from mixtune.spec.load import parse_override
 
 Limit = Annotated[int, typer.Option(min=1, help="How many of the newest to show.")]
 
@@ -66,7 +66,7 @@ def resume(job_id: JobId, overrides: Overrides = None, as_json: AsJson = False) 
     --set may change compute and checkpoints, and raise train.epochs, steps or tokens.
     """
     with Client() as client:
-        _print_state(client.resume(job_id, with_values({}, dict(map(_override, overrides or [])))), as_json)
+        _print_state(client.resume(job_id, with_values({}, dict(map(parse_override, overrides or [])))), as_json)
 
 
 def cancel(job_id: JobId, as_json: AsJson = False) -> None:

@@ -73,7 +73,7 @@ def _wait_out(folder: RunFolder, on_wait: Callable[[str], None], lease: float) -
 def _renew(folder: RunFolder, mine: _Claim, released: threading.Event, lost: Callable[[], None], lease: float) -> None:
     for renewals in itertools.count(1):
         if released.wait(lease / _RENEWALS_A_LEASE):
-            return None
+            return
         # Trouble with the storage is reported by whoever next writes a checkpoint.
         with suppress(OSError):
             if (current := _read(folder)) and current.owner != mine.owner:

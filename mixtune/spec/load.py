@@ -33,7 +33,7 @@ def spec_from_bytes(content: bytes, origin: str, overrides: Iterable[str] = ()) 
     try:
         settings = _parse(content.decode("utf-8-sig"), as_json=origin.lower().endswith(".json"))
         if isinstance(settings, dict):
-            settings = with_values(settings, dict(map(_override, overrides)))
+            settings = with_values(settings, dict(map(parse_override, overrides)))
         spec = parse_spec(settings)
     except UnicodeDecodeError:
         raise UserError(f"{origin} is not UTF-8 text. Save it as UTF-8.") from None
@@ -64,7 +64,7 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
-def _override(override: str) -> tuple[str, Any]:
+def parse_override(override: str) -> tuple[str, Any]:
     key, equals, text = override.partition("=")
     if not equals or not key.strip():
         raise UserError(f"--set {override} should look like --set train.steps=5.")

@@ -52,7 +52,8 @@ def wait_for(client, job_id, condition):
 def test_a_job_goes_from_submit_to_a_model_with_the_reported_loss_though_the_service_is_killed(
     ray_cluster, tiny_model, held_out, tmp_path
 ):
-    spec = mixed_spec(tmp_path, tiny_model, compute={"workers": 2})
+    # More rows than one window holds, so that the general source is a Ray Data stream.
+    spec = mixed_spec(tmp_path, tiny_model, general_rows=1500, compute={"workers": 2})
     with (tmp_path / "unrelated.bin").open("wb") as beside_the_service:
         beside_the_service.truncate(600 << 20)
     settings = ["--set", "sources.client.holdout=null", "--set", f"sources.client.eval_path={held_out}"]

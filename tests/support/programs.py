@@ -12,9 +12,9 @@ import pytest
 def require(name, *folders):
     """The program's path. Without it the test is skipped, but in CI it fails."""
     found = shutil.which(name, path=os.pathsep.join([os.environ["PATH"], *map(str, folders)]))
-    if found:
-        return found
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+    if not found:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+    return found
 
 
 def real_data(variable="MIXTUNE_TEST_DATA"):

@@ -22,11 +22,13 @@ def write_spec(file, **spec):
     return file
 
 
-def mixed_spec(folder, model, **sections):
+def mixed_spec(folder, model, *, general_rows=60, **sections):
     """45% short questions and 55% streamed documents that are ten times as long, in small steps."""
     words = ["river", "stone", "lamp", "seven", "under", "bright", "carry", "north", "paper", "slow", "tree"]
     questions = [{"question": f"What is {n} + {n % 7}?", "answer": f"It is {n + n % 7}."} for n in range(40)]
-    documents = [{"text": f"{n}: " + " ".join(words[(n + i * i) % 11] for i in range(25 + n % 9))} for n in range(60)]
+    documents = [
+        {"text": f"{n}: " + " ".join(words[(n + i * i) % 11] for i in range(25 + n % 9))} for n in range(general_rows)
+    ]
     client = {"name": "client", "path": write_rows(folder / "client.jsonl", questions), "weight": 0.45, "holdout": 5}
     general = {"name": "general", "path": write_rows(folder / "general.jsonl", documents), "weight": 0.55, "holdout": 3}
     spec = {
