@@ -26,7 +26,7 @@ def examine(settings: Settings, wait: float) -> Iterator[Finding]:
     yield check_database(settings)
     storage = settings.storage_location
     witness = storage / new_id("doctor") / "witness"
-    if unwritable := _write(witness, storage):
+    if unwritable := _write(witness, settings):
         yield unwritable
     try:
         here = Machine(name="This machine", versions=probes.versions(), hub=probes.hub())
@@ -64,8 +64,11 @@ def check_database(settings: Settings) -> Finding:
     return Finding(check="database", level="ok", message=f"{place} answers.")
 
 
-def _write(witness: Location, storage: Location) -> Finding | None:
+def _write(witness: Location, settings: Settings) -> Finding | None:
+    storage = settings.storage_location
     try:
+        if not settings.storage:
+            settings.home.mkdir(mode=0o700, parents=True, exist_ok=True)  # As private as the service would make it.
         witness.write_bytes(b"Do the nodes see this?")
     except OSError as error:
         fix = "Check MIXTUNE_STORAGE, that the bucket or volume exists, and this machine's credentials."

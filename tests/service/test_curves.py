@@ -1,0 +1,54 @@
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mixtune.runs.events import EVENT, SourceStep, StatusEvent
+from mixtune.service.curves import metrics, thinned
+from mixtune.service.history import History
+from tests.service.site import numbered, step
+
+LOSSES = st.none() | st.floats(0, 20)
+EVENTS = st.builds(step, st.integers(1, 8), loss=LOSSES) | st.builds(
+    StatusEvent, status=st.just("running"), step=st.integers(0, 8)
+)
+
+
+def history_of(*parts, sources=("client",), unit="loss_tokens"):
+    history = History.empty(sources, unit)
+    for part in parts:
+        bodies = [(event.type, EVENT.dump_json(event).decode()) for event in numbered(part, history.last_seq + 1)]
+        history = history.extended(bodies, history.last_seq + len(part))
+    return history
+
+
+@settings(max_examples=40)
+@given(st.lists(st.lists(EVENTS, max_size=10), max_size=3))
+def test_a_history_read_in_parts_has_the_steps_that_a_replay_of_its_events_leaves(parts):
+    losses = {}
+    for event in (event for part in parts for event in part):
+        if event.type == "step":
+            losses[event.step] = event.loss
+        else:
+            losses = {number: loss for number, loss in losses.items() if number <= event.step}
+    curve = metrics(history_of(*parts), 100).sources["client"].get("loss")
+    shown = list(zip(curve.steps, curve.values, strict=True)) if curve else []
+    assert shown == sorted((number, loss) for number, loss in losses.items() if loss is not None)
+
+
+@given(st.lists(st.floats(-1e9, 1e9), min_size=1, max_size=60), st.integers(4, 20))
+def test_thinning_stays_within_its_points_and_keeps_both_extremes(values, points):
+    curve = thinned(np.arange(len(values), dtype=float), np.array(values), points)
+    assert len(curve.steps) <= points
+    assert curve.values == [values[index] for index in curve.steps]
+    assert (min(curve.values), max(curve.values)) == (min(values), max(values))
+
+
+def test_the_delivered_mix_is_counted_in_the_unit_of_the_weights():
+    def mixed(number, **examples):
+        sources = {name: SourceStep(examples=n, tokens=50, loss_tokens=9, loss=1) for name, n in examples.items()}
+        return step(number).model_copy(update={"sources": sources})
+
+    events = [mixed(1, a=5), *(mixed(number, a=1, b=3) for number in range(2, 7))]
+    curves = metrics(history_of(events, sources=("a", "b"), unit="examples"), 100).sources["b"]
+    assert (curves["share"].values[0], curves["share"].values[-1]) == (0, 15 / 25)
+    assert curves["recent_share"].values[-1] == 0.75

@@ -1,0 +1,12 @@
+import pytest
+
+from tests.support.browser import chromium
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import expect
+
+    expect.set_options(timeout=60_000)
+    with chromium() as opened:
+        yield opened

@@ -1,0 +1,152 @@
+"""The real libraries, in the processes that a driver starts. All of them stay on this machine."""
+
+import os
+import socket
+import sys
+
+import pytest
+
+from mixtune.errors import UserError
+from mixtune.runs.event_log import EventLog
+from mixtune.runs.events import EvalEvent, SourceEval, StatusEvent
+from mixtune.runs.folder import RunFolder
+from mixtune.runs.storage import Location
+from mixtune.spec import parse_spec
+from mixtune.trainers.driver import main
+from mixtune.trainers.trackers import feed
+from mixtune.trainers.trackers.feed import Trackers
+from mixtune.trainers.trackers.points import source_labels
+from tests.service.site import spec, step
+from tests.support.programs import wait_until
+from tests.trainers.trackers.readers import mlflow_run, tensorboard_scalars, wandb_history
+
+LOSSES = [(1, 4.0), (2, 3.5), (3, 3.0), (4, 2.5), (5, 2.0)]
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch, tmp_path):
+    for name in [name for name in os.environ if name.startswith(("WANDB_", "MLFLOW_"))]:
+        monkeypatch.delenv(name)
+    settings = {
+        "MLFLOW_TRACKING_URI": f"sqlite:///{tmp_path / 'mlflow.db'}",
+        "MLFLOW_DISABLE_TELEMETRY": "true",
+        "DO_NOT_TRACK": "true",
+        "WANDB_MODE": "offline",
+        "WANDB_ERROR_REPORTING": "false",
+        **{f"WANDB_{kind}_DIR": str(tmp_path / "wandb-home") for kind in ("CACHE", "CONFIG", "DATA")},
+    }
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(feed, "FAREWELL_SECONDS", 300)
+
+
+def run_folder(place):
+    folder = RunFolder(Location(place))
+    folder.write_spec(parse_spec(spec(name="ferries", train={"steps": 5})))
+    return folder
+
+
+def evaluation(at, loss):
+    return EvalEvent(step=at, sources={"client": SourceEval(loss=loss, loss_tokens=9)})
+
+
+def steps(first, last):
+    return [step(number, loss=loss) for number, loss in LOSSES[first - 1 : last]]
+
+
+def drive(folder, names, *events, new=False, meanwhile=lambda trackers: None):
+    with Trackers(names, folder, new=new) as trackers, EventLog(folder, trackers.send) as log:
+        for event in events:
+            log.append(event)
+            log.flush()
+        meanwhile(trackers)
+
+
+def begin(folder, names, **options):
+    """Its driver dies after step 3, with a checkpoint at step 2."""
+    drive(folder, names, StatusEvent(status="running", step=0), evaluation(0, 5.0), *steps(1, 3), new=True, **options)
+
+
+def finish(folder, names):
+    ending = [evaluation(5, 1.5), StatusEvent(status="succeeded")]
+    drive(folder, names, StatusEvent(status="running", step=2), *steps(3, 5), *ending)
+
+
+def assert_whole(metrics):
+    assert metrics["train/loss"] == metrics["train/source_loss/client"] == LOSSES
+    assert metrics["eval/loss/client"] == [(0, 5.0), (5, 1.5)]
+
+
+@pytest.mark.slow
+def test_each_tracker_has_one_run_with_each_step_once_after_a_resume(tmp_path):
+    folder, names = run_folder(tmp_path / "out"), ["tensorboard", "mlflow", "wandb"]
+    begin(folder, names)
+    folder.write_spec(folder.read_spec().changed({"compute.workers": 2}))
+    finish(folder, names)
+
+    assert_whole(tensorboard_scalars(folder.tensorboard))
+    run, metrics = mlflow_run(os.environ["MLFLOW_TRACKING_URI"])
+    assert_whole(metrics)
+    assert (run.info.run_name, run.info.status, run.data.params["train.steps"]) == ("ferries", "FINISHED", "5")
+    parts = sorted((tmp_path / "out" / "wandb").glob("offline-run-*/*.wandb"))
+    assert_whole(wandb_history(parts))
+    assert len({part.name for part in parts}) == 1, "the name holds the run's id"
+
+
+@pytest.mark.slow
+def test_a_tracker_that_is_down_gives_one_warning_and_gets_the_run_later(tmp_path, monkeypatch, caplog):
+    folder, store = run_folder(tmp_path / "out"), os.environ["MLFLOW_TRACKING_URI"]
+
+    def is_warned_once(trackers):
+        [warning] = wait_until(trackers.warnings, what="a warning")
+        assert warning.startswith("mlflow is not getting this run's metrics")
+        assert trackers.warnings() == []
+
+    with socket.socket() as refusing:
+        refusing.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{refusing.getsockname()[1]}")
+        begin(folder, ["mlflow"], meanwhile=is_warned_once)
+    assert "mlflow lacks the end of this run" in caplog.text
+    finish(folder, [])
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", store)
+    drive(folder, ["mlflow"])
+    assert_whole(mlflow_run(store)[1])
+
+
+def test_a_follower_that_hangs_holds_up_neither_the_events_nor_the_exit(tmp_path, monkeypatch, caplog):
+    (tmp_path / "tensorboard.py").write_text("import time\ntime.sleep(3600)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(feed, "FAREWELL_SECONDS", 0.2)
+    with Trackers(["tensorboard"], run_folder(tmp_path / "out"), new=True) as trackers:
+        trackers.send([step(1)] * 5000)  # far more than a pipe holds
+    assert "tensorboard lacks the end of this run (it is too slow)" in caplog.text
+
+
+def test_a_start_with_mended_settings_replaces_the_curves_and_its_resume_continues_them(tmp_path):
+    folder = run_folder(tmp_path / "out")
+    drive(folder, ["tensorboard"], evaluation(0, 9.0), step(1, loss=9.0), StatusEvent(status="failed"), new=True)
+    begin(folder, ["tensorboard"])
+    finish(folder, ["tensorboard"])
+    assert_whole(tensorboard_scalars(folder.tensorboard))
+
+
+@pytest.mark.slow
+def test_a_tracker_that_is_added_on_a_resume_gets_the_whole_run_also_in_a_bucket(s3_bucket, tmp_path):
+    folder = run_folder(s3_bucket)
+    begin(folder, [])
+    finish(folder, ["tensorboard"])
+    folder.tensorboard.copy_to(Location(tmp_path / "copy"))
+    assert_whole(tensorboard_scalars(tmp_path / "copy"))
+
+
+def test_a_missing_library_is_refused_before_anything_starts(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    with pytest.raises(UserError, match=r"pip install 'mixtune\[wandb\]'") as refusal:
+        main.train(parse_spec(spec(trackers=["tensorboard", "WandB"])), RunFolder(Location("out")), "auto", None, None)
+    assert refusal.value.param == "trackers"
+    assert not (tmp_path / "out").exists()
+
+
+def test_sources_whose_names_differ_only_in_signs_keep_their_own_metrics():
+    assert list(source_labels(["a/b", "a b", "<é>", ".."]).values()) == ["a_b", "a_b_", "_é_", "_"]
