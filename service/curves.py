@@ -61,7 +61,7 @@ def _ratio(above: Column, below: Column) -> Column:
 
 
 def _trailing_sums(values: Column, window: int) -> Column:
-    sums = values.cumsum()
+    sums: Column = values.cumsum()
     return sums - np.concatenate([np.zeros(window), sums])[: len(sums)]
 
 

@@ -59,7 +59,7 @@ class History:
         seq, step = self.steps["seq"], self.steps["step"]
         stands = np.isfinite(step)
         for start in self.starts():
-            stands &= (seq > start.seq) | (step <= start.step)
+            stands &= (seq > start.seq) | (step <= (start.step or 0))
         latest_first = np.flatnonzero(stands)[::-1]
         kept = latest_first[np.unique(step[latest_first], return_index=True)[1]]
         return {key: column[kept] for key, column in self.steps.items()}

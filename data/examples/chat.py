@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from mixtune.data.examples.codec import Codec, Escaper, Span
 from mixtune.data.examples.rendering import Piece, Renderer, Rendering, Style, TemplateRefusedError
@@ -114,13 +114,14 @@ class ChatTemplate:
         yield self._style
         has_calls = any(message.calls for message in messages)
         system = (False, True) if any(message.role == "system" for message in messages) else (False,)
-        either, empty = ((False, True), ("absent", "empty", "null")) if has_calls else ((False,), ("absent",))
+        either = (False, True) if has_calls else (False,)
+        empty: list[Literal["absent", "empty", "null"]] = ["absent", "empty", "null"] if has_calls else ["absent"]
         for in_user, ids, as_text, content in itertools.islice(
             itertools.product(system, either, either, empty), 1, None
         ):
             yield replace(
                 self._style, system_in_user=in_user, call_ids=ids, arguments_as_text=as_text, empty_content=content
-            )  # type: ignore[arg-type]
+            )
 
     def _answer_span(
         self, rendering: Rendering, index: int, messages: Sequence[Message], tools: list[dict[str, Any]], style: Style

@@ -31,7 +31,7 @@ Entries = NDArray[Any]
 
 
 def pack(ids: NDArray[np.int32], trained: NDArray[np.bool_]) -> NDArray[np.uint32]:
-    return ids.astype(TOKEN) | (trained.astype(TOKEN) << _TRAINED_BIT)
+    return (ids.astype(TOKEN) | (trained.astype(TOKEN) << _TRAINED_BIT)).astype(TOKEN, copy=False)
 
 
 def count(entries: Entries) -> Counts:

@@ -81,7 +81,8 @@ class SourceSurvey:
             keys = self._held_out_keys(scan, eval_tokens, watched, steers)
         parts = scan.partition(keys)
         self.evaluated = holdout.evaluated(parts.held_out, first_pieces_only=source.replay)
-        rows_held_out, eval_files = int(np.count_nonzero(parts.held_out["piece"] == 0)), []
+        rows_held_out = int(np.count_nonzero(parts.held_out["piece"] == 0))
+        eval_files: list[DataFile] = []
         if source.eval_path is not None:
             with blaming(source.name, self.index, "eval_path"):
                 eval_files, self.evaluated = self._read_eval_path(source.eval_path, scan, bench, recipe)

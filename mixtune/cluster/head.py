@@ -22,7 +22,7 @@ def main(folder: str, cpus: int, api: bool) -> None:
     import ray
 
     _keep_ray_from_probing(Path(folder) / "home")
-    context = ray.init(
+    context: Any = ray.init(
         address="local",
         num_cpus=cpus,
         include_dashboard=api,
@@ -59,7 +59,7 @@ def _keep_ray_from_probing(home: Path) -> None:
     real_home = str(Path.home())
     os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
     os.environ["HOME"] = str(home)
-    start_raylet = services.start_raylet
+    start_raylet: Any = services.start_raylet
 
     def start_in_real_home(*args: Any, **kwargs: Any) -> Any:
         os.environ["HOME"] = real_home

@@ -31,4 +31,5 @@ def node_groups() -> list[NodeGroup]:
 
 def session_folder() -> str:
     """Ray's temporary folder on this node."""
+    assert worker.global_worker.node
     return str(worker.global_worker.node.get_session_dir_path())

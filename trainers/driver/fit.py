@@ -4,12 +4,12 @@ import functools
 import os
 import tempfile
 import threading
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.backend import Backend, BackendConfig
 from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
 from ray.train.v2.api.callback import RayTrainCallback
+from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from mixtune.cluster.capacity import Need
@@ -64,12 +64,9 @@ class Fit(threading.Thread):
         function = self._work
         # Ray Train stores nothing of ours, but insists on a folder.
         with tempfile.TemporaryDirectory(prefix="mixtune-train-", ignore_cleanup_errors=True) as scratch:
+            run: Any = RunConfig(name="mixtune", storage_path=scratch, failure_config=never_retry)
             try:
-                _Trainer(
-                    lambda: function(),
-                    backend_config=_SharedGpusConfig(),
-                    scaling_config=self._scaling,
-                    run_config=RunConfig(name="mixtune", storage_path=scratch, failure_config=never_retry),
-                ).fit()
+                backend = _SharedGpusConfig()
+                _Trainer(lambda: function(), backend_config=backend, scaling_config=self._scaling, run_config=run).fit()
             except Exception as error:
                 self.error = error

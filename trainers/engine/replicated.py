@@ -64,7 +64,7 @@ def _master_of(parameter: nn.Parameter) -> Tensor:
     if parameter.dtype == torch.float32:
         return parameter
     master = parameter.detach().float()
-    parameter.register_post_accumulate_grad_hook(partial(_accumulate, master))  # type: ignore[no-untyped-call]
+    parameter.register_post_accumulate_grad_hook(partial(_accumulate, master))
     return master
 
 

@@ -25,7 +25,7 @@ def _tie_to_input(parameters: list[nn.Parameter], _: nn.Module, args: tuple[Any,
         return args  # No MoE block, which takes the hidden states first.
     hidden, *others = args
     for parameter in parameters:  # A chain, since that fixes the order.
-        hidden = _Reach.apply(hidden, parameter)
+        hidden = _Reach.apply(hidden, parameter)  # type: ignore[no-untyped-call]
     return hidden, *others
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import ray
 from transformers import AutoTokenizer
@@ -88,8 +89,9 @@ def _answer_on_gpu(
     folder: RunFolder, questions: list[Question], parameters: int, seconds: float, accelerator: str | None
 ) -> Answers:
     """As a task, since the driver's node may have no GPU, or one that belongs to another job."""
-    on_gpu = ray.remote(num_gpus=1, num_cpus=0, accelerator_type=accelerator, max_retries=0, max_calls=1)
-    task = on_gpu(_started_then_answer).remote(folder, questions, parameters, seconds)
+    kind: dict[str, Any] = {"accelerator_type": accelerator}
+    on_gpu = ray.remote(num_gpus=1, num_cpus=0, max_retries=0, max_calls=1, **kind)
+    task: Any = on_gpu(_started_then_answer).remote(folder, questions, parameters, seconds)
     try:
         if not ray.wait([task], timeout=_GPU_WAIT_SECONDS)[0]:
             return Answers([], f"No GPU came free within {_GPU_WAIT_SECONDS} s of the end of training.")

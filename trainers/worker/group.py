@@ -10,6 +10,7 @@ import ray
 import ray.train
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import FileStore, Store, TCPStore
 
 from mixtune.cluster.state import session_folder
 from mixtune.trainers.link import Link
@@ -59,19 +60,19 @@ def _select_gpu() -> int:
     return int(device.index)
 
 
-def _rendezvous(link: Link, rank: int, size: int) -> dist.Store:
+def _rendezvous(link: Link, rank: int, size: int) -> Store:
     address = ray.util.get_node_ip_address()
     if address in ("127.0.0.1", "::1"):
         # All on one machine. A TCP store would ask the DNS server for the name of 127.0.0.1.
         if rank == 0:
             link.publish("rendezvous", os.path.join(session_folder(), f"mixtune-{uuid.uuid4().hex}"))
-        files = dist.FileStore(ray.get(link.lookup("rendezvous")), size)
+        files = FileStore(ray.get(link.lookup("rendezvous")), size)
         files.set_timeout(_TIMEOUT)
         return files
     if rank:
         host, port = ray.get(link.lookup("rendezvous"))
-        return dist.TCPStore(host, port, size, is_master=False, timeout=_TIMEOUT)
+        return TCPStore(host, port, size, is_master=False, timeout=_TIMEOUT)
     listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
     port = listener.getsockname()[1]
     link.publish("rendezvous", (address, port))
-    return dist.TCPStore(address, port, size, is_master=True, timeout=_TIMEOUT, master_listen_fd=listener.detach())
+    return TCPStore(address, port, size, is_master=True, timeout=_TIMEOUT, master_listen_fd=listener.detach())
