@@ -100,8 +100,9 @@ def test_a_live_job_shows_names_as_typed_and_outlives_a_restart_of_the_service(b
         visit.wait_for_step(3)
         expect(page.locator("h1")).to_have_text(JOB_NAME)
         expect(page.locator("#loss .legend button")).to_have_text([SOURCE_NAME])
-        page.locator("#loss .nsewdrag").hover(force=True)
-        expect(page.locator("#loss .hoverlayer")).to_contain_text(SOURCE_NAME)
+        # Plotly names a curve on hover only where there are several.
+        page.locator("#eval-loss .nsewdrag").hover(force=True)
+        expect(page.locator("#eval-loss .hoverlayer")).to_contain_text(SOURCE_NAME)
         assert visit.troubles == []
 
     expect(page.locator("#away")).to_be_visible()
