@@ -19,7 +19,7 @@ from tests.support.models import save_tiny_model
 from tests.support.runs import Training, mixed_spec, train
 
 KINDS = ("worker", "feeder", "driver", "node")
-STEPS_A_FAULT = 100
+STEPS_A_FAULT = 125
 LOSS_TOLERANCE = 1e-4
 
 

@@ -100,6 +100,7 @@ def test_each_architecture_agrees_in_other_layouts(agrees, monkeypatch, arch, me
         # Weights stay ternary. The fused adapters sum in another order, and the last bit of an activation can decide
         # which 8-bit level it is rounded to.
         monkeypatch.setattr("transformers.integrations.bitnet.ActQuant.apply", lambda activations: activations)
+        monkeypatch.setattr("mixtune.trainers.models.ternary._eight_bit", lambda activations: activations)
     agrees(where, method, arch)
 
 
