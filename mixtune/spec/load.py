@@ -17,6 +17,10 @@ from mixtune.spec.keys import with_values
 
 _NOT_A_PATH = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]*://.*|job:.+|file-[0-9a-zA-Z]{16,}", re.DOTALL)
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_INVISIBLE = {
+    "\t": " Indent with spaces, not tabs.",
+    "\u00a0": " The text has no-break spaces, as after copying from a web page: replace them with plain ones.",
+}
 
 
 def load_spec(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> JobSpec:
@@ -50,7 +54,8 @@ def _parse(text: str, *, as_json: bool) -> Any:
         raise UserError(f"line {error.lineno} is not valid JSON: {error.msg}.") from None
     except MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
-        raise UserError(f"line {mark.line + 1} is not valid YAML: {error.problem}.") from None
+        hints = (hint for character, hint in _INVISIBLE.items() if character in text)
+        raise UserError(f"line {mark.line + 1} is not valid YAML: {error.problem}.{''.join(hints)}") from None
     except (YAMLError, ValueError, RecursionError) as error:
         raise UserError(f"cannot be parsed: {str(error).splitlines()[0]}.") from None
 

@@ -92,12 +92,13 @@ def test_a_wrong_setting_is_named_with_its_fix(load, override, param, words):
     ("text", "words"),
     [
         (LEAST + "seed: 1\nseed: 2\n", "line 5"),
-        (LEAST + "train:\n\tsteps: 1\n", "line 5"),
+        (LEAST + "train:\n\tsteps: 1\n", "line 5.*not tabs"),
+        (LEAST.replace("model: ", "model:\u00a0"), "no-break spaces"),
         (LEAST.encode("utf-16"), "Save it as UTF-8"),
         ("", "at least the keys model and sources"),
         ("[" * 600, "cannot be parsed"),
     ],
-    ids=["repeated key", "tab", "utf-16", "empty", "deep"],
+    ids=["repeated key", "tab", "no-break space", "utf-16", "empty", "deep"],
 )
 def test_a_file_that_is_no_spec_is_refused_with_the_cause(load, text, words):
     with pytest.raises(UserError, match=words):
