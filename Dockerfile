@@ -27,13 +27,12 @@ RUN python -c "import tomllib; p = tomllib.load(open('pyproject.toml', 'rb'))['p
 e = p['optional-dependencies']; print(*p['dependencies'], *e['postgres'], *e['quantize'], sep='\n')" > requirements.txt \
     && pip install --constraint constraints.txt --requirement requirements.txt
 
-# mixtune/ holds links to the other three folders. setup.py fails the build if they are broken.
-COPY setup.py README.md LICENSE ./
+COPY README.md LICENSE ./
 COPY data data
 COPY service service
 COPY trainers trainers
 COPY mixtune mixtune
-RUN pip install --no-deps . && rm -rf build mixtune.egg-info
+RUN pip install --no-deps .
 
 # Even with its statistics off, Ray sends one report unless the address is none, and asks cloud metadata addresses
 # where it runs unless ray_bootstrap_config.yaml exists. PyTorch would compile some CUDA operators at their first use.

@@ -27,7 +27,7 @@ test-slow: $(READY)
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy -p mixtune
+	$(BIN)/mypy
 	$(BIN)/lint-imports
 
 format: $(READY)

@@ -19,8 +19,8 @@ from transformers import AutoConfig
 from benchmarks.peer_workloads import MODEL, WORKLOADS, add_data_option, example_flops, job_spec
 from benchmarks.pile import prepared
 from mixtune.cluster.embedded import LOOPBACK_ENV, EmbeddedRay
-from mixtune.data.batches import local_batches
-from mixtune.data.deal import deal
+from mixtune_data.batches import local_batches
+from mixtune_data.deal import deal
 
 W3 = WORKLOADS["W3"]
 MICRO_BATCH_TOKENS = 16_384
@@ -48,7 +48,7 @@ def excesses(plan, folder, ranks, steps=50):
 def top_rate(plan, folder, ranks, steps=12):
     import ray
 
-    from mixtune.data.feeder import PREFETCH_STEPS, Feeder
+    from mixtune_data.feeder import PREFETCH_STEPS, Feeder
 
     with EmbeddedRay(jobs_api=False) as cluster:
         ray.init(address=cluster.address, log_to_driver=False, logging_level="error")

@@ -17,9 +17,9 @@ from pathlib import Path
 from benchmarks.forgetting_runs import CLIENTS, Trial, train
 from mixtune.runs.events import EVENT, EvalEvent, Event, MixEvent, StepEvent
 from mixtune.runs.storage import Location
-from mixtune.trainers.report.figures import change_interval
-from mixtune.trainers.report.svg import COLOURS, Point, Series, chart
-from mixtune.trainers.reports import RowLosses
+from mixtune_trainers.report.figures import change_interval
+from mixtune_trainers.report.svg import COLOURS, Point, Series, chart
+from mixtune_trainers.reports import RowLosses
 
 BUDGET, RATES, SHARES, FIRST_SHARE = 0.01, (1e-4, 3e-4), (0.05, 0.25), 0.1
 GENTLE = Trial("maths", 1e-5, 0.25, BUDGET, tokens=3000)

@@ -14,23 +14,23 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from mixtune.data.batch import Example, RankBatch, batch_digest
-from mixtune.data.batches import local_batches
-from mixtune.data.deal import deal
-from mixtune.data.prepare import prepare
-from mixtune.data.streams import local_stream
 from mixtune.runs import base_model
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.storage import Location
 from mixtune.spec import JobSpec, parse_spec
-from mixtune.trainers.driver.defaults import with_defaults
-from mixtune.trainers.engine.engine import Engine, MicroBatches
-from mixtune.trainers.reports import Assignment
-from mixtune.trainers.sizing.layout import Layout
-from mixtune.trainers.step.process import tune_process
-from mixtune.trainers.worker.group import Group
-from mixtune.trainers.worker.loop import Loop
-from mixtune.trainers.worker.state import LoopState
+from mixtune_data.batch import Example, RankBatch, batch_digest
+from mixtune_data.batches import local_batches
+from mixtune_data.deal import deal
+from mixtune_data.prepare import prepare
+from mixtune_data.streams import local_stream
+from mixtune_trainers.driver.defaults import with_defaults
+from mixtune_trainers.engine.engine import Engine, MicroBatches
+from mixtune_trainers.reports import Assignment
+from mixtune_trainers.sizing.layout import Layout
+from mixtune_trainers.step.process import tune_process
+from mixtune_trainers.worker.group import Group
+from mixtune_trainers.worker.loop import Loop
+from mixtune_trainers.worker.state import LoopState
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 CLIENT_ROWS, JUDGING_ROWS, REPLAY_WORDS = 24, 48, 45

@@ -19,8 +19,8 @@ from torch.profiler import ProfilerActivity, profile
 from transformers import AutoModelForCausalLM
 
 from benchmarks.workers import job, on_workers, random_example, save_random_model
-from mixtune.trainers.engine.engine import Engine
-from mixtune.trainers.sizing.layout import Layout
+from mixtune_trainers.engine.engine import Engine
+from mixtune_trainers.sizing.layout import Layout
 
 LENGTHS = (2048, 8192)
 DEEPSEEK_V4 = {

@@ -17,9 +17,9 @@ from pathlib import Path
 from typing import Any
 
 from mixtune.runs.events import EvalEvent, Event, SourceEval, SourceStep, StatusEvent, StepEvent
-from mixtune.service.settings import Settings
-from mixtune.service.store.records import JobRecord
-from mixtune.service.store.store import open_store
+from mixtune_service.settings import Settings
+from mixtune_service.store.records import JobRecord
+from mixtune_service.store.store import open_store
 from tests.support.browser import chromium
 from tests.support.service import ServiceProcess
 

@@ -25,15 +25,15 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.peer_trl import Result, Task
 from benchmarks.peer_workloads import MODEL, RANK, WORKLOADS, Workload, add_data_option, example_flops, job_spec
-from mixtune.data.batch import Example
-from mixtune.data.batches import local_batches
-from mixtune.data.store import load_plan
 from mixtune.runs.event_log import read_events
 from mixtune.runs.events import StepEvent
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.storage import Location
-from mixtune.trainers.models.build import build_model
-from mixtune.trainers.sizing.devices import local_devices
+from mixtune_data.batch import Example
+from mixtune_data.batches import local_batches
+from mixtune_data.store import load_plan
+from mixtune_trainers.models.build import build_model
+from mixtune_trainers.sizing.devices import local_devices
 
 # The largest relative difference of a loss, and of a gradient norm.
 TOLERANCES = {"fp32": (1e-4, 1e-3), "bf16": (2e-2, 1e-1)}

@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 import zstandard
 
-from mixtune.data.prepare import prepare
-from mixtune.data.tokenizer import load_tokenizer
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.storage import Location
 from mixtune.spec import ModelSpec, parse_spec
+from mixtune_data.prepare import prepare
+from mixtune_data.tokenizer import load_tokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHARDS = 30

@@ -13,8 +13,8 @@ from pathlib import Path
 from transformers import AutoConfig
 
 from mixtune.spec import load_spec
-from mixtune.trainers.sizing.choose import choose_layout
-from mixtune.trainers.sizing.devices import described
+from mixtune_trainers.sizing.choose import choose_layout
+from mixtune_trainers.sizing.devices import described
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 TERNARY_140B = {

@@ -12,10 +12,10 @@ from unittest import mock
 import zstandard
 
 from benchmarks.pile import made_up_documents, prepared, write_shards
-from mixtune.data.batches import local_batches
-from mixtune.data.examples.encoder import Encoder
-from mixtune.data.mix.position import Cursor, Position, SourcePosition
-from mixtune.data.rows.windows import Reading
+from mixtune_data.batches import local_batches
+from mixtune_data.examples.encoder import Encoder
+from mixtune_data.mix.position import Cursor, Position, SourcePosition
+from mixtune_data.rows.windows import Reading
 
 DEPTHS_IN_WINDOWS = (50, 500)
 

@@ -28,10 +28,10 @@ import psutil
 from sqlalchemy import insert
 
 from mixtune.runs.events import SourceStep, StepEvent
-from mixtune.service.settings import Settings
-from mixtune.service.store import tables
-from mixtune.service.store.records import JobRecord, hash_secret
-from mixtune.service.store.store import open_store
+from mixtune_service.settings import Settings
+from mixtune_service.store import tables
+from mixtune_service.store.records import JobRecord, hash_secret
+from mixtune_service.store.store import open_store
 
 RUNNING_JOBS = 10
 JOB_PAGE, EVENT_PAGE = 20, 100

@@ -21,16 +21,16 @@ from unittest import mock
 import torch
 
 from benchmarks.peer_workloads import MODEL, WORKLOADS, add_data_option, job_spec
-from mixtune.data.batches import local_batches
-from mixtune.data.deal import deal
-from mixtune.data.store import load_plan
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.storage import Location
-from mixtune.trainers.driver.head_start import CPU_MEMORY_ENV
-from mixtune.trainers.models.build import build_model
-from mixtune.trainers.step.micro_batch import MicroBatch
-from mixtune.trainers.step.module import build_step
-from mixtune.trainers.step.process import tune_process
+from mixtune_data.batches import local_batches
+from mixtune_data.deal import deal
+from mixtune_data.store import load_plan
+from mixtune_trainers.driver.head_start import CPU_MEMORY_ENV
+from mixtune_trainers.models.build import build_model
+from mixtune_trainers.step.micro_batch import MicroBatch
+from mixtune_trainers.step.module import build_step
+from mixtune_trainers.step.process import tune_process
 from tests.support.service import ServiceProcess
 
 STEPS, TURNS = 6, 5

@@ -16,8 +16,8 @@ import psutil
 
 from benchmarks.pile import MODEL, SHARDS, made_up_documents, prepared, write_client, write_shards
 from mixtune.cluster.embedded import LOOPBACK_ENV, EmbeddedRay
-from mixtune.data.tokenizer import load_tokenizer
 from mixtune.spec import ModelSpec
+from mixtune_data.tokenizer import load_tokenizer
 from tests.data.file_server import FileServer
 
 SMALL_BYTES = 500_000_000
@@ -49,7 +49,7 @@ def through_the_feeder(plan, folder, seconds, bare):
     """On a Ray of its own, so that every process starts cold. It takes turns with `bare`, since machines drift."""
     import ray
 
-    from mixtune.data.feeder import Feeder
+    from mixtune_data.feeder import Feeder
 
     with EmbeddedRay(jobs_api=False) as cluster:
         ray.init(address=cluster.address, log_to_driver=False, logging_level="error")

@@ -13,9 +13,9 @@ import torch
 import torch.distributed as dist
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from mixtune.data.batch import Example
 from mixtune.spec import JobSpec, parse_spec
-from mixtune.trainers.step.process import tune_process
+from mixtune_data.batch import Example
+from mixtune_trainers.step.process import tune_process
 
 
 def on_workers(workers: int, function: Callable[..., Any], *args: Any) -> list[Any]:

@@ -15,11 +15,11 @@ import torch.distributed as dist
 from benchmarks.workers import job, on_workers, random_example, save_random_model
 from mixtune.runs.storage import Location
 from mixtune.spec import JobSpec
-from mixtune.trainers.checkpoints.shards import write_shard
-from mixtune.trainers.engine.engine import Engine
-from mixtune.trainers.sizing.choose import choose_layout
-from mixtune.trainers.sizing.devices import GIB
-from mixtune.trainers.sizing.layout import Devices, Layout
+from mixtune_trainers.checkpoints.shards import write_shard
+from mixtune_trainers.engine.engine import Engine
+from mixtune_trainers.sizing.choose import choose_layout
+from mixtune_trainers.sizing.devices import GIB
+from mixtune_trainers.sizing.layout import Devices, Layout
 
 LLAMA = {
     "hidden_size": 1280,

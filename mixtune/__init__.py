@@ -5,3 +5,5 @@ Every other module is internal.
 """
 
 __version__ = "0.1.0"
+
+PACKAGES = ("mixtune", "mixtune_data", "mixtune_service", "mixtune_trainers")

@@ -23,7 +23,7 @@ def doctor(
     Run it where the service runs, with the same MIXTUNE_* variables. It exits with 1 if a check fails.
     """
     from mixtune.doctor.examine import examine
-    from mixtune.service.settings import read_settings
+    from mixtune_service.settings import read_settings
 
     findings = []
     for finding in examine(read_settings(home), wait):

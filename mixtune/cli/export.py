@@ -36,8 +36,8 @@ def export(
         step = kept[-1].step
 
     from mixtune.runs.base_model import fingerprint
-    from mixtune.trainers.driver.resume import read_origin
-    from mixtune.trainers.export.export import export_run, kept_manifest
+    from mixtune_trainers.driver.resume import read_origin
+    from mixtune_trainers.export.export import export_run, kept_manifest
 
     model, origin = folder.read_spec().model, read_origin(folder)
     if origin is not None and origin.model_fingerprint != fingerprint(model):

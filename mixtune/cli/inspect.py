@@ -9,9 +9,9 @@ from mixtune.errors import UserError
 from mixtune.spec import JobSpec, load_spec
 
 if TYPE_CHECKING:
-    from mixtune.data.inspection import Compute, Inspection
-    from mixtune.data.plan import DataPlan
-    from mixtune.trainers.sizing.layout import Devices
+    from mixtune_data.inspection import Compute, Inspection
+    from mixtune_data.plan import DataPlan
+    from mixtune_trainers.sizing.layout import Devices
 
 
 def inspect(
@@ -27,7 +27,7 @@ def inspect(
 ) -> None:
     """Show what would be trained, and what is wrong. It needs no cluster and no weights."""
     from mixtune.cli.inspect_view import show_inspection
-    from mixtune.data.inspection import Inspection, as_problem
+    from mixtune_data.inspection import Inspection, as_problem
 
     try:
         inspection = _inspected(load_spec(spec, overrides or []), samples, hardware)
@@ -45,10 +45,10 @@ def inspect(
 
 def _inspected(spec: JobSpec, samples: int, hardware: str | None) -> "Inspection":
     from mixtune.cli.inspect_view import reading_progress
-    from mixtune.data.inspection import as_problem, inspect_data
-    from mixtune.data.plan import Problem
-    from mixtune.trainers.export.export import check_export
-    from mixtune.trainers.sizing.devices import described
+    from mixtune_data.inspection import as_problem, inspect_data
+    from mixtune_data.plan import Problem
+    from mixtune_trainers.export.export import check_export
+    from mixtune_trainers.sizing.devices import described
 
     devices = described(hardware) if hardware else None
     with reading_progress() as on_progress:
@@ -67,8 +67,8 @@ def _inspected(spec: JobSpec, samples: int, hardware: str | None) -> "Inspection
 
 
 def _compute(plan: "DataPlan", described: "Devices | None") -> "Compute":
-    from mixtune.data.inspection import Compute
-    from mixtune.trainers.sizing.choose import choose_layout
+    from mixtune_data.inspection import Compute
+    from mixtune_trainers.sizing.choose import choose_layout
 
     devices = described or _own_devices(plan.spec)
     workers = described.count if described else plan.spec.compute.max_workers
@@ -89,7 +89,7 @@ def _own_devices(spec: JobSpec) -> "Devices":
     """The accelerators that the spec names, or else what this machine has."""
     import torch
 
-    from mixtune.trainers.sizing.devices import local_devices, of_accelerator
+    from mixtune_trainers.sizing.devices import local_devices, of_accelerator
 
     compute = spec.compute
     if compute.accelerator and (named := of_accelerator(compute.accelerator, compute.max_workers)):

@@ -11,9 +11,9 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeRemaining
 from rich.table import Table
 from rich.text import Text
 
-from mixtune.data.inspection import Compute, Inspection, PlanReport, Sample, SourceReport
-from mixtune.data.survey.source import Progress as Reading
-from mixtune.data.survey.warnings import counted
+from mixtune_data.inspection import Compute, Inspection, PlanReport, Sample, SourceReport
+from mixtune_data.survey.source import Progress as Reading
+from mixtune_data.survey.warnings import counted
 
 _BAR_WIDTH = 30
 _SEGMENT_CHARACTERS = 600

@@ -12,8 +12,8 @@ from mixtune.cli.serve import Home
 from mixtune.cli.tables import AsJson, local_time, print_json, print_table
 
 if TYPE_CHECKING:
-    from mixtune.service.store.keys import Keys
-    from mixtune.service.store.records import KeyRecord
+    from mixtune_service.store.keys import Keys
+    from mixtune_service.store.records import KeyRecord
 
 app = typer.Typer(no_args_is_help=True, help="Make and revoke API keys. Run it with the service's settings.")
 
@@ -67,8 +67,8 @@ def revoke(key_id: Annotated[str, typer.Argument(help="From `mixtune keys list`.
 
 @contextmanager
 def _keys(home: Path | None) -> "Iterator[Keys]":
-    from mixtune.service.settings import read_settings
-    from mixtune.service.store.store import open_store
+    from mixtune_service.settings import read_settings
+    from mixtune_service.store.store import open_store
 
     store = open_store(read_settings(home))
     with closing(store.database):

@@ -20,7 +20,7 @@ def serve(
 
     It uses an embedded Ray and SQLite, unless MIXTUNE_RAY_URL and MIXTUNE_DATABASE_URL name others.
     """
-    from mixtune.service import server
-    from mixtune.service.settings import read_settings
+    from mixtune_service import server
+    from mixtune_service.settings import read_settings
 
     server.serve(read_settings(home), host, port)

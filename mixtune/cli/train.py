@@ -13,7 +13,7 @@ from mixtune.runs.folder import RunFolder
 from mixtune.runs.storage import Location
 from mixtune.spec import JobSpec, load_spec
 from mixtune.spec.load import spec_from_bytes
-from mixtune.trainers.driver.signals import Signals
+from mixtune_trainers.driver.signals import Signals
 
 
 def train(
@@ -41,7 +41,7 @@ def train(
     folder = RunFolder(Location(output))
     try:
         job = _read_spec(spec, overrides or [])
-        from mixtune.trainers.driver import main
+        from mixtune_trainers.driver import main
 
         with ProgressDisplay() as display, ExitStack() as stack:
             watchers = main.Watchers(display.show, lambda events: None, display.activity, display.say)

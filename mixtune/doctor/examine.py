@@ -12,12 +12,12 @@ from mixtune.doctor import probes, verdicts
 from mixtune.doctor.facts import MARKER, Finding, Machine, Survey
 from mixtune.errors import UserError
 from mixtune.runs.storage import Location
-from mixtune.service.scheduler.cluster import ClusterUnavailable, Submission
-from mixtune.service.scheduler.ray_http import Address, RayHttp, token_from_environment
-from mixtune.service.sentences import cause_in
-from mixtune.service.settings import Settings
-from mixtune.service.store.database import Database
-from mixtune.service.store.records import new_id
+from mixtune_service.scheduler.cluster import ClusterUnavailable, Submission
+from mixtune_service.scheduler.ray_http import Address, RayHttp, token_from_environment
+from mixtune_service.sentences import cause_in
+from mixtune_service.settings import Settings
+from mixtune_service.store.database import Database
+from mixtune_service.store.records import new_id
 
 _SURVEY_SECONDS = 600
 

@@ -5,6 +5,7 @@ import importlib.metadata
 import platform
 import uuid
 from contextlib import suppress
+from importlib import resources
 from pathlib import Path
 
 import httpx2
@@ -73,8 +74,8 @@ def hub() -> Hub:
 def _code_digest() -> str:
     """Two builds from different commits may have one version number."""
     digest = hashlib.sha256()
-    for part in sorted(Path(mixtune.__file__).parent.iterdir()):
-        for file in sorted(part.rglob("*.py")) if part.is_dir() else [part]:
+    for package in mixtune.PACKAGES:
+        for file in sorted(Path(str(resources.files(package))).rglob("*.py")):
             digest.update(file.read_bytes())
     return digest.hexdigest()[:8]
 

@@ -12,8 +12,8 @@ from mixtune.cluster.nodes import Node, live_nodes, on_each
 from mixtune.doctor import all_reduce
 from mixtune.doctor.facts import MARKER, AllReduce, Machine, Pool, Survey
 from mixtune.doctor.probes import this_machine
-from mixtune.service.sentences import cause_in
 from mixtune.spec import ComputeSpec
+from mixtune_service.sentences import cause_in
 
 _NODE_SECONDS = 120
 _LEAST_WAIT_SECONDS = 10

@@ -6,16 +6,16 @@ import json
 import random
 import uuid
 
-from mixtune.data.batches import local_batches
-from mixtune.data.examples.encoder import Recipe
-from mixtune.data.files.listing import list_files
-from mixtune.data.prepare import prepare
-from mixtune.data.rows.windows import RawRow, Reading
-from mixtune.data.streams import local_stream
-from mixtune.data.tokenizer import encoder_of
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.storage import Location
 from mixtune.spec import SourceSpec, parse_spec
+from mixtune_data.batches import local_batches
+from mixtune_data.examples.encoder import Recipe
+from mixtune_data.files.listing import list_files
+from mixtune_data.prepare import prepare
+from mixtune_data.rows.windows import RawRow, Reading
+from mixtune_data.streams import local_stream
+from mixtune_data.tokenizer import encoder_of
 from tests.support.models import tiny_tokenizer
 
 WORDS = ["the", "river", "runs", "past", "a", "mill", "and", "every", "stone", "in", "town", "knows", "its", "name"]

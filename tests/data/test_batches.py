@@ -3,13 +3,13 @@ from collections import Counter
 
 import pytest
 
-from mixtune.data.batch import Counts
-from mixtune.data.batches import open_batches
-from mixtune.data.examples.encoder import Encoder
-from mixtune.data.rows.windows import WINDOW_ROWS
-from mixtune.data.store import load_held_out
-from mixtune.data.streams import local_stream
 from mixtune.errors import UserError
+from mixtune_data.batch import Counts
+from mixtune_data.batches import open_batches
+from mixtune_data.examples.encoder import Encoder
+from mixtune_data.rows.windows import WINDOW_ROWS
+from mixtune_data.store import load_held_out
+from mixtune_data.streams import local_stream
 from tests.data.jobs import Run, documents, questions, write_rows
 
 
@@ -145,7 +145,7 @@ def test_a_schedule_that_could_never_end_an_epoch_is_refused(tmp_path, tiny_mode
 
 
 def test_resuming_at_any_step_gives_the_same_batches_and_progress(tmp_path, tiny_model, client, monkeypatch):
-    monkeypatch.setattr("mixtune.data.rows.windows.WINDOW_ROWS", 7)
+    monkeypatch.setattr("mixtune_data.rows.windows.WINDOW_ROWS", 7)
     for shard in range(6):
         rows = documents(3 + shard, seed=shard, length=(5, 70))
         write_rows(tmp_path / f"shards/{shard}.jsonl", rows + [{"other": 1}] * (shard == 2))

@@ -5,8 +5,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mixtune.data.batch import Example, RankBatch, batch_digest
-from mixtune.data.deal import deal
+from mixtune_data.batch import Example, RankBatch, batch_digest
+from mixtune_data.deal import deal
 
 
 def example(length, trained=1):

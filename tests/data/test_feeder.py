@@ -5,13 +5,13 @@ import pytest
 import ray
 import zstandard
 
-from mixtune.data.examples.encoder import Recipe
-from mixtune.data.feeder import Feeder
-from mixtune.data.ray_stream import MAX_TASKS, encode_in_tasks
-from mixtune.data.rows.windows import RawRow, Window, WindowStart
-from mixtune.data.streams import ray_stream
 from mixtune.errors import UserError
 from mixtune.spec import SourceSpec
+from mixtune_data.examples.encoder import Recipe
+from mixtune_data.feeder import Feeder
+from mixtune_data.ray_stream import MAX_TASKS, encode_in_tasks
+from mixtune_data.rows.windows import RawRow, Window, WindowStart
+from mixtune_data.streams import ray_stream
 from tests.data.jobs import Run, documents, jsonl, questions, tiny_encoder, write_rows
 
 pytestmark = pytest.mark.slow

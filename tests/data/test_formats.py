@@ -15,10 +15,10 @@ import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mixtune.data.files.listing import list_files
-from mixtune.data.rows.reading import parse_row, read_records
 from mixtune.errors import UserError
 from mixtune.spec import SourceSpec
+from mixtune_data.files.listing import list_files
+from mixtune_data.rows.reading import parse_row, read_records
 from tests.data.jobs import encode, jsonl, read, write_rows
 
 ROWS = [
@@ -188,7 +188,7 @@ def test_any_rows_come_back_unchanged_and_from_any_mark(tmp_path_factory, rows, 
         "parquet": parquet.getvalue(),
     }
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("mixtune.data.rows.json_files._BLOCK_BYTES", block)
+        patch.setattr("mixtune_data.rows.json_files._BLOCK_BYTES", block)
         assert parsed(save(path.parent, path.name, content[form])) == rows
 
 
@@ -286,7 +286,7 @@ def test_a_file_that_cannot_be_read_is_refused_with_the_cause(tmp_path, name, co
 
 
 def test_a_row_over_the_size_limit_is_passed_over(tmp_path, monkeypatch):
-    monkeypatch.setattr("mixtune.data.rows.json_files.MAX_ROW_BYTES", 1000)
+    monkeypatch.setattr("mixtune_data.rows.json_files.MAX_ROW_BYTES", 1000)
     result = read(save(tmp_path, "rows.jsonl", jsonl([ROWS[0], {"text": "x" * 900_000}, *ROWS[1:]])))
     assert (result.ids, result.skipped) == (encode(ROWS).ids, {"too_large": [2]})
 

@@ -6,8 +6,8 @@ import pytest
 from typer.testing import CliRunner
 
 from mixtune.cli.app import app
-from mixtune.data.inspection import inspect_data
 from mixtune.spec import parse_spec
+from mixtune_data.inspection import inspect_data
 from tests.data.jobs import Run, documents, jsonl, questions, write_rows
 from tests.data.templates import END, trl_template
 

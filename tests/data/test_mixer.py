@@ -5,7 +5,7 @@ from fractions import Fraction
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mixtune.data.mix.mixer import WHOLE, Mixer
+from mixtune_data.mix.mixer import WHOLE, Mixer
 
 NAMES = "abcde"
 lengths = st.lists(st.lists(st.integers(1, 2000), min_size=1, max_size=8), min_size=2, max_size=5)

@@ -4,9 +4,9 @@ import shutil
 
 import pytest
 
-from mixtune.data.prepare import check_unchanged
-from mixtune.data.store import load_held_out
 from mixtune.errors import UserError
+from mixtune_data.prepare import check_unchanged
+from mixtune_data.store import load_held_out
 from tests.data.jobs import Run, documents, jsonl, questions, tiny_encoder, write_rows
 
 
@@ -48,7 +48,7 @@ def test_how_many_rows_are_held_out(tmp_path, tiny_model, rows, holdout, expecte
 
 
 def test_a_stream_holds_out_the_first_rows_of_16_shards_and_estimates_its_size(tmp_path, tiny_model, monkeypatch):
-    monkeypatch.setattr("mixtune.data.survey.sample._SAMPLE_ROWS", 320)
+    monkeypatch.setattr("mixtune_data.survey.sample._SAMPLE_ROWS", 320)
     for shard in range(32):
         write_rows(tmp_path / f"shards/{shard}.jsonl", documents(50, seed=shard, length=(5, 9)))
     run = Run(tmp_path, tiny_model, {"name": "rows", "path": str(tmp_path / "shards"), "stream": True, "holdout": 32})
@@ -150,7 +150,7 @@ def test_a_position_from_other_data_is_refused(tmp_path, tiny_model):
     ("name", "header", "row"), [("rows.jsonl", "", '{"text": "row\\n%d"}\n'), ("rows.csv", "text\n", '"row\n%d"\n')]
 )
 def test_waiting_for_rows_pins_the_complete_ones(tmp_path, tiny_model, monkeypatch, stream, name, header, row):
-    monkeypatch.setattr("mixtune.data.survey.growing.POLL_SECONDS", 0)
+    monkeypatch.setattr("mixtune_data.survey.growing.POLL_SECONDS", 0)
     text, file, said = header + "".join(row % number for number in range(9)), tmp_path / name, []
     states = iter([text[: len(header) + (rows + 1) * len(row % 0) - 3] for rows in (3, 4)])
 

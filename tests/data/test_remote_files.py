@@ -18,7 +18,7 @@ def server(tmp_path, monkeypatch):
             constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
         )
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr("mixtune.data.files.web.OUTAGE_WAITS", (0, 0))
+        monkeypatch.setattr("mixtune_data.files.web.OUTAGE_WAITS", (0, 0))
         yield server
 
 

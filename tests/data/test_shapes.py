@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from mixtune.data.examples.codec import Marked
-from mixtune.data.tokenizer import encoder_of
 from mixtune.errors import UserError
+from mixtune_data.examples.codec import Marked
+from mixtune_data.tokenizer import encoder_of
 from tests.data.jobs import documents, encode, tiny_encoder
 from tests.data.templates import END, trl_template, with_template
 from tests.support.models import tiny_tokenizer
@@ -195,6 +195,6 @@ def test_a_long_text_is_encoded_in_slices_to_the_ids_of_the_whole(monkeypatch):
     text = "\n\n".join(row["text"] + " é😀." for row in documents(5))
     marked = [Marked(text, None), Marked(text, [(40, 300), (700, len(text))])]
     whole = tiny_encoder().codec.encode(marked)
-    monkeypatch.setattr("mixtune.data.examples.codec._SLICE_CHARACTERS", 90)
+    monkeypatch.setattr("mixtune_data.examples.codec._SLICE_CHARACTERS", 90)
     for sliced, expected in zip(tiny_encoder().codec.encode(marked), whole, strict=True):
         assert (sliced.ids.tolist(), sliced.trained.tolist()) == (expected.ids.tolist(), expected.trained.tolist())

@@ -4,11 +4,11 @@ import json
 import shutil
 from pathlib import Path
 
-from mixtune.data.batches import local_batches
-from mixtune.data.prepare import prepare
-from mixtune.data.store import load_held_out, load_plan
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.storage import Location
+from mixtune_data.batches import local_batches
+from mixtune_data.prepare import prepare
+from mixtune_data.store import load_held_out, load_plan
 from tests.data.jobs import jsonl, write_rows
 
 STORED = Path(__file__).parent / "format_1"

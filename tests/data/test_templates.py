@@ -4,8 +4,8 @@ import dataclasses
 
 import pytest
 
-from mixtune.data.examples.encoder import Encoder
-from mixtune.data.tokenizer import encoder_of
+from mixtune_data.examples.encoder import Encoder
+from mixtune_data.tokenizer import encoder_of
 from tests.data.jobs import encode
 from tests.data.templates import END, TRL_TEMPLATES, trl_template, with_template
 from tests.support.models import tiny_tokenizer

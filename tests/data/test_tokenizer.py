@@ -5,9 +5,9 @@ import pytest
 import sentencepiece
 from transformers import AutoTokenizer
 
-from mixtune.data.tokenizer import encoder_of, load_tokenizer
 from mixtune.errors import UserError
 from mixtune.spec import ModelSpec
+from mixtune_data.tokenizer import encoder_of, load_tokenizer
 from tests.data.jobs import Run, documents, encode, questions, write_rows
 from tests.data.templates import END, trl_template
 from tests.support.models import tiny_tokenizer

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import shlex
+import tomllib
 import warnings
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -20,9 +21,9 @@ from typer.main import get_command
 from mixtune import __version__
 from mixtune.cli.app import app
 from mixtune.cluster.capacity import Need, NodeGroup, need_of, never_fits
-from mixtune.service.settings import Settings, read_settings, without_secrets
 from mixtune.spec import ComputeSpec, load_spec
-from mixtune.trainers.sizing.devices import of_accelerator
+from mixtune_service.settings import Settings, read_settings, without_secrets
+from mixtune_trainers.sizing.devices import of_accelerator
 from tests.deploy.image import copied, image_environment, instructions
 from tests.deploy.manifests import EVERY_BUILD, OVERLAYS, ROOT, Build, container, documented_secrets
 from tests.service.site import Site
@@ -224,8 +225,8 @@ def test_the_ray_job_runs_its_spec_and_can_be_queued(tmp_path):
 def test_the_image_gets_exactly_the_files_that_it_copies_and_starts_the_service():
     allowed = re.findall(r"^!(.+)$", (ROOT / ".dockerignore").read_text(), re.MULTILINE)
     assert sorted(allowed) == sorted(copied())
-    links = [link.resolve() for link in (ROOT / "mixtune").iterdir() if link.is_symlink()]
-    assert {str(link.relative_to(ROOT.resolve())) for link in links} < set(copied())
+    build = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["build"]
+    assert {package.partition("/")[0] for package in build["targets"]["wheel"]["packages"]} < set(copied())
     last = dict(instructions())
     assert parsed(json.loads(last["CMD"]))["port"] == int(last["EXPOSE"])
 

@@ -9,7 +9,7 @@ from mixtune.doctor.all_reduce import network_in
 from mixtune.doctor.examine import check_database, examine
 from mixtune.doctor.facts import AllReduce, Machine, Pool
 from mixtune.runs.storage import Location
-from mixtune.service.settings import Settings
+from mixtune_service.settings import Settings
 from tests.support.programs import free_port
 
 

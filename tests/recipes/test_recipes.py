@@ -14,10 +14,10 @@ import torch
 import zstandard
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from mixtune.data.batches import local_batches
-from mixtune.data.store import load_held_out, load_plan
 from mixtune.runs.checkpoints import list_checkpoints
-from mixtune.trainers.sizing.devices import local_devices
+from mixtune_data.batches import local_batches
+from mixtune_data.store import load_held_out, load_plan
+from mixtune_trainers.sizing.devices import local_devices
 from tests.recipes.test_examples import EXAMPLES
 from tests.support import own_model
 from tests.support.models import CHATML, END_OF_TURN_ID, save_tiny_model, tiny_tokenizer

@@ -11,15 +11,15 @@ from mixtune.runs.checkpoints import Manifest, write_manifest
 from mixtune.runs.event_log import EventLog
 from mixtune.runs.events import CheckpointEvent, SourceStep, StatusEvent, StepEvent
 from mixtune.runs.summary import Summary
-from mixtune.service import server, wishes
-from mixtune.service.api.app import create_app
-from mixtune.service.api.context import Service
-from mixtune.service.scheduler.cluster import Capacity, ClusterUnavailable, RayJob
-from mixtune.service.scheduler.reconciler import Reconciler
-from mixtune.service.settings import Settings
-from mixtune.service.store.records import Caller
-from mixtune.service.store.store import open_store
 from mixtune.spec import parse_spec
+from mixtune_service import server, wishes
+from mixtune_service.api.app import create_app
+from mixtune_service.api.context import Service
+from mixtune_service.scheduler.cluster import Capacity, ClusterUnavailable, RayJob
+from mixtune_service.scheduler.reconciler import Reconciler
+from mixtune_service.settings import Settings
+from mixtune_service.store.records import Caller
+from mixtune_service.store.store import open_store
 from tests.support.programs import wait_until
 
 CALLER = Caller("default")

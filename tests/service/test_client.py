@@ -9,7 +9,7 @@ import pytest
 from mixtune.cli.app import main
 from mixtune.client import ApiError, Client, ServiceError
 from mixtune.errors import UserError
-from mixtune.service.api import downloads
+from mixtune_service.api import downloads
 from tests.service.site import step
 from tests.support.programs import free_port, wait_until
 

@@ -3,8 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mixtune.runs.events import EVENT, SourceStep, StatusEvent
-from mixtune.service.curves import metrics, thinned
-from mixtune.service.history import History
+from mixtune_service.curves import metrics, thinned
+from mixtune_service.history import History
 from tests.service.site import numbered, step
 
 LOSSES = st.none() | st.floats(0, 20)

@@ -3,21 +3,21 @@
 from concurrent.futures import Future
 from types import SimpleNamespace
 
-from mixtune.data.batch import RankBatch
-from mixtune.data.batches import local_batches
-from mixtune.data.deal import deal
-from mixtune.data.prepare import load_held_out, prepare
 from mixtune.errors import RunError
 from mixtune.runs.checkpoints import read_manifest
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.storage import Location
-from mixtune.trainers.checkpoints.shards import ShardReader
-from mixtune.trainers.driver.defaults import with_defaults
-from mixtune.trainers.driver.keeper import Keeper
-from mixtune.trainers.engine.engine import Engine
-from mixtune.trainers.reports import Assignment, ShardSaved
-from mixtune.trainers.worker.group import Group
-from mixtune.trainers.worker.loop import Loop
+from mixtune_data.batch import RankBatch
+from mixtune_data.batches import local_batches
+from mixtune_data.deal import deal
+from mixtune_data.prepare import load_held_out, prepare
+from mixtune_trainers.checkpoints.shards import ShardReader
+from mixtune_trainers.driver.defaults import with_defaults
+from mixtune_trainers.driver.keeper import Keeper
+from mixtune_trainers.engine.engine import Engine
+from mixtune_trainers.reports import Assignment, ShardSaved
+from mixtune_trainers.worker.group import Group
+from mixtune_trainers.worker.loop import Loop
 from tests.support.ranks import on_ranks
 
 

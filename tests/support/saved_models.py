@@ -7,9 +7,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from mixtune.data.store import load_held_out
 from mixtune.spec import ModelSpec, TuneSpec
-from mixtune.trainers.models.build import build_model
+from mixtune_data.store import load_held_out
+from mixtune_trainers.models.build import build_model
 from tests.support.models import save_tiny_model
 from tests.support.own_model import FACTORY, save_own_model
 

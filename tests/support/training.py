@@ -8,13 +8,13 @@ import torch
 import torch.distributed as dist
 from torch.nn import functional
 
-from mixtune.data.batch import Example
 from mixtune.runs.checkpoints import Manifest, merge_records
 from mixtune.runs.storage import Location
 from mixtune.spec import parse_spec
-from mixtune.trainers.checkpoints.shards import Piece, Shard, ShardReader, write_shard
-from mixtune.trainers.engine.engine import Engine
-from mixtune.trainers.sizing.layout import Layout
+from mixtune_data.batch import Example
+from mixtune_trainers.checkpoints.shards import Piece, Shard, ShardReader, write_shard
+from mixtune_trainers.engine.engine import Engine
+from mixtune_trainers.sizing.layout import Layout
 from tests.support.models import VOCAB_SIZE
 from tests.support.ranks import on_ranks
 

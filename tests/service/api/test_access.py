@@ -6,8 +6,8 @@ import pytest
 
 from mixtune.errors import UserError
 from mixtune.runs.confinement import VARIABLE, current
-from mixtune.service import server
-from mixtune.service.settings import read_settings, without_secrets
+from mixtune_service import server
+from mixtune_service.settings import read_settings, without_secrets
 from tests.service.site import spec
 
 ROWS = {"file": ("rows.jsonl", b'{"text": "a"}\n')}

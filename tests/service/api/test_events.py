@@ -2,8 +2,8 @@ import httpx2
 import numpy as np
 
 from mixtune.runs.events import EvalEvent, SourceEval, StatusEvent
-from mixtune.service.api import events as routes
-from mixtune.service.curves import thinned
+from mixtune_service.api import events as routes
+from mixtune_service.curves import thinned
 from tests.service.site import step
 
 

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mixtune.service import disposal
-from mixtune.service.multipart import read_parts
-from mixtune.service.store.records import FileRecord
-from mixtune.service.uploads import stored_name
+from mixtune_service import disposal
+from mixtune_service.multipart import read_parts
+from mixtune_service.store.records import FileRecord
+from mixtune_service.uploads import stored_name
 from tests.service.site import spec
 from tests.support.programs import wait_until
 

@@ -14,8 +14,8 @@ from mixtune.runs.events import StatusEvent
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.storage import Location
 from mixtune.runs.summary import Summary
-from mixtune.service.outside_runs import SILENCE_SECONDS, give_up_silent
 from mixtune.spec import parse_spec
+from mixtune_service.outside_runs import SILENCE_SECONDS, give_up_silent
 from tests.service.site import numbered, spec, step
 from tests.support.programs import free_port, wait_until
 

@@ -2,9 +2,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mixtune.cluster.capacity import NodeGroup
-from mixtune.service.scheduler.cluster import Capacity
-from mixtune.service.scheduler.queue import judge_size, plan
-from mixtune.service.store.records import JobRecord
+from mixtune_service.scheduler.cluster import Capacity
+from mixtune_service.scheduler.queue import judge_size, plan
+from mixtune_service.store.records import JobRecord
 from tests.service.site import spec
 
 H100 = {"CPU": 16, "GPU": 8, "accelerator_type:H100": 1}

@@ -6,8 +6,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from mixtune.service.scheduler.cluster import ClusterUnavailable
-from mixtune.service.scheduler.ray_http import Address, RayHttp
+from mixtune_service.scheduler.cluster import ClusterUnavailable
+from mixtune_service.scheduler.ray_http import Address, RayHttp
 
 
 class Scripted(BaseHTTPRequestHandler):

@@ -7,8 +7,8 @@ import pytest
 from sqlalchemy import event as sql_event
 
 from mixtune.runs.events import StatusEvent
-from mixtune.service import wishes
-from mixtune.service.scheduler.cluster import Capacity, ClusterUnavailable
+from mixtune_service import wishes
+from mixtune_service.scheduler.cluster import Capacity, ClusterUnavailable
 from tests.service.site import CALLER, Site, step
 
 RUNNING = StatusEvent(status="running", step=0)

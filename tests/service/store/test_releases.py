@@ -9,7 +9,7 @@ from alembic.migration import MigrationContext
 
 from mixtune import __version__
 from mixtune.client import JobStatus
-from mixtune.service.store import tables
+from mixtune_service.store import tables
 from tests.service.store.keep_release import KEY, RELEASES
 
 

@@ -12,10 +12,10 @@ from sqlalchemy import func, select, text
 
 from mixtune.errors import UserError
 from mixtune.runs.events import NoticeEvent, StatusEvent
-from mixtune.service.refusals import Conflict, NotFound, QueueFull
-from mixtune.service.store import tables
-from mixtune.service.store.database import Database
-from mixtune.service.store.records import Caller, FileRecord, JobRecord, TaskRecord, new_id
+from mixtune_service.refusals import Conflict, NotFound, QueueFull
+from mixtune_service.store import tables
+from mixtune_service.store.database import Database
+from mixtune_service.store.records import Caller, FileRecord, JobRecord, TaskRecord, new_id
 from tests.service.site import CALLER, numbered, spec, step
 
 

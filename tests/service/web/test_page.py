@@ -8,8 +8,8 @@ import pytest
 from playwright.sync_api import expect
 
 from mixtune.runs.events import EvalEvent, NoticeEvent, SourceEval, StatusEvent
-from mixtune.service.inputs import located
 from mixtune.spec import parse_spec
+from mixtune_service.inputs import located
 from tests.service.site import step
 from tests.service.web.visit import JOB_NAME, SOURCE_NAME, Visit
 from tests.support.programs import free_port, wait_until
@@ -38,7 +38,7 @@ def tell(site, job_id, *events):
 
 
 def inspect_for_real(site):
-    from mixtune.data.inspection import inspect_data
+    from mixtune_data.inspection import inspect_data
 
     task = wait_until(lambda: site.store.tasks.lease("inspection", time.time()), 60, "an inspection")
     result, _ = inspect_data(located(parse_spec(task.arguments["spec"]), site.store), 2, lambda progress: None)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mixtune.data.mix.schedule import ORDER_DELAY_STEPS
 from mixtune.runs.events import Rise
-from mixtune.trainers.budget.controller import Clock, Controls, Mix, decide, grace_left
-from mixtune.trainers.budget.probes import next_probe
+from mixtune_data.mix.schedule import ORDER_DELAY_STEPS
+from mixtune_trainers.budget.controller import Clock, Controls, Mix, decide, grace_left
+from mixtune_trainers.budget.probes import next_probe
 
 BUDGET = 0.01
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from mixtune.runs.events import Rise
-from mixtune.trainers.budget.controller import (
+from mixtune_trainers.budget.controller import (
     LEAST_FACTOR,
     LEAST_REPLAY,
     MOST_REPLAY,

@@ -3,10 +3,10 @@ import math
 import numpy as np
 import pytest
 
-from mixtune.data.batch import Example
 from mixtune.errors import UserError
 from mixtune.spec import parse_spec
-from mixtune.trainers.budget.probes import divide, next_probe, probe_tokens, rise_of, window
+from mixtune_data.batch import Example
+from mixtune_trainers.budget.probes import divide, next_probe, probe_tokens, rise_of, window
 
 SOURCES = [{"name": "client", "path": "a.jsonl"}, {"name": "web", "path": "b.jsonl", "replay": True}]
 SPEC = parse_spec({"model": "m", "sources": SOURCES, "mix": {"forgetting_budget": 0.01}})

@@ -5,14 +5,14 @@ import json
 import pytest
 import torch
 
-from mixtune.data.mix.schedule import ORDER_DELAY_STEPS
-from mixtune.data.store import load_held_out
 from mixtune.errors import UserError
 from mixtune.spec import load_spec
-from mixtune.trainers.budget.controller import LEAST_REPLAY
-from mixtune.trainers.budget.probes import divide
-from mixtune.trainers.driver.keeper import saved_states
-from mixtune.trainers.worker.schedule import learning_rate
+from mixtune_data.mix.schedule import ORDER_DELAY_STEPS
+from mixtune_data.store import load_held_out
+from mixtune_trainers.budget.controller import LEAST_REPLAY
+from mixtune_trainers.budget.probes import divide
+from mixtune_trainers.driver.keeper import saved_states
+from mixtune_trainers.worker.schedule import learning_rate
 from tests.support.local_run import LocalRun
 from tests.support.training import layout
 from tests.trainers.budget.jobs import budget_spec, decisions

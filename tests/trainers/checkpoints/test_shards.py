@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 from mixtune.errors import RunError
 from mixtune.runs.checkpoints import merge_records
 from mixtune.runs.storage import Location
-from mixtune.trainers.checkpoints import shards
-from mixtune.trainers.checkpoints.shards import Piece, Shard, ShardReader, read_weight, write_shard
+from mixtune_trainers.checkpoints import shards
+from mixtune_trainers.checkpoints.shards import Piece, Shard, ShardReader, read_weight, write_shard
 
 WEIGHTS = {"a.weight": torch.arange(12.0).view(3, 4), "b.weight": -torch.arange(12.0)}
 

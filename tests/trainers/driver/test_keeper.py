@@ -6,9 +6,9 @@ from mixtune.errors import UserError
 from mixtune.runs.checkpoints import FileRecord, ShardRecord, checkpoint_steps, list_checkpoints
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.storage import Location
-from mixtune.trainers.driver.keeper import Keeper
-from mixtune.trainers.reports import ShardSaved
-from mixtune.trainers.worker.state import LoopState
+from mixtune_trainers.driver.keeper import Keeper
+from mixtune_trainers.reports import ShardSaved
+from mixtune_trainers.worker.state import LoopState
 
 
 @pytest.fixture

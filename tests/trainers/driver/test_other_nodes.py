@@ -4,7 +4,7 @@ from mixtune.cluster.nodes import live_nodes
 from mixtune.errors import UserError
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.storage import Location
-from mixtune.trainers.driver import other_nodes
+from mixtune_trainers.driver import other_nodes
 
 
 def test_a_folder_that_another_node_cannot_see_is_refused(ray_driver, tmp_path, monkeypatch):

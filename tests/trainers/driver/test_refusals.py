@@ -8,7 +8,7 @@ import pytest
 from mixtune.errors import UserError
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.storage import Location
-from mixtune.trainers.driver.start import check_folder
+from mixtune_trainers.driver.start import check_folder
 from tests.support.runs import mixed_spec, train
 
 

@@ -4,9 +4,9 @@ import pytest
 
 from mixtune.errors import RunError, UserError
 from mixtune.spec import parse_spec
-from mixtune.trainers.driver.restarts import Restarts
-from mixtune.trainers.reports import Failure
-from mixtune.trainers.sizing.layout import Layout
+from mixtune_trainers.driver.restarts import Restarts
+from mixtune_trainers.reports import Failure
+from mixtune_trainers.sizing.layout import Layout
 
 SPEC = parse_spec(
     {

@@ -2,8 +2,8 @@ import pytest
 
 from mixtune.errors import UserError
 from mixtune.spec import parse_spec
-from mixtune.trainers.driver.resume import Origin, continued
-from mixtune.trainers.worker.state import LoopState
+from mixtune_trainers.driver.resume import Origin, continued
+from mixtune_trainers.worker.state import LoopState
 
 FIRST = {
     "model": {"path": "org/model", "revision": "main"},

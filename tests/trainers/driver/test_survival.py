@@ -8,8 +8,8 @@ import psutil
 import pytest
 import torch
 
-from mixtune.data.batches import local_batches
 from mixtune.spec import load_spec
+from mixtune_data.batches import local_batches
 from tests.support.cluster import Cluster
 from tests.support.local_run import LocalRun
 from tests.support.programs import free_port, require, wait_until
@@ -110,7 +110,7 @@ def test_a_run_in_a_bucket_survives_the_loss_of_each_of_its_parts(tiny_model, tm
 
 FAULTY_FACTORY = """
 import torch
-from mixtune.trainers.engine.engine import Engine
+from mixtune_trainers.engine.engine import Engine
 
 class Model(torch.nn.Module):
     def __init__(self):

@@ -6,7 +6,7 @@ from mixtune.errors import UserError
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.storage import Location
 from mixtune.spec import parse_spec
-from mixtune.trainers.driver.working_dir import check_places, staged
+from mixtune_trainers.driver.working_dir import check_places, staged
 
 
 @pytest.fixture

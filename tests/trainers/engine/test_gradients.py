@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mixtune.errors import UserError
-from mixtune.trainers.engine.engine import Engine
+from mixtune_trainers.engine.engine import Engine
 from tests.support.models import HYBRID, tiny_model
 from tests.support.ranks import on_ranks
 from tests.support.training import (
@@ -100,7 +100,7 @@ def test_each_architecture_agrees_in_other_layouts(agrees, monkeypatch, arch, me
         # Weights stay ternary. The fused adapters sum in another order, and the last bit of an activation can decide
         # which 8-bit level it is rounded to.
         monkeypatch.setattr("transformers.integrations.bitnet.ActQuant.apply", lambda activations: activations)
-        monkeypatch.setattr("mixtune.trainers.models.ternary._eight_bit", lambda activations: activations)
+        monkeypatch.setattr("mixtune_trainers.models.ternary._eight_bit", lambda activations: activations)
     agrees(where, method, arch)
 
 

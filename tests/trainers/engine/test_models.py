@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from mixtune.errors import UserError
-from mixtune.trainers.engine.engine import Engine
+from mixtune_trainers.engine.engine import Engine
 from tests.support.models import VOCAB_SIZE, save_tiny_model, tiny_model
 from tests.support.ranks import on_ranks
 from tests.support.training import KEEPS_GRADIENT, examples, job, layout, plain_gradients, train, train_step

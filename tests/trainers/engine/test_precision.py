@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from mixtune.trainers.engine.engine import Engine
-from mixtune.trainers.engine.loss_scale import GROW_AFTER_STEPS, LossScale
+from mixtune_trainers.engine.engine import Engine
+from mixtune_trainers.engine.loss_scale import GROW_AFTER_STEPS, LossScale
 from tests.support.models import tiny_model
 from tests.support.ranks import on_ranks
 from tests.support.training import (

@@ -9,8 +9,8 @@ import torch
 from mixtune.errors import UserError
 from mixtune.runs.checkpoints import merge_records
 from mixtune.runs.storage import Location
-from mixtune.trainers.checkpoints.shards import write_shard
-from mixtune.trainers.engine.engine import Engine
+from mixtune_trainers.checkpoints.shards import write_shard
+from mixtune_trainers.engine.engine import Engine
 from tests.support.models import tiny_model
 from tests.support.ranks import on_ranks
 from tests.support.training import Checkpoint, dealt, examples, job, layout, save, train, train_step

@@ -4,14 +4,14 @@ import json
 import pytest
 import torch
 
-from mixtune.data.prepare import prepare
 from mixtune.runs import base_model
 from mixtune.runs.checkpoints import merge_records, write_manifest
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.storage import Location
 from mixtune.spec import ModelSpec, parse_spec
-from mixtune.trainers.checkpoints.shards import Piece, Shard, write_shard
-from mixtune.trainers.export.export import export_run
+from mixtune_data.prepare import prepare
+from mixtune_trainers.checkpoints.shards import Piece, Shard, write_shard
+from mixtune_trainers.export.export import export_run
 from tests.support.saved_models import built, eager, own, saved  # noqa: F401
 
 

@@ -8,8 +8,8 @@ from mixtune.errors import UserError
 from mixtune.runs import base_model
 from mixtune.runs.summary import Summary
 from mixtune.spec import ModelSpec
-from mixtune.trainers.driver.resume import Origin, write_origin
-from mixtune.trainers.export.chat import Conversation, Speaker
+from mixtune_trainers.driver.resume import Origin, write_origin
+from mixtune_trainers.export.chat import Conversation, Speaker
 from tests.support.models import save_tiny_model, tiny_tokenizer
 from tests.support.saved_models import logits
 

@@ -14,7 +14,7 @@ from mixtune.runs import base_model
 from mixtune.runs.storage import Location
 from mixtune.runs.summary import SourceSummary, Summary
 from mixtune.spec import ModelSpec
-from mixtune.trainers.export.export import check_export, export_run
+from mixtune_trainers.export.export import check_export, export_run
 from tests.support import own_model
 from tests.support.models import ARCHITECTURES, END_OF_TURN_ID, save_tiny_model, tiny_model
 from tests.support.saved_models import built, edit_json, logits, store, stored

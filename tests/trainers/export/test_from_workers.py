@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 from mixtune.errors import UserError
 from mixtune.runs import base_model
 from mixtune.spec import ModelSpec, parse_spec
-from mixtune.trainers.export.export import export_run
+from mixtune_trainers.export.export import export_run
 from tests.support import training
 from tests.support.local_run import LocalRun
 from tests.support.models import save_tiny_model

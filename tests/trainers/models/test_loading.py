@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 
 from mixtune.errors import UserError
 from mixtune.spec import ModelSpec, TuneSpec
-from mixtune.trainers.models.build import count_parameters, skeleton
+from mixtune_trainers.models.build import count_parameters, skeleton
 from tests.support.models import ARCHITECTURES, save_tiny_model, tiny_model
 from tests.support.saved_models import TOKENS, built, edit_json, logits, store, stored, trainable
 

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 from mixtune.errors import UserError
 from mixtune.runs import base_model
 from mixtune.spec import ModelSpec, TuneSpec
-from mixtune.trainers.models.build import skeleton
+from mixtune_trainers.models.build import skeleton
 from tests.support import own_model
 from tests.support.own_model import CONFIG, FACTORY
 from tests.support.saved_models import built, logits, trainable

@@ -5,8 +5,8 @@ from torch import nn
 
 from mixtune.errors import UserError
 from mixtune.spec import ModelSpec, TuneSpec
-from mixtune.trainers.models.build import skeleton
-from mixtune.trainers.models.structure import find_groups
+from mixtune_trainers.models.build import skeleton
+from mixtune_trainers.models.structure import find_groups
 from tests.support.models import tiny_model
 from tests.support.saved_models import trainable
 

@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 import torch
 
-from mixtune.data.batch import Example
-from mixtune.trainers.export.chat import Speaker
-from mixtune.trainers.report import answers
-from mixtune.trainers.report.answers import Answers
-from mixtune.trainers.report.predictions import exact_match, predictions_of
-from mixtune.trainers.report.questions import Question, Wording
+from mixtune_data.batch import Example
+from mixtune_trainers.export.chat import Speaker
+from mixtune_trainers.report import answers
+from mixtune_trainers.report.answers import Answers
+from mixtune_trainers.report.predictions import exact_match, predictions_of
+from mixtune_trainers.report.questions import Question, Wording
 from tests.support.models import HYBRID, tiny_model, tiny_tokenizer
 
 

@@ -7,14 +7,14 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from mixtune.data.survey.guards import CHAT_NOT_MEASURED
 from mixtune.runs.event_log import EventLog
 from mixtune.runs.summary import Summary
 from mixtune.spec import load_spec
-from mixtune.trainers.driver.summarise import summarise
-from mixtune.trainers.export.export import export_run
-from mixtune.trainers.report.report import Report
-from mixtune.trainers.reports import RowLosses
+from mixtune_data.survey.guards import CHAT_NOT_MEASURED
+from mixtune_trainers.driver.summarise import summarise
+from mixtune_trainers.export.export import export_run
+from mixtune_trainers.report.report import Report
+from mixtune_trainers.reports import RowLosses
 from tests.support.browser import chromium, open_page
 from tests.support.local_run import LocalRun
 from tests.support.own_model import FACTORY, save_own_model

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from mixtune.runs.summary import BudgetSummary, SourceSummary
-from mixtune.trainers.driver.keeper import ranking, surplus
-from mixtune.trainers.report.figures import change_interval
-from mixtune.trainers.report.verdict import sentence
+from mixtune_trainers.driver.keeper import ranking, surplus
+from mixtune_trainers.report.figures import change_interval
+from mixtune_trainers.report.verdict import sentence
 
 
 def source(role, change=None, interval=None, rows=20):

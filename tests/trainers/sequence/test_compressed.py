@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from mixtune.trainers.sequence import compressed
-from mixtune.trainers.sequence.compressed import use_blockwise_attention
+from mixtune_trainers.sequence import compressed
+from mixtune_trainers.sequence.compressed import use_blockwise_attention
 from tests.support.models import VOCAB_SIZE, tiny_model
 from tests.support.ranks import on_ranks
 

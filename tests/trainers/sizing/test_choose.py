@@ -7,9 +7,9 @@ import pytest
 from transformers import AutoConfig
 
 from mixtune.errors import UserError
-from mixtune.trainers.sizing.choose import choose_layout
-from mixtune.trainers.sizing.devices import GIB, described, local_devices, of_accelerator
-from mixtune.trainers.sizing.layout import Devices
+from mixtune_trainers.sizing.choose import choose_layout
+from mixtune_trainers.sizing.devices import GIB, described, local_devices, of_accelerator
+from mixtune_trainers.sizing.layout import Devices
 from tests.support.models import HYBRID, tiny_config
 from tests.support.training import job
 

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from peft import LoraConfig, get_peft_model
 
-from mixtune.trainers.step.micro_batch import Example, MicroBatch
+from mixtune_trainers.step.micro_batch import Example, MicroBatch
 from tests.support.models import VOCAB_SIZE
 
 

@@ -2,10 +2,10 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from mixtune.trainers.step import attention, blocked_attention
-from mixtune.trainers.step.blocked_attention import Scoring
-from mixtune.trainers.step.check import flash_fault
-from mixtune.trainers.step.packing import Segments
+from mixtune_trainers.step import attention, blocked_attention
+from mixtune_trainers.step.blocked_attention import Scoring
+from mixtune_trainers.step.check import flash_fault
+from mixtune_trainers.step.packing import Segments
 
 # The second and third share 70 and 3 keys with earlier examples.
 QUERIES, KEYS = (150, 66, 1, 9), (150, 136, 4, 9)

@@ -9,11 +9,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, BitNetQuantConfig, Ll
 from transformers.integrations.bitnet import replace_with_bitnet_linear
 
 from mixtune.errors import UserError
-from mixtune.trainers.step import check, kernels
-from mixtune.trainers.step.check import check_shortcuts
-from mixtune.trainers.step.miniature import miniature
-from mixtune.trainers.step.module import build_step
-from mixtune.trainers.step.shortcuts import Shortcut
+from mixtune_trainers.step import check, kernels
+from mixtune_trainers.step.check import check_shortcuts
+from mixtune_trainers.step.miniature import miniature
+from mixtune_trainers.step.module import build_step
+from mixtune_trainers.step.shortcuts import Shortcut
 from tests.support.models import HYBRID, VOCAB_SIZE, tiny_config, tiny_model
 from tests.trainers.step.reference import assert_same, examples, plain_results, step_results, with_lora
 

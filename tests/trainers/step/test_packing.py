@@ -3,8 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mixtune.trainers.step.micro_batch import Example
-from mixtune.trainers.step.packing import pack_examples, pack_slice
+from mixtune_trainers.step.micro_batch import Example
+from mixtune_trainers.step.packing import pack_examples, pack_slice
 
 CPU = torch.device("cpu")
 

@@ -12,10 +12,10 @@ from mixtune.runs.events import EvalEvent, SourceEval, StatusEvent
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.storage import Location
 from mixtune.spec import parse_spec
-from mixtune.trainers.driver import main
-from mixtune.trainers.trackers import feed
-from mixtune.trainers.trackers.feed import Trackers
-from mixtune.trainers.trackers.points import source_labels
+from mixtune_trainers.driver import main
+from mixtune_trainers.trackers import feed
+from mixtune_trainers.trackers.feed import Trackers
+from mixtune_trainers.trackers.points import source_labels
 from tests.service.site import spec, step
 from tests.support.programs import wait_until
 from tests.trainers.trackers.readers import mlflow_run, tensorboard_scalars, wandb_history

@@ -2,7 +2,7 @@ import pytest
 
 from mixtune.runs.events import SourceEval
 from mixtune.spec import parse_spec
-from mixtune.trainers.worker.state import LoopState
+from mixtune_trainers.worker.state import LoopState
 
 SOURCES = [
     {"name": "a", "path": "a", "weight": 1},

@@ -1,0 +1,241 @@
+"""The trained spans of a conversation, for any chat template.
+
+An answer starts where the template's generation prompt ends, since from there on the model must write it, and ends
+with the token that closes the turn. Both are learned by rendering a few probe conversations.
+"""
+
+import itertools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
+
+from mixtune_data.examples.codec import Codec, Escaper, Span
+from mixtune_data.examples.rendering import Piece, Renderer, Rendering, Style, TemplateRefusedError
+from mixtune_data.rows.messages import Message, ToolCall
+from mixtune_data.rows.record import SkippedRowError
+from mixtune_data.rows.shapes import Conversation
+
+_TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
+_QUESTION, _ANSWER = Message("user", "Question"), Message("assistant", "Answer")
+_CALL = Message("assistant", "", calls=(ToolCall("look_up", {"word": "one"}),))
+_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "define_word",
+        "description": "Defines a word.",
+        "parameters": {"type": "object", "properties": {"word": {"type": "string", "description": "A word."}}},
+    },
+}
+_ADVICE = "Give a template that supports such rows in model.chat_template."
+
+
+class RenderedChat(NamedTuple):
+    text: str
+    spans: list[Span]
+    notes: list[str]
+    """What the user should know about this row, as keys of `survey.warnings`."""
+
+
+class ChatTemplate:
+    def __init__(self, codec: Codec) -> None:
+        self._renderer = Renderer(codec.facts)
+        self._known_stops = {name for name, token in codec.added_ids.items() if token in codec.facts.model_stop_ids}
+        named = [name for name in codec.special if name.strip() and not re.fullmatch(_TAG, name)]
+        self._tags = re.compile("|".join([_TAG, *map(re.escape, sorted(named, key=len, reverse=True))]))
+        self._style = Style()
+        self._prompt_tail = ""
+        """What the generation prompt adds after a user's text."""
+        self._call_closer: str | None = None
+        self._shows_tools = self._needs_reasoning_field = False
+        self.closers: list[str] = []
+        """The tokens that end an answer; the first ends a conversation's last."""
+        structure = self._probe()
+        # Some tokenizers do not flag their role tokens as special. Reasoning tags are the model's own to write.
+        control = codec.special | {
+            name for name in codec.added_ids if name in structure and "think" not in name.lower()
+        }
+        self._escape = Escaper(control)
+        self._escape_answer = Escaper(name for name in control if "think" not in name.lower())
+
+    def render(self, conversation: Conversation) -> RenderedChat:
+        messages = [self._escaped(message) for message in conversation.messages]
+        tools = _escaped_value(conversation.tools, self._escape)
+        try:
+            rendering, style = self._render_faithfully(messages, tools)
+        except TemplateRefusedError as error:
+            raise SkippedRowError(
+                "template_refused", f"The chat template cannot render the row: {error}. {_ADVICE}"
+            ) from None
+        spans, notes = [], set()
+        for index, message in enumerate(messages):
+            if message.is_answer:
+                span, closed = self._answer_span(rendering, index, messages, tools, style)
+                spans.append(span)
+                if not closed:
+                    notes.add("no_end_of_turn")
+        if any(piece.place is None for piece in rendering.pieces):
+            notes.add("reasoning_dropped")
+        if self._needs_reasoning_field and any(one.is_answer and "</think>" in one.content for one in messages):
+            notes.add("reasoning_inline")
+        if style.system_in_user:
+            notes.add("system_in_user")
+        if tools and not self._shows_tools:
+            notes.add("tools_dropped")
+        others = [piece.place for piece in rendering.pieces if piece.place and not messages[piece.message].is_answer]
+        return RenderedChat(rendering.text, _without(spans, others), sorted(notes))
+
+    def _escaped(self, message: Message) -> Message:
+        escape = self._escape_answer if message.role == "assistant" else self._escape
+        calls = tuple(
+            ToolCall(escape(c.name), _escaped_value(c.arguments, escape), c.id and escape(c.id)) for c in message.calls
+        )
+        name, call_id = message.name and escape(message.name), message.call_id and escape(message.call_id)
+        return Message(
+            message.role, escape(message.content), escape(message.reasoning), calls, name, call_id, message.context_only
+        )
+
+    def _render_faithfully(self, messages: Sequence[Message], tools: list[dict[str, Any]]) -> tuple[Rendering, Style]:
+        """In the first style in which the template drops nothing but reasoning."""
+        failures, omission = [], None
+        for style in self._styles(messages):
+            try:
+                rendering = self._renderer.render(messages, tools, style)
+            except TemplateRefusedError as error:
+                failures.append(error)
+                continue
+            if (omission := _omission(rendering, messages)) is None:
+                return rendering, style
+        # A missing attribute only says that this style was the wrong one.
+        raise TemplateRefusedError(omission) if omission else min(failures, key=lambda e: "no attribute" in str(e))
+
+    def _styles(self, messages: Sequence[Message]) -> Iterator[Style]:
+        yield self._style
+        has_calls = any(message.calls for message in messages)
+        system = (False, True) if any(message.role == "system" for message in messages) else (False,)
+        either = (False, True) if has_calls else (False,)
+        empty: list[Literal["absent", "empty", "null"]] = ["absent", "empty", "null"] if has_calls else ["absent"]
+        for in_user, ids, as_text, content in itertools.islice(
+            itertools.product(system, either, either, empty), 1, None
+        ):
+            yield replace(
+                self._style, system_in_user=in_user, call_ids=ids, arguments_as_text=as_text, empty_content=content
+            )
+
+    def _answer_span(
+        self, rendering: Rendering, index: int, messages: Sequence[Message], tools: list[dict[str, Any]], style: Style
+    ) -> tuple[Span, bool]:
+        """The span, and whether it ends with a closing token."""
+        text = rendering.text
+        own = [piece.place for piece in rendering.pieces if piece.message == index and piece.place]
+        others = [piece.place for piece in rendering.pieces if piece.message != index and piece.place]
+        first, last = min(own)[0], max(own)[1]
+        anchor = max((end for _, end in others if end <= first), default=0)
+        limit = min((start for start, _ in others if start >= last), default=len(text))
+        lead = text[anchor:first].lstrip()
+        prompt = self._prompt_tail
+        if not (anchor and messages[index - 1].role == "user" and prompt and lead.startswith(prompt)):
+            try:
+                prompt = _tail(self._renderer.render(messages[:index], tools, style, prompt=True)).lstrip()
+            except TemplateRefusedError:
+                prompt = lead
+        start = first - len(lead) + self._shared_length(lead, prompt)
+        end = self._closer_end(text, last, limit, bool(messages[index].calls))
+        if end is None and (limit == len(text) or not messages[index].calls):
+            return (start, len(text.rstrip()) if limit == len(text) else last), False
+        return (start, end or limit), end is not None
+
+    def _shared_length(self, lead: str, prompt: str) -> int:
+        """How much of the text before an answer the generation prompt has too, without ending inside a tag."""
+        if lead.startswith(prompt):
+            return len(prompt)
+        shared = next((at for at, pair in enumerate(zip(lead, prompt, strict=False)) if pair[0] != pair[1]), len(lead))
+        return next((tag.start() for tag in self._tags.finditer(prompt) if tag.start() < shared < tag.end()), shared)
+
+    def _closer_end(self, text: str, start: int, limit: int, has_calls: bool) -> int | None:
+        tags = list(self._tags.finditer(text, start, limit))
+        ends = [tag.end() for tag in tags if tag[0] in self.closers]
+        ends += [tag.end() for tag in tags if has_calls and tag[0] == self._call_closer]
+        return ends[0] if ends else None
+
+    def _probe(self) -> str:
+        """Learns how this template frames a turn. Returns a sample of its structure."""
+        for style in (Style(), Style(content_in_parts=True), Style()):
+            self._style = style
+            with suppress(TemplateRefusedError):
+                talk = self._render_faithfully([_QUESTION, _ANSWER, _QUESTION, _ANSWER], [])[0]
+                self._prompt_tail = _tail(self._renderer.render([_QUESTION], [], self._style, prompt=True)).lstrip()
+                break
+        else:
+            return ""
+        between = talk.text[_end_of(talk.pieces[1]) : _end_of(talk.pieces[2])]
+        self.closers = self._find_closers(self._tags.findall(_tail(talk)), self._tags.findall(between))
+        with suppress(TemplateRefusedError):
+            after_call = self._tags.findall(_tail(self._render_faithfully([_QUESTION, _CALL], [_TOOL])[0]))
+            if after_call and not set(after_call) & set(self.closers):
+                self._call_closer = next((tag for tag in after_call if tag in self._known_stops), after_call[-1])
+        with suppress(TemplateRefusedError):
+            self._shows_tools = "define_word" in self._render_faithfully([_QUESTION, _ANSWER], [_TOOL])[0].text
+        with suppress(TemplateRefusedError):
+            answers = (replace(_ANSWER, reasoning="Thought"), replace(_ANSWER, content="<think>Thought</think>Answer"))
+            in_field, inline = (self._render_faithfully([_QUESTION, answer], [])[0].text for answer in answers)
+            self._needs_reasoning_field = "Thought" in in_field and "".join(in_field.split()) != "".join(inline.split())
+        return talk.text
+
+    def _find_closers(self, after_last: list[str], after_earlier: list[str]) -> list[str]:
+        """From the tags that follow a conversation's last answer, and those that follow an earlier one."""
+        shared = [
+            ours
+            for ours, _ in itertools.takewhile(
+                lambda pair: pair[0] == pair[1], zip(after_last, after_earlier, strict=False)
+            )
+        ]
+        if shared:
+            stops = [tag for tag in shared if tag in self._known_stops]
+            like_the_users = [tag for tag in self._tags.findall(self._prompt_tail)[:1] if tag in shared]
+            return [*stops, *like_the_users, shared[-1]][:1]
+        if after_last:
+            return [after_last[0], *after_earlier[:1]]
+        # No closing token: the model stops by starting the user's turn.
+        return [tag for tag in after_earlier[:1] if tag in self._known_stops]
+
+
+def _omission(rendering: Rendering, messages: Sequence[Message]) -> str | None:
+    placed = {piece.message for piece in rendering.pieces if piece.place}
+    for piece in rendering.pieces:
+        if piece.place is None and piece.kind == "call":
+            return "it leaves out tool calls"
+        if piece.place is None and (piece.kind == "content" or piece.message not in placed):
+            return f"it leaves out the text of the {messages[piece.message].role} in message {piece.message + 1}"
+    if any(message.is_answer and index not in placed for index, message in enumerate(messages)):
+        return "an answer has no text"
+    return None
+
+
+def _end_of(piece: Piece) -> int:
+    return piece.place[1] if piece.place else 0
+
+
+def _tail(rendering: Rendering) -> str:
+    """What the template wrote after the last of the messages' own text."""
+    return rendering.text[max(map(_end_of, rendering.pieces), default=0) :]
+
+
+def _escaped_value(value: Any, escape: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {escape(key): _escaped_value(inner, escape) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_escaped_value(inner, escape) for inner in value]
+    return escape(value) if isinstance(value, str) else value
+
+
+def _without(spans: list[Span], holes: list[Span]) -> list[Span]:
+    """Some templates put a tool's reply inside the assistant's turn."""
+    kept = []
+    for start, end in spans:
+        for low, high in sorted(hole for hole in holes if hole[0] < end and hole[1] > start):
+            kept.append((start, low))
+            start = high
+        kept.append((start, end))
+    return [(start, end) for start, end in kept if start < end]

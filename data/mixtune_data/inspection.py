@@ -1,0 +1,227 @@
+"""The dry run: what would be trained, and what is wrong. These models are the JSON of `mixtune inspect`."""
+
+import itertools
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from pydantic import BaseModel, Field
+
+from mixtune.errors import UserError
+from mixtune.runs import base_model
+from mixtune.spec import JobSpec, SourceSpec
+from mixtune_data.batch import Example, Limit
+from mixtune_data.examples.codec import Codec
+from mixtune_data.examples.tally import Tally
+from mixtune_data.files.listing import Listing, list_files
+from mixtune_data.plan import DataPlan, Problem, SourceError
+from mixtune_data.rows.headings import column_names
+from mixtune_data.streams import local_stream
+from mixtune_data.survey.growing import complete_part
+from mixtune_data.survey.job import Survey, complete, locate
+from mixtune_data.survey.sizes import Forecast
+from mixtune_data.survey.source import Bench, Progress, SourceSurvey
+from mixtune_data.survey.warnings import source_warnings
+from mixtune_data.tokenizer import encoder_of, load_tokenizer
+
+
+class Segment(BaseModel):
+    text: str
+    trained: bool
+
+
+class Sample(BaseModel):
+    file: str
+    line: int
+    input_ids: list[int]
+    loss_mask: list[int]
+    segments: list[Segment]
+
+
+class LengthBin(BaseModel):
+    up_to: int
+    """Tokens before any cut. A bin starts above half of this."""
+    rows: int
+
+
+class Overflow(BaseModel):
+    """What `train.max_length` does to the rows."""
+
+    rows_split: int
+    rows_cut: int
+    answers_cut: int
+    tokens_cut: int
+
+
+class SourceReport(BaseModel):
+    """The counts include held-out rows. With `sampled` they are of a sample."""
+
+    name: str
+    format: str | None
+    """The commonest of `formats`."""
+    formats: dict[str, int]
+    columns: list[str]
+    """Of the first rows. Empty for a streamed source that can be trained as it is."""
+    files: int
+    stored_bytes: int
+    sampled: bool
+    estimated_rows: int
+    rows_read: int
+    rows_kept: int
+    rows_held_out: int
+    eval_rows: int | None
+    """The rows kept of `eval_path`."""
+    skipped: dict[str, int]
+    duplicates: int
+    examples: int
+    tokens: int
+    loss_tokens: int
+    lengths: list[LengthBin]
+    overflow: Overflow
+    samples: list[Sample]
+
+
+class Part(BaseModel):
+    """A source's part of the whole run."""
+
+    passes: float
+    shares: dict[str, float]
+    """In `examples`, `tokens` and `loss_tokens`."""
+
+
+class Compute(BaseModel):
+    hardware: str
+    description: str
+    settings: dict[str, bool | int | str]
+    memory_bytes: int
+    """The estimated peak of one worker, on its device."""
+    device_memory_bytes: int
+    host_memory_bytes: int
+    trainable_parameters: int
+    frozen_parameters: int
+
+
+class PlanReport(BaseModel):
+    """All but `steps` is missing while a source has an error."""
+
+    steps: int = 0
+    limit: Limit | None = None
+    tokens: int | None = None
+    max_length: int | None = None
+    batch_tokens: int | None = None
+    batch_examples: int | None = None
+    unit: str | None = None
+    sources: dict[str, Part] = {}
+    compute: Compute | None = None
+
+
+class Inspection(BaseModel):
+    sources: list[SourceReport] = []
+    plan: PlanReport = Field(default_factory=PlanReport)
+    problems: list[Problem] = []
+
+    @property
+    def failed(self) -> bool:
+        return any(problem.level == "error" for problem in self.problems)
+
+
+def as_problem(error: UserError) -> Problem:
+    if isinstance(error, SourceError):
+        return Problem(level="error", source=error.source, message=error.detail, param=error.param)
+    return Problem(level="error", message=str(error), param=error.param)
+
+
+def inspect_data(
+    spec: JobSpec, samples: int, on_progress: Callable[[Progress], None]
+) -> tuple[Inspection, DataPlan | None]:
+    """Goes on after an error in one source, so that all of them can be mended at once. Writes nothing that stays."""
+    spec = spec.model_copy(update={"model": base_model.pin(spec.model)})
+    encoder = encoder_of(load_tokenizer(spec.model), spec.model)
+    survey = locate(spec, _as_it_is_now)
+    with tempfile.TemporaryDirectory(prefix="mixtune-") as scratch:
+        complete(survey, Bench(encoder, local_stream, Path(scratch), on_progress, samples), stop_at_error=False)
+    inspection = Inspection(
+        sources=[_source_report(one, encoder.codec) for one in survey.sources],
+        plan=_plan_report(survey.plan, survey.forecast) if survey.plan and survey.forecast else PlanReport(),
+        problems=[*map(as_problem, survey.errors), *_warnings(survey)],
+    )
+    return inspection, survey.plan
+
+
+def _as_it_is_now(source: SourceSpec) -> Listing:
+    listing = list_files(source.path, source)
+    if source.wait_for_rows is None:
+        return listing
+    remark = f"Training waits for {source.wait_for_rows:,} rows; these figures are of the rows that are there now."
+    return replace(complete_part(listing, source), warnings=[*listing.warnings, remark])
+
+
+def _warnings(survey: Survey) -> list[Problem]:
+    return (
+        survey.plan.problems if survey.plan else [problem for one in survey.sources for problem in source_warnings(one)]
+    )
+
+
+def _source_report(survey: SourceSurvey, codec: Codec) -> SourceReport:
+    scan = survey.scan
+    tally = scan.tally if scan else Tally()
+    return SourceReport(
+        name=survey.source.name,
+        format=max(tally.formats, key=tally.formats.__getitem__, default=None),
+        formats=tally.formats,
+        columns=[] if survey.streamed and survey.plan else column_names(survey.listing.files, survey.source),
+        files=len(survey.listing.files),
+        stored_bytes=sum(file.size for file in survey.listing.files),
+        sampled=survey.streamed,
+        estimated_rows=round(survey.total_rows),
+        rows_read=tally.rows_read,
+        rows_kept=tally.rows_kept,
+        rows_held_out=survey.plan.rows_held_out if survey.plan else 0,
+        eval_rows=survey.eval_scan.tally.rows_kept if survey.eval_scan else None,
+        skipped=tally.skipped,
+        duplicates=survey.duplicates,
+        examples=scan.counts.examples if scan else 0,
+        tokens=scan.counts.tokens if scan else 0,
+        loss_tokens=scan.counts.loss_tokens if scan else 0,
+        lengths=[LengthBin(up_to=up_to, rows=rows) for up_to, rows in sorted(tally.lengths.items())],
+        overflow=Overflow(
+            rows_split=tally.notes["split"],
+            rows_cut=tally.notes["cut"],
+            answers_cut=tally.notes["answer_cut"],
+            tokens_cut=tally.tokens_cut,
+        ),
+        samples=[_sample(example, codec) for example in (scan.samples if scan else [])],
+    )
+
+
+def _sample(example: Example, codec: Codec) -> Sample:
+    file, _, line = example.origin.rpartition(":")
+    ids, mask = example.input_ids.tolist(), example.loss_mask.tolist()
+    segments, end, shown = [], 0, 0
+    for trained, run in itertools.groupby(mask):
+        # Decoded from the start, since a decoder may drop the space that begins its first token.
+        end += len(list(run))
+        text = codec.decode(ids[:end])
+        text = text.rstrip("\ufffd") if end < len(ids) else text
+        segments.append(Segment(text=text[shown:], trained=trained))
+        shown = max(len(text), shown)
+    return Sample(file=file, line=int(line), input_ids=ids, loss_mask=list(map(int, mask)), segments=segments)
+
+
+def _plan_report(plan: DataPlan, forecast: Forecast) -> PlanReport:
+    shares = {unit: forecast.shares(unit) for unit in ("examples", "tokens", "loss_tokens")}
+    train = plan.spec.train
+    return PlanReport(
+        steps=plan.steps,
+        limit=forecast.limit,
+        tokens=forecast.total.tokens,
+        max_length=train.max_length,
+        batch_tokens=train.batch_tokens,
+        batch_examples=train.batch_examples,
+        unit=plan.spec.mix.unit,
+        sources={
+            name: Part(passes=passes, shares={unit: shares[unit][name] for unit in shares})
+            for name, passes in forecast.passes.items()
+        },
+    )

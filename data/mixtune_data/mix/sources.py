@@ -1,0 +1,155 @@
+"""A source as an endless sequence of examples, which can be taken up again from a cursor."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Protocol
+
+import numpy as np
+
+from mixtune.errors import UserError
+from mixtune_data.batch import Example
+from mixtune_data.examples.table import ExampleTable
+from mixtune_data.examples.tally import Tally
+from mixtune_data.mix.position import Cursor
+from mixtune_data.order import permutation
+from mixtune_data.plan import SourcePlan, blaming
+from mixtune_data.rows.windows import WindowStart
+from mixtune_data.streams import Block, Blocks
+
+_ROWS_BEFORE_JUDGING = 1000
+
+
+class Source(Protocol):
+    def peek(self) -> Example: ...
+
+    def advance(self) -> None: ...
+
+    def cursor(self) -> Cursor: ...
+
+    def passes(self) -> float: ...
+
+    def skipped(self) -> dict[str, int]: ...
+
+    def close(self) -> None: ...
+
+
+class CountedSource:
+    """Stored examples, in a new permutation on each pass."""
+
+    def __init__(self, plan: SourcePlan, load: Callable[[], ExampleTable], seed: int | None, cursor: Cursor) -> None:
+        self._plan, self._load, self._seed = plan, load, seed
+        self._names = plan.file_names
+        self._taken = cursor.passes * plan.train.examples + cursor.example
+        self._table: ExampleTable | None = None
+        self._order = (-1, np.arange(0))
+        self._next: Example | None = None
+
+    def peek(self) -> Example:
+        if self._next is None:
+            self._table = self._table or self._load()
+            passes, index = divmod(self._taken, len(self._table))
+            if self._seed is not None and self._order[0] != passes:
+                self._order = (passes, permutation(len(self._table), self._seed, self._plan.name, passes))
+            index = index if self._seed is None else int(self._order[1][index])
+            self._next = self._table.example(index, self._plan.name, self._names)
+        return self._next
+
+    def advance(self) -> None:
+        self._taken, self._next = self._taken + 1, None
+
+    def cursor(self) -> Cursor:
+        passes, example = divmod(self._taken, self._plan.train.examples or 1)
+        return Cursor(passes=passes, example=example)
+
+    def passes(self) -> float:
+        return self._taken / (self._plan.train.examples or 1)
+
+    def skipped(self) -> dict[str, int]:
+        return self._plan.skipped
+
+    def close(self) -> None:
+        self._table = None
+
+
+class StreamedSource:
+    """Examples that are read and tokenised as they are needed, and shuffled inside each window."""
+
+    def __init__(
+        self,
+        plan: SourcePlan,
+        read: Callable[[WindowStart], Blocks],
+        seed: int | None,
+        max_broken: float,
+        cursor: Cursor,
+    ) -> None:
+        self._plan, self._read, self._seed, self._max_broken = plan, read, seed, max_broken
+        self._names = plan.file_names
+        self._held_out = np.array([int(key, 16) for key in plan.held_out_keys], np.uint64)
+        self._start, self._in_window, self._in_pass = cursor.window, cursor.in_window, cursor.example
+        self._before = Tally(rows_read=cursor.rows_read, skipped=Counter(cursor.skipped))
+        """The first pass, up to the current window."""
+        self._blocks: Blocks | None = None
+        self._block: Block | None = None
+        self._order = np.arange(0)
+        self._next: Example | None = None
+
+    def peek(self) -> Example:
+        while self._next is None:
+            if self._block is not None and self._in_window < len(self._order):
+                self._next = self._block.table.example(self._order[self._in_window], self._plan.name, self._names)
+            else:
+                with blaming(self._plan.name, self._plan.index):
+                    self._next_window()
+        return self._next
+
+    def advance(self) -> None:
+        """Looks ahead, since only the next example shows whether this one ended a pass."""
+        self._in_window, self._in_pass, self._next = self._in_window + 1, self._in_pass + 1, None
+        self.peek()
+
+    def _next_window(self) -> None:
+        if self._block is not None:
+            self._leave(self._block)
+        self._blocks = self._blocks or self._read(self._start)
+        self._block = block = next(self._blocks, None)
+        if block is None:
+            if self._in_pass == 0:
+                raise UserError("No row is left to train: all are skipped or held out.")
+            self._blocks, self._start, self._in_pass = None, WindowStart(self._start.passes + 1), 0
+            return
+        self._start = start = block.start
+        self._order = np.flatnonzero(~np.isin(block.table.entries["key"], self._held_out))
+        if self._seed is not None:
+            self._order = self._order[
+                permutation(len(self._order), self._seed, self._plan.name, start.passes, start.window)
+            ]
+
+    def _leave(self, block: Block) -> None:
+        self._in_window = 0
+        if block.start.passes == 0:
+            self._before.add(block.tally)
+            if self._before.rows_read >= _ROWS_BEFORE_JUDGING:
+                self._before.check_broken(self._max_broken, self._names)
+
+    def cursor(self) -> Cursor:
+        return Cursor(
+            passes=self._start.passes,
+            example=self._in_pass,
+            window=self._start,
+            in_window=self._in_window,
+            rows_read=self._before.rows_read,
+            skipped=dict(self._before.skipped),
+        )
+
+    def passes(self) -> float:
+        """The size is an estimate, so only the cursor completes a pass."""
+        size = self._plan.train.examples
+        return self._start.passes + self._in_pass / max(size, self._in_pass + 1)
+
+    def skipped(self) -> dict[str, int]:
+        in_first_pass = self._block is not None and self._start.passes == 0
+        return dict(self._before.skipped + (self._block.tally.skipped if self._block and in_first_pass else Counter()))
+
+    def close(self) -> None:
+        if self._blocks is not None:
+            self._blocks.close()

@@ -1,0 +1,114 @@
+"""All that is fixed about a run's data before step 1. It is stored as `data/plan.json`."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from mixtune.errors import UserError
+from mixtune.spec import JobSpec
+from mixtune_data.batch import Counts
+from mixtune_data.examples.codec import TokenizerFacts
+from mixtune_data.files.file import DataFile
+
+
+class _Stored(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Problem(_Stored):
+    level: Literal["warning", "error"] = "warning"
+    source: str | None = None
+    file: str | None = None
+    line: int | None = None
+    message: str
+    param: str | None = None
+    """The setting at fault."""
+
+    def __str__(self) -> str:
+        """As one line that names its place."""
+        place = [f"Source {self.source!r}"] * (self.source is not None) + [f"{self.file} line {self.line}"] * (
+            self.line is not None
+        )
+        return f"{', '.join(place)}: {self.message}" if place else self.message
+
+
+class SourcePlan(_Stored):
+    name: str
+    index: int
+    streamed: bool
+    files: list[DataFile]
+    eval_files: list[DataFile]
+    piece_length: int
+    rows_read: int
+    """Like the next three, of a sample if the source is streamed."""
+    rows_kept: int
+    rows_held_out: int
+    skipped: dict[str, int]
+    train: Counts
+    """One pass, without the held-out rows. An estimate if the source is streamed."""
+    held_out: Counts
+    held_out_keys: list[str]
+    """Of a streamed source, whose rows are left out as they come by."""
+    longest: int
+    typical_length: float
+    """The mean length of the example in which a random token lies."""
+    eval_rows: int = 0
+    """The different rows that are evaluated, from the holdout or from `eval_path`."""
+    chat: bool = False
+    """Whether any of them can be a conversation."""
+
+    @property
+    def file_names(self) -> list[str]:
+        return [file.name for file in self.files]
+
+
+class DataPlan(_Stored):
+    format_version: Literal[1] = 1
+    spec: JobSpec
+    """With `max_length`, the batch size and the Hub datasets' commits filled in."""
+    sources: list[SourcePlan]
+    tokenizer: TokenizerFacts
+    stop_token_ids: list[int]
+    """The tokens that end what was trained, and those at which the base model stopped."""
+    steps: int
+    """An estimate, unless `train.steps` ends the run."""
+    shares: dict[str, float]
+    """As asked, over the whole run, in the mix's unit."""
+    problems: list[Problem]
+
+    @property
+    def sizes(self) -> dict[str, Counts]:
+        return {source.name: source.train for source in self.sources}
+
+    @property
+    def longest(self) -> int:
+        """No example has more tokens."""
+        return max(source.longest for source in self.sources)
+
+    @property
+    def fingerprint(self) -> str:
+        contents = [(source.name, [(file.size, file.digest) for file in source.files]) for source in self.sources]
+        return hashlib.sha256(repr(contents).encode()).hexdigest()[:32]
+
+
+class SourceError(UserError):
+    """A mistake in one source. `detail` is the message without the source's name."""
+
+    source: str
+    detail: str
+
+
+@contextmanager
+def blaming(name: str, index: int, setting: str = "path") -> Iterator[None]:
+    """Names the source in the errors of the code that reads it."""
+    try:
+        yield
+    except SourceError:
+        raise
+    except UserError as error:
+        named = SourceError(f"Source {name!r}: {error}", error.param or f"sources[{index}].{setting}")
+        named.source, named.detail = name, str(error)
+        raise named from None

@@ -1,0 +1,113 @@
+"""Makes a run folder ready to feed workers, or checks that it still is."""
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from mixtune.runs.folder import RunFolder
+from mixtune.runs.storage import Location
+from mixtune.spec import JobSpec, SourceSpec
+from mixtune_data.files.fingerprint import fingerprinted, relocated
+from mixtune_data.files.listing import Listing, list_files
+from mixtune_data.plan import DataPlan, SourcePlan, blaming
+from mixtune_data.store import is_prepared, load_held_out, load_plan, save_plan, save_table
+from mixtune_data.streams import Stream, ray_stream_above
+from mixtune_data.survey.growing import as_pinned, wait_for_rows
+from mixtune_data.survey.job import complete, locate
+from mixtune_data.survey.sizes import forecast
+from mixtune_data.survey.source import Bench, Progress, SourceSurvey, list_eval_files
+from mixtune_data.tokenizer import encoder_of, load_tokenizer
+
+__all__ = ["DataPlan", "check_unchanged", "load_held_out", "load_plan", "prepare"]
+
+_SMALL_SOURCE_BYTES = 4 << 20
+
+
+def prepare(
+    spec: JobSpec, folder: RunFolder, on_progress: Callable[[str], None], stream: Stream | None = None
+) -> DataPlan:
+    """Tokenises the counted sources, picks the held-out rows and stores the plan. Raises what `inspect` calls errors.
+
+    For a run that has started (it has its `spec.json`) nothing is tokenised again: the data is only checked.
+    """
+    if folder.holds_run() and is_prepared(folder):
+        on_progress("Checking that the data is unchanged")
+        stored = load_plan(folder)
+        if (plan := check_unchanged(spec, folder)) != stored:
+            save_plan(plan, folder)
+        return plan
+    with tempfile.TemporaryDirectory(prefix="mixtune-") as scratch:
+        return _prepare(spec, folder, on_progress, stream or ray_stream_above(_SMALL_SOURCE_BYTES), Path(scratch))
+
+
+def _prepare(
+    spec: JobSpec, folder: RunFolder, on_progress: Callable[[str], None], stream: Stream, scratch: Path
+) -> DataPlan:
+    def find(source: SourceSpec) -> Listing:
+        return (
+            wait_for_rows(source, source.wait_for_rows, on_progress)
+            if source.wait_for_rows
+            else list_files(source.path, source)
+        )
+
+    def show(progress: Progress) -> None:
+        on_progress(f"Reading {progress.source}: {progress.rows:,} rows ({progress.fraction:.0%})")
+
+    tokenizer = load_tokenizer(spec.model)
+    survey = locate(spec, find)
+    complete(survey, Bench(encoder_of(tokenizer, spec.model), stream, scratch, show), stop_at_error=True)
+    if survey.plan is None:
+        raise survey.errors[0]
+    on_progress("Storing the data")
+    folder.data.delete()
+    tokenizer.save_pretrained(scratch / "tokenizer")
+    Location(scratch / "tokenizer").copy_to(folder.data / "tokenizer")
+    sources = [
+        _store(one, plan, folder, scratch) for one, plan in zip(survey.sources, survey.plan.sources, strict=True)
+    ]
+    plan = survey.plan.model_copy(update={"sources": sources})
+    save_plan(plan, folder)
+    return plan
+
+
+def _store(survey: SourceSurvey, plan: SourcePlan, folder: RunFolder, scratch: Path) -> SourcePlan:
+    if survey.scan and not plan.streamed and plan.train.examples:
+        save_table(folder, plan.index, "train", survey.scan.tokens_file, survey.scan.index_file)
+    if (scan := survey.eval_scan or survey.scan) and survey.evaluated is not None and plan.held_out.examples:
+        table = scan.table(survey.evaluated)
+        table.tokens.tofile(scratch / "eval.tokens")
+        table.entries.tofile(scratch / "eval.index")
+        save_table(folder, plan.index, "eval", scratch / "eval.tokens", scratch / "eval.index")
+    with blaming(plan.name, plan.index):
+        files = fingerprinted(plan.files, streamed=plan.streamed)
+        return plan.model_copy(update={"files": files, "eval_files": fingerprinted(plan.eval_files, streamed=False)})
+
+
+def check_unchanged(spec: JobSpec, folder: RunFolder) -> DataPlan:
+    """The stored plan, for the spec's paths and limits. Raises `UserError` if the data's content differs.
+
+    It needs no Ray and writes nothing. All other settings of the data must be those of the stored run.
+    """
+    stored = load_plan(folder)
+    chosen = {
+        f"train.{key}": getattr(stored.spec.train, key) for key in ("max_length", "batch_tokens", "batch_examples")
+    }
+    for index, (now, then) in enumerate(zip(spec.sources, stored.spec.sources, strict=True)):
+        chosen[f"sources[{index}].revision"] = then.revision if now.path.startswith("hf://") else None
+    spec = spec.changed(chosen)
+    sources = [_found_again(plan, source) for plan, source in zip(stored.sources, spec.sources, strict=True)]
+    ahead = forecast(spec, sources)
+    return stored.model_copy(
+        update={"spec": spec, "sources": sources, "steps": ahead.steps, "shares": ahead.shares(spec.mix.unit)}
+    )
+
+
+def _found_again(plan: SourcePlan, source: SourceSpec) -> SourcePlan:
+    with blaming(plan.name, plan.index):
+        found = list_files(source.path, source).files
+        found = as_pinned(found, plan.files) if source.wait_for_rows else found
+        files = relocated(plan.files, fingerprinted(found, streamed=plan.streamed))
+    with blaming(plan.name, plan.index, "eval_path"):
+        found = list_eval_files(source.eval_path, source) if source.eval_path else []
+        eval_files = relocated(plan.eval_files, fingerprinted(found, streamed=False))
+    return plan.model_copy(update={"files": files, "eval_files": eval_files})

@@ -1,0 +1,105 @@
+"""The run folder's `data/`, format version 1.
+
+plan.json                       written last: with it, the rest is whole
+tokenizer/                      as transformers saves it, with the training template
+sources/N/train.{tokens,index}  a counted source's examples, in the layouts of `examples.table`
+sources/N/eval.{tokens,index}   any source's held-out examples
+"""
+
+import json
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any, BinaryIO, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mixtune.errors import RunError, UserError
+from mixtune.runs.folder import RunFolder
+from mixtune.runs.storage import Location, retried
+from mixtune_data.batch import Example
+from mixtune_data.examples.encoder import Encoder
+from mixtune_data.examples.table import ENTRY, TOKEN, ExampleTable
+from mixtune_data.plan import DataPlan, SourcePlan
+
+Part = Literal["train", "eval"]
+
+
+def _plan_file(folder: RunFolder) -> Location:
+    return folder.data / "plan.json"
+
+
+def is_prepared(folder: RunFolder) -> bool:
+    return _plan_file(folder).exists()
+
+
+def save_plan(plan: DataPlan, folder: RunFolder) -> None:
+    _plan_file(folder).write_bytes(plan.model_dump_json(indent=1).encode() + b"\n")
+
+
+def load_plan(folder: RunFolder) -> DataPlan:
+    file = _plan_file(folder)
+    try:
+        stored = json.loads(file.read_bytes())
+    except FileNotFoundError:
+        raise _unreachable(file) from None
+    if stored["format_version"] != 1:
+        raise UserError(f"{file} was written by a newer mixtune. Upgrade it.")
+    return DataPlan.model_validate(stored)
+
+
+def load_encoder(plan: DataPlan, folder: RunFolder) -> Encoder:
+    file = folder.data / "tokenizer" / "tokenizer.json"
+    try:
+        return Encoder(file.read_bytes(), plan.tokenizer)
+    except FileNotFoundError:
+        raise _unreachable(file) from None
+
+
+def save_table(folder: RunFolder, source: int, part: Part, tokens: Path, index: Path) -> None:
+    Location(tokens).copy_to(folder.data / f"sources/{source}/{part}.tokens")
+    Location(index).copy_to(folder.data / f"sources/{source}/{part}.index")
+
+
+def load_table(folder: RunFolder, source: SourcePlan, part: Part) -> ExampleTable:
+    """Mapped, not read: a pass touches each example once."""
+    stem = f"sources/{source.index}/{part}"
+    table = ExampleTable(_mapped(folder.data / f"{stem}.tokens", TOKEN), _mapped(folder.data / f"{stem}.index", ENTRY))
+    expected = source.train if part == "train" else source.held_out
+    if len(table) != expected.examples or (table.entries["start"] + table.entries["tokens"]).max() > len(table.tokens):
+        raise RunError(f"{folder.data / stem}.* is cut short. Copy the run folder again, or train into another.")
+    return table
+
+
+def load_held_out(folder: RunFolder) -> dict[str, list[Example]]:
+    """The examples to evaluate on, for each source that has any."""
+    held_out = {}
+    for source in load_plan(folder).sources:
+        if source.held_out.examples:
+            table, names = load_table(folder, source, "eval"), [file.name for file in source.eval_files or source.files]
+            held_out[source.name] = [table.example(index, source.name, names) for index in range(len(table))]
+    return held_out
+
+
+def _mapped(file: Location, layout: np.dtype[Any]) -> NDArray[Any]:
+    try:
+        with file.open_read() if file.local else _downloaded(file) as opened:
+            length = opened.seek(0, 2) // layout.itemsize
+            return np.asarray(np.memmap(opened, layout, "r", shape=length)) if length else np.empty(0, layout)
+    except FileNotFoundError:
+        raise _unreachable(file) from None
+
+
+@retried
+def _downloaded(file: Location) -> BinaryIO:
+    """A copy without a name, so that it goes with the process however that ends."""
+    copy = tempfile.TemporaryFile()  # noqa: SIM115
+    with file.open_read() as original:
+        shutil.copyfileobj(original, copy, 8 << 20)
+    copy.flush()
+    return copy
+
+
+def _unreachable(file: Location) -> UserError:
+    return UserError(f"{file} is missing on this node. The run folder must be on storage that every node reaches.")

@@ -1,0 +1,107 @@
+"""Surveys all sources of a job, and from that fixes its plan. `inspect` and `train` both go through here."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from mixtune.errors import UserError
+from mixtune.runs import base_model
+from mixtune.spec import JobSpec, SourceSpec
+from mixtune_data.batch import Counts
+from mixtune_data.examples.encoder import Encoder, Recipe
+from mixtune_data.files.listing import Listing
+from mixtune_data.mix.schedule import is_watched
+from mixtune_data.plan import DataPlan, blaming
+from mixtune_data.survey import holdout, sizes
+from mixtune_data.survey.guards import guard_problems
+from mixtune_data.survey.source import Bench, SourceSurvey
+from mixtune_data.survey.warnings import run_warnings, source_warnings
+
+
+@dataclass
+class Survey:
+    spec: JobSpec
+    sources: list[SourceSurvey]
+    errors: list[UserError] = field(default_factory=list)
+    forecast: sizes.Forecast | None = None
+    plan: DataPlan | None = None
+    """None if there are errors."""
+
+
+def locate(spec: JobSpec, find: Callable[[SourceSpec], Listing]) -> Survey:
+    """Finds every source's files first, so that a wrong path is reported before any long read."""
+    survey = Survey(spec, [SourceSurvey(index, source) for index, source in enumerate(spec.sources)])
+    for one in survey.sources:
+        try:
+            with blaming(one.source.name, one.index):
+                one.listing = find(one.source)
+        except UserError as error:
+            survey.errors.append(error)
+        if one.listing.revision is not None:
+            one.source = one.source.model_copy(update={"revision": one.listing.revision})
+            survey.spec = survey.spec.changed({f"sources[{one.index}].revision": one.listing.revision})
+    return survey
+
+
+def complete(survey: Survey, bench: Bench, *, stop_at_error: bool) -> None:
+    """Replay comes last, because the size of its pieces follows from the step, and the step from the other sources."""
+    limit = base_model.context_limit(survey.spec.model)
+    max_length = survey.spec.train.max_length or min(sizes.DEFAULT_MAX_LENGTH, limit or sizes.DEFAULT_MAX_LENGTH)
+    spec = survey.spec = survey.spec.changed({"train.max_length": max_length})
+
+    def read(one: SourceSurvey, piece_length: int, eval_tokens: float) -> None:
+        if one.listing.files and not (survey.errors and stop_at_error):
+            try:
+                with blaming(one.source.name, one.index):
+                    recipe = Recipe(one.source, max_length, piece_length)
+                    steers = one.source.replay and spec.mix.forgetting_budget is not None
+                    one.run(bench, recipe, eval_tokens, watched=is_watched(spec, one.source.name), steers=steers)
+            except UserError as error:
+                survey.errors.append(error)
+
+    for one in (one for one in survey.sources if not one.source.replay):
+        read(one, max_length, holdout.MAX_DEFAULT_TOKENS)
+    known = {one.source.name: one.plan.train for one in survey.sources if one.plan}
+    if not (spec.train.batch_tokens or spec.train.batch_examples):
+        spec = survey.spec = spec.changed({"train.batch_tokens": sizes.default_batch_tokens(spec, known)})
+    own_tokens = sum(known.values(), Counts()).tokens
+    eval_tokens = min(holdout.MAX_DEFAULT_TOKENS, holdout.DEFAULT_SHARE * own_tokens or holdout.MAX_DEFAULT_TOKENS)
+    for one in (one for one in survey.sources if one.source.replay):
+        read(one, sizes.replay_piece_length(spec, known, one.source.name, max_length), eval_tokens)
+    if not survey.errors:
+        try:
+            _require_known_tokens(survey)
+            _make_plan(survey, bench.encoder, limit)
+        except UserError as error:
+            survey.errors.append(error)
+
+
+def _require_known_tokens(survey: Survey) -> None:
+    config = base_model.read_config(survey.spec.model)
+    size = (config.get("text_config") or config).get("vocab_size")
+    largest = max(scan.largest_id for one in survey.sources for scan in (one.scan, one.eval_scan) if scan)
+    if isinstance(size, int) and largest >= size:
+        raise UserError(
+            f"The tokenizer gives the id {largest:,}, but the model has only {size:,} tokens. "
+            "Name the model's own tokenizer in model.tokenizer.",
+            "model.tokenizer",
+        )
+
+
+def _make_plan(survey: Survey, encoder: Encoder, context_limit: int | None) -> None:
+    spec, plans = survey.spec, [one.plan for one in survey.sources if one.plan]
+    survey.forecast = forecast = sizes.forecast(spec, plans)
+    has_chat = any(one.scan.tally.formats.keys() & {"chat", "prompt"} for one in survey.sources if one.scan)
+    closers = encoder.chat.closers if has_chat else []
+    closer_ids = [encoder.codec.added_ids[closer] for closer in closers[:1] if closer in encoder.codec.added_ids]
+    problems = [problem for one in survey.sources for problem in source_warnings(one)]
+    problems += guard_problems(spec, plans, chat_model=encoder.facts.has_template)
+    survey.plan = DataPlan(
+        spec=spec,
+        sources=plans,
+        tokenizer=encoder.facts,
+        stop_token_ids=list(dict.fromkeys([*closer_ids, *encoder.facts.model_stop_ids])),
+        steps=forecast.steps,
+        shares=forecast.shares(spec.mix.unit),
+        problems=problems
+        + run_warnings(spec, plans, forecast, encoder, has_chat=has_chat, context_limit=context_limit),
+    )

@@ -1,0 +1,119 @@
+"""Sizes that follow from the data: of a step, of a piece of replay text, and of the whole run."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from mixtune.errors import UserError
+from mixtune.spec import JobSpec
+from mixtune_data.batch import Counts, Limit
+from mixtune_data.mix.schedule import Limits, Phase, phases
+from mixtune_data.plan import SourcePlan
+
+DEFAULT_MAX_LENGTH = 2048
+MAX_BATCH_TOKENS = 4_000_000
+MIN_PIECE_TOKENS = 128
+_REPLAY_ONLY_BATCH_TOKENS = 32_768
+
+
+def _provisional_phases(spec: JobSpec, known: Mapping[str, Counts]) -> tuple[list[Phase], dict[str, Counts]]:
+    """Replay is read after the step is sized, so it stands in as plain text in examples like the other sources'."""
+    own = sum(known.values(), Counts())
+    length = own.tokens // own.examples if own.examples else DEFAULT_MAX_LENGTH
+    length = (spec.train.max_length or length) if spec.mix.unit == "examples" else length
+    sizes = {source.name: known.get(source.name, Counts(1, length, length)) for source in spec.sources}
+    return phases(spec, sizes), sizes
+
+
+def _token_shares(weights: Mapping[str, float], sizes: Mapping[str, Counts], unit: str) -> dict[str, float]:
+    tokens = {
+        name: weight and weight * sizes[name].tokens / sizes[name].in_unit(unit) for name, weight in weights.items()
+    }
+    return {name: part / math.fsum(tokens.values()) for name, part in tokens.items()}
+
+
+def default_batch_tokens(spec: JobSpec, known: Mapping[str, Counts]) -> int:
+    """A hundredth of the run; from 2.5M tokens on less, growing with the root of the run as the best batch size does.
+
+    `known` has the sources that are not replay. `train.steps` plays no part, so a short trial has the real batches.
+    """
+    schedule, sizes = _provisional_phases(spec, known)
+    shares = _token_shares(schedule[0].weights, sizes, spec.mix.unit)
+    own = [name for name in known if shares[name]]
+    epoch = max((sizes[name].tokens / shares[name] for name in own), default=math.inf)
+    run = min(epoch * (spec.train.epochs or 1), spec.train.tokens or math.inf)
+    if run == math.inf:
+        return _REPLAY_ONLY_BATCH_TOKENS
+    two_examples = 2 * max((sizes[name].tokens / sizes[name].examples for name in own), default=MIN_PIECE_TOKENS)
+    tokens = min(max(min(run / 100, 16 * math.sqrt(run)), two_examples), MAX_BATCH_TOKENS)
+    return max(1, int(tokens) // 64 * 64 if tokens > 640 else int(tokens))
+
+
+def replay_piece_length(spec: JobSpec, known: Mapping[str, Counts], name: str, max_length: int) -> int:
+    """No longer than the source's share of one step. Else most steps would have no replay, and a few little else."""
+    schedule, sizes = _provisional_phases(spec, known)
+    phase = next((phase for phase in schedule if phase.weights[name]), None)
+    if phase is None or spec.mix.unit == "examples":
+        return max_length
+    shares = _token_shares(phase.weights, sizes, spec.mix.unit)
+    step = spec.train.batch_tokens or (spec.train.batch_examples or 1) * sizes[name].tokens
+    if not known and spec.train.batch_examples:
+        return max_length
+    return min(max_length, max(MIN_PIECE_TOKENS, int(step * shares[name])))
+
+
+@dataclass(frozen=True)
+class Forecast:
+    steps: int
+    limit: Limit
+    passes: dict[str, float]
+    amounts: dict[str, Counts]
+
+    @property
+    def total(self) -> Counts:
+        return sum(self.amounts.values(), Counts())
+
+    def shares(self, unit: str) -> dict[str, float]:
+        return {name: amount.in_unit(unit) / max(self.total.in_unit(unit), 1) for name, amount in self.amounts.items()}
+
+
+def forecast(spec: JobSpec, sources: Sequence[SourcePlan]) -> Forecast:
+    """Follows the run phase by phase. Inside one, steps and passes grow in proportion to the tokens."""
+    sizes, limits = {source.name: source.train for source in sources}, Limits.of(spec.train)
+    schedule = phases(spec, sizes)
+    steps, tokens, passes = 0.0, 0.0, dict.fromkeys(sizes, 0.0)
+    for phase, until in zip(schedule, [*(phase.at for phase in schedule[1:]), 1.0], strict=True):
+        shares = _token_shares(phase.weights, sizes, spec.mix.unit)
+        speeds = {name: share / sizes[name].tokens for name, share in shares.items() if share}
+        step_tokens = _step_tokens(spec, [(source, shares[source.name]) for source in sources if shares[source.name]])
+        pacing = [source.name for source in spec.sources if source.name in speeds and not source.replay]
+        to_reach: dict[Limit, float] = {
+            "epochs": max(((until * limits.epochs - passes[name]) / speeds[name] for name in pacing), default=math.inf),
+            "steps": (until * limits.steps - steps) * step_tokens,
+            "tokens": until * limits.tokens - tokens,
+        }
+        limit = min(to_reach, key=to_reach.__getitem__)
+        if (length := max(to_reach[limit], 0.0)) == math.inf:
+            raise UserError(
+                f"From {phase.at:g} of the run on, mix.schedule trains replay alone, so no epoch could end. "
+                "Set train.steps or train.tokens.",
+                "mix.schedule",
+            )
+        steps, tokens = steps + length / step_tokens, tokens + length
+        passes = {name: done + length * speeds.get(name, 0.0) for name, done in passes.items()}
+    amounts = {name: scaled(size, passes[name]) for name, size in sizes.items()}
+    return Forecast(max(1, math.ceil(steps - 1e-6)), limit, passes, amounts)
+
+
+def _step_tokens(spec: JobSpec, shares: Sequence[tuple[SourcePlan, float]]) -> float:
+    mean_length = 1 / sum(share * source.train.examples / source.train.tokens for source, share in shares)
+    if spec.train.batch_examples:
+        return spec.train.batch_examples * mean_length
+    # The example that no longer fits is more likely a long one, and leaves half its length unused.
+    size = spec.train.batch_tokens or 0
+    unused = sum(share * min(source.typical_length, size) for source, share in shares) / 2
+    return max(size - unused, mean_length)
+
+
+def scaled(counts: Counts, factor: float) -> Counts:
+    return Counts(round(counts.examples * factor), round(counts.tokens * factor), round(counts.loss_tokens * factor))

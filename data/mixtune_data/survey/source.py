@@ -1,0 +1,180 @@
+"""Reads one source before the run: all of a counted one, a sample of a streamed one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mixtune.errors import UserError
+from mixtune.spec import SourceSpec
+from mixtune_data.examples.encoder import Encoder, Recipe
+from mixtune_data.examples.table import Entries, count
+from mixtune_data.files.file import DataFile
+from mixtune_data.files.listing import Listing, list_files
+from mixtune_data.plan import SourcePlan, blaming
+from mixtune_data.rows.windows import WINDOW_ROWS, Reading
+from mixtune_data.streams import Stream
+from mixtune_data.survey import holdout
+from mixtune_data.survey.sample import take_sample
+from mixtune_data.survey.scan import Scan
+from mixtune_data.survey.sizes import scaled
+
+STREAM_ABOVE_BYTES = 10**9
+
+
+@dataclass(frozen=True)
+class Progress:
+    source: str
+    rows: int
+    fraction: float
+
+
+@dataclass(frozen=True)
+class Bench:
+    """What every source is surveyed with."""
+
+    encoder: Encoder
+    stream: Stream
+    scratch: Path
+    on_progress: Callable[[Progress], None]
+    samples: int = 0
+
+
+@dataclass
+class SourceSurvey:
+    """Filled in as far as the source allows, so that `inspect` can show what it saw before an error."""
+
+    index: int
+    source: SourceSpec
+    listing: Listing = field(default_factory=lambda: Listing([]))
+    scan: Scan | None = None
+    eval_scan: Scan | None = None
+    total_rows: float = 0
+    duplicates: int = 0
+    leaked_rows: int = 0
+    """Training rows that `eval_path` has too."""
+    evaluated: Entries | None = None
+    plan: SourcePlan | None = None
+
+    @property
+    def streamed(self) -> bool:
+        if self.source.stream != "auto":
+            return bool(self.source.stream)
+        return self.source.replay or sum(file.size for file in self.listing.files) > STREAM_ABOVE_BYTES
+
+    def run(self, bench: Bench, recipe: Recipe, eval_tokens: float, *, watched: bool, steers: bool) -> None:
+        """`eval_tokens` is what evaluating this source may cost, unless the user says how many rows."""
+        source, files = self.source, self.listing.files
+        self.scan = scan = Scan(
+            bench.scratch / f"{self.index}", source.name, [file.name for file in files], bench.samples
+        )
+        if self.streamed:
+            self._read_sample(scan, bench, recipe)
+        else:
+            _read_all(scan, files, bench, recipe)
+            self.total_rows = scan.tally.rows_read
+        _require_usable(scan, source)
+        self.duplicates = scan.tally.rows_kept - scan.distinct("content")[0]
+        with blaming(source.name, self.index, "holdout"):
+            keys = self._held_out_keys(scan, eval_tokens, watched, steers)
+        parts = scan.partition(keys)
+        self.evaluated = holdout.evaluated(parts.held_out, first_pieces_only=source.replay)
+        rows_held_out = int(np.count_nonzero(parts.held_out["piece"] == 0))
+        eval_files: list[DataFile] = []
+        if source.eval_path is not None:
+            with blaming(source.name, self.index, "eval_path"):
+                eval_files, self.evaluated = self._read_eval_path(source.eval_path, scan, bench, recipe)
+        unread = scaled(scan.counts, self.total_rows / scan.tally.rows_read - 1)
+        self.plan = SourcePlan(
+            name=source.name,
+            index=self.index,
+            streamed=self.streamed,
+            files=files,
+            eval_files=eval_files,
+            piece_length=recipe.piece_length,
+            rows_read=scan.tally.rows_read,
+            rows_kept=scan.tally.rows_kept,
+            rows_held_out=rows_held_out,
+            skipped=dict(scan.tally.skipped),
+            train=parts.train + unread,
+            held_out=count(self.evaluated),
+            held_out_keys=[f"{key:016x}" for key in keys.tolist()] if self.streamed else [],
+            longest=max(parts.longest, int(self.evaluated["tokens"].max(initial=0)))
+            if not unread.examples
+            else recipe.max_length,
+            typical_length=parts.typical_length,
+            eval_rows=len(np.unique(self.evaluated["content"])),
+            chat=bool((self.eval_scan or scan).tally.formats.keys() & {"chat", "prompt"}),
+        )
+
+    def _read_sample(self, scan: Scan, bench: Bench, recipe: Recipe) -> None:
+        files, asked = self.listing.files, self.source.holdout or 0
+        sample = take_sample(files, self.source, 0)
+        wanted = round(asked * sample.total_rows) if isinstance(asked, float) else asked
+        if wanted > holdout.MAX_STREAMED_ROWS:
+            raise UserError(
+                f"holdout ({asked:g}) means about {wanted:,} rows, and a streamed source can hold out "
+                f"{holdout.MAX_STREAMED_ROWS:,}. Give a number of rows, such as 500.",
+                f"sources[{self.index}].holdout",
+            )
+        if 2 * wanted > len(sample.rows):  # twice, since some will be skipped or repeated
+            sample = take_sample(files, self.source, 2 * wanted)
+        for start in range(0, len(sample.rows), WINDOW_ROWS):
+            scan.add(*bench.encoder.encode(sample.rows[start : start + WINDOW_ROWS], recipe))
+            bench.on_progress(Progress(self.source.name, scan.tally.rows_read, scan.tally.rows_read / len(sample.rows)))
+        self.total_rows = sample.total_rows
+
+    def _held_out_keys(self, scan: Scan, eval_tokens: float, watched: bool, steers: bool) -> NDArray[np.uint64]:
+        source, tally = self.source, scan.tally
+        distinct = round(scan.distinct("key")[0] * self.total_rows / tally.rows_read)
+        row_tokens = scan.counts.tokens / (scan.counts.examples if source.replay else tally.rows_kept)
+        rows = holdout.rows_to_hold_out(source, distinct, eval_tokens / row_tokens, watched=watched, steers=steers)
+        return holdout.first_distinct_keys(scan.entries(), rows) if self.streamed else scan.distinct("key", rows)[1]
+
+    def _read_eval_path(self, path: str, scan: Scan, bench: Bench, recipe: Recipe) -> tuple[list[DataFile], Entries]:
+        files = list_eval_files(path, self.source)
+        self.eval_scan = Scan(bench.scratch / f"{self.index}-eval", self.source.name, [file.name for file in files], 0)
+        _read_all(self.eval_scan, files, bench, recipe)
+        _require_usable(self.eval_scan, self.source)
+        entries = self.eval_scan.entries()
+        for chunk in scan.chunks():
+            self.leaked_rows += int(np.count_nonzero(np.isin(chunk["key"][chunk["piece"] == 0], entries["key"])))
+        return files, entries
+
+
+def list_eval_files(path: str, source: SourceSpec) -> list[DataFile]:
+    """A folder or dataset with splits gives its validation split, or else its test split."""
+    same_dataset = path.split("/")[:5] == source.path.split("/")[:5] and path.startswith("hf://")
+    plain = source.model_copy(
+        update={"split": "train", "subset": None, "revision": source.revision if same_dataset else None}
+    )
+    subset = source.subset if path == source.path else None
+    for split in ("validation", "test"):
+        try:
+            return list_files(path, plain.model_copy(update={"split": split, "subset": subset})).files
+        except UserError:
+            continue
+    return list_files(path, plain).files
+
+
+def _read_all(scan: Scan, files: list[DataFile], bench: Bench, recipe: Recipe) -> None:
+    source, expected_rows = recipe.source, 0.0
+    for block in bench.stream(Reading(files, source), bench.encoder, recipe):
+        scan.add(block.table, block.tally)
+        if block.start.window > 0:  # long enough to be worth an estimate
+            expected_rows = expected_rows or max(take_sample(files, source, 0).total_rows, 1)
+            bench.on_progress(
+                Progress(source.name, scan.tally.rows_read, min(scan.tally.rows_read / expected_rows, 0.99))
+            )
+    bench.on_progress(Progress(source.name, scan.tally.rows_read, 1.0))
+
+
+def _require_usable(scan: Scan, source: SourceSpec) -> None:
+    tally = scan.tally
+    if not tally.rows_read:
+        raise UserError(f"{', '.join(scan.file_names[:5])} holds no rows.")
+    tally.check_broken(source.max_broken, scan.file_names)
+    if not tally.rows_kept:
+        raise UserError(f"All {tally.rows_read:,} rows are skipped. {tally.commonest(tally.skipped, scan.file_names)}")

@@ -1,0 +1,185 @@
+"""What does not stop a run but may ruin it, in words."""
+
+from collections.abc import Iterator, Sequence
+
+from mixtune.spec import JobSpec
+from mixtune_data.examples.encoder import UNUSED_COLUMN, Encoder
+from mixtune_data.examples.tally import Case
+from mixtune_data.mix.schedule import is_watched
+from mixtune_data.plan import Problem, SourcePlan
+from mixtune_data.rows.record import FILTERED
+from mixtune_data.survey.scan import Scan
+from mixtune_data.survey.sizes import Forecast
+from mixtune_data.survey.source import SourceSurvey
+
+MANY_PASSES = 4
+LORA_TOKENS = 100_000_000
+_LINES_NAMED = 5
+
+_NOTES = {
+    "answer_cut": "the answer is cut off before its end, which teaches the model not to stop. "
+    "Raise train.max_length, or set overflow to truncate_left or drop.",
+    "no_end_of_turn": "the chat template writes no end-of-turn token after an answer, so none is trained there.",
+    "reasoning_dropped": "the chat template leaves out reasoning, which is therefore not trained. "
+    "Most keep it only in the last answer: give each such answer a row of its own.",
+    "reasoning_inline": "an answer holds its reasoning between think tags, but this chat template expects it in the "
+    "message's reasoning_content. Move it there.",
+    "system_in_user": "the chat template takes no system message there, so its text opens the user's message.",
+    "unknown_characters": "the tokenizer has no token for some characters, and trains its unknown token instead.",
+    "tools_dropped": "the chat template does not show the tools' definitions, so the model never sees them.",
+    "control_text": "the text spells a control token of the model. It is trained as ordinary text; "
+    "give conversations as messages instead of formatting them.",
+}
+
+
+def counted(number: int, noun: str = "row") -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def source_warnings(survey: SourceSurvey) -> Iterator[Problem]:
+    name = survey.source.name
+    for scan in filter(None, (survey.scan, survey.eval_scan)):
+        yield from _skipped_rows(name, scan)
+        yield from _noted_rows(name, scan)
+    for message in (*survey.listing.warnings, *_about_the_source(survey)):
+        yield Problem(source=name, message=message)
+
+
+def _at(name: str, scan: Scan, case: Case, message: str) -> Problem:
+    return Problem(source=name, file=scan.file_names[case.file], line=case.line, message=message)
+
+
+def _skipped_rows(name: str, scan: Scan) -> Iterator[Problem]:
+    """The first few broken rows of each kind one by one; of rows that a setting filters, only the first."""
+    for reason, rows in scan.tally.skipped.most_common():
+        cases = scan.tally.cases[reason]
+        shown = cases[
+            : 1
+            if reason in FILTERED or len({case.detail for case in cases}) == 1 < rows - _LINES_NAMED
+            else _LINES_NAMED
+        ]
+        for case in shown:
+            others = f" So are {rows - len(shown):,} more{_lines(scan, case, cases[len(shown) :], rows - len(shown))}."
+            more = others if case is shown[-1] and rows > len(shown) else ""
+            yield _at(name, scan, case, f"{case.detail} It is skipped ({reason}).{more}")
+
+
+def _lines(scan: Scan, after: Case, cases: Sequence[Case], rows: int) -> str:
+    places = [f"{scan.file_names[case.file]}:" * (case.file != after.file) + str(case.line) for case in cases]
+    return f", at line {', '.join(places)}{', ...' * (rows > len(places))}"
+
+
+def _noted_rows(name: str, scan: Scan) -> Iterator[Problem]:
+    for key, rows in scan.tally.notes.most_common():
+        if key.startswith(UNUSED_COLUMN):
+            column = key.removeprefix(UNUSED_COLUMN)
+            remark = (
+                f"the column {column!r} is not trained. If it should be, name it in the source's columns or template."
+            )
+        elif (remark := _NOTES.get(key, "")) == "":
+            continue
+        where = "In this row" if rows == 1 else f"In this row and {rows - 1:,} more"
+        yield _at(name, scan, scan.tally.cases[key][0], f"{where}, {remark}")
+
+
+def _about_the_source(survey: SourceSurvey) -> Iterator[str]:
+    source, plan, scan = survey.source, survey.plan, survey.scan
+    if plan is None or scan is None:
+        return
+    formats = scan.tally.formats
+    if survey.leaked_rows:
+        yield (
+            f"eval_path repeats the text or question of {counted(survey.leaked_rows, 'training row')}, so "
+            "held-out loss will look better than it is."
+        )
+    if survey.duplicates > 0.1 * plan.rows_kept:
+        yield (
+            f"{survey.duplicates:,} of {plan.rows_kept:,} rows repeat an earlier row, and "
+            "are trained that much more often."
+        )
+    if (
+        source.holdout is None
+        and source.weight != 0
+        and not plan.streamed
+        and plan.rows_held_out > 0.3 * plan.rows_kept
+    ):
+        yield (
+            f"{plan.rows_held_out:,} of {plan.rows_kept:,} rows are held out, because "
+            "rows with one question stay together. Set holdout lower."
+        )
+    if source.system and not formats.keys() & {"chat", "prompt"}:
+        yield "system has no effect, since no row is a conversation or a question with its answer."
+    if source.answer_markers and "text" not in formats:
+        yield "answer_markers has no effect, since no row is plain text."
+    if source.overlap and not scan.tally.notes["split"] and scan.tally.notes["cut"]:
+        yield "overlap has no effect, since long rows are cut. Set `overflow: split`."
+
+
+def run_warnings(
+    spec: JobSpec,
+    plans: Sequence[SourcePlan],
+    forecast: Forecast,
+    encoder: Encoder,
+    *,
+    has_chat: bool,
+    context_limit: int | None,
+) -> list[Problem]:
+    messages = [*_about_the_run(spec, forecast, context_limit), *(_about_stopping(spec, encoder) if has_chat else ())]
+    by_source = [
+        Problem(source=plan.name, message=message)
+        for plan in plans
+        for message in _about_its_part(spec, plan, forecast)
+    ]
+    return by_source + [Problem(message=message) for message in messages]
+
+
+def _about_its_part(spec: JobSpec, plan: SourcePlan, forecast: Forecast) -> Iterator[str]:
+    source, passes = spec.sources[plan.index], forecast.passes[plan.name]
+    if passes > MANY_PASSES + 0.05:
+        advice = "Give it more rows or a lower weight, or shorten the run."
+        yield f"It is repeated {passes:,.1f} times, and the model may learn it by heart. {advice}"
+    if is_watched(spec, plan.name) and not plan.held_out.examples:
+        yield "With weight 0 and no held-out rows it is neither trained nor evaluated."
+    for phase in spec.mix.schedule:
+        if plan.name not in phase.weights and source.weight != 0:
+            yield f"mix.schedule does not name it at {phase.at:g}, so from there it is not trained."
+
+
+def _about_the_run(spec: JobSpec, forecast: Forecast, context_limit: int | None) -> Iterator[str]:
+    ranks = spec.compute.max_workers // spec.compute.sequence_parallel
+    examples = spec.train.batch_examples or max(round(forecast.total.examples / forecast.steps), 1)
+    if ranks > examples:
+        yield (
+            f"A step has about {counted(examples, 'example')} for {ranks} workers, so some will be idle. "
+            "Use fewer workers or a larger batch."
+        )
+    if (
+        spec.tune.method == "lora"
+        and "method" not in spec.tune.model_fields_set
+        and forecast.total.tokens > LORA_TOKENS
+    ):
+        yield f"LoRA, the default, has little room for {forecast.total.tokens:,} tokens. Consider `tune.method: full`."
+    if context_limit and (spec.train.max_length or 0) > context_limit:
+        yield (
+            f"train.max_length ({spec.train.max_length:,}) is above the {context_limit:,} tokens that "
+            "the model was made for."
+        )
+
+
+def _about_stopping(spec: JobSpec, encoder: Encoder) -> Iterator[str]:
+    if not encoder.facts.has_template:
+        yield "The model has no chat template, so it gets mixtune's plain one, which is exported with it."
+    for closer in encoder.chat.closers[:1]:
+        token = encoder.codec.added_ids.get(closer)
+        learns_tokens = spec.tune.also_train if spec.tune.method == "lora" else "embeddings" not in spec.tune.freeze
+        if token is None:
+            yield (
+                f"The chat template ends a turn with {closer}, which is no token of this tokenizer, so "
+                "generation will not stop there. Use a template made for this model."
+            )
+        elif token not in encoder.facts.model_stop_ids and not learns_tokens:
+            yield (
+                f"The chat template ends a turn with {closer}, at which the base model does not stop. If that token "
+                "was never trained, the tuned model will not stop either, because its embedding stays frozen. "
+                + ("Set `tune.also_train: [embeddings]`." if spec.tune.method == "lora" else "Unfreeze the embeddings.")
+            )

@@ -1,0 +1,72 @@
+"""Puts the routes together."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import anyio
+from fastapi import FastAPI
+from pydantic.json_schema import models_json_schema
+
+from mixtune import __version__
+from mixtune.client.outside import RunReport
+from mixtune.spec import JobSpec
+from mixtune_service.api import events, files, fine_tuning, inspections, jobs, operations, results, runs, specs
+from mixtune_service.api.context import Service
+from mixtune_service.api.errors import DOCUMENTED, handle_errors
+from mixtune_service.api.gate import Gate
+from mixtune_service.api.watcher import Watcher
+from mixtune_service.history import Histories
+from mixtune_service.openai.requests import FineTuningRequest
+from mixtune_service.web import pages
+
+BODIES = (JobSpec, jobs.ResumeRequest, events.Report, RunReport, FineTuningRequest)
+_UPLOADS_AT_ONCE = 64
+_DESCRIPTION = """
+Fine-tune open language models on a shared cluster.
+
+Upload your data (`POST /v1/files`), post a spec that names it (`POST /v1/jobs`), follow the job's events, and download
+the model. A key belongs to a team, which sees only its own files and jobs.
+"""
+
+
+class _App(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        """Adds the schemas of the bodies that routes read themselves."""
+        document = super().openapi()
+        _, bodies = models_json_schema(
+            [(model, "validation") for model in BODIES], ref_template="#/components/schemas/{model}"
+        )
+        document["components"]["schemas"] = {**bodies["$defs"], **document["components"]["schemas"]}
+        return document
+
+
+def create_app(service: Service) -> FastAPI:
+    watcher = Watcher(service.store, service.stopping)
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        app.state.upload_threads = anyio.CapacityLimiter(_UPLOADS_AT_ONCE)
+        watching = asyncio.create_task(watcher.run())
+        yield
+        watching.cancel()
+
+    app = _App(
+        title="mixtune",
+        version=__version__,
+        description=_DESCRIPTION,
+        lifespan=lifespan,
+        responses=DOCUMENTED,
+        redoc_url=None,
+        generate_unique_id_function=lambda route: route.name,
+    )
+    app.state.service, app.state.watcher = service, watcher
+    app.state.meters = operations.Meters(service, watcher)
+    app.state.histories = Histories(service.store.events)
+    for part in (files, jobs, runs, events, results, inspections, fine_tuning, operations, specs, pages):
+        app.include_router(part.router)
+    handle_errors(app)
+    app.add_middleware(Gate, keys=service.store.keys)
+    app.add_middleware(operations.Timing, meters=app.state.meters)
+    return app

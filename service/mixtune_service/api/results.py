@@ -1,0 +1,135 @@
+"""What a job leaves behind: checkpoints, logs, the summary, the report and the model."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Annotated
+
+import anyio
+from anyio import to_thread
+from fastapi import APIRouter, Query, Request
+from fastapi.responses import HTMLResponse, PlainTextResponse, StreamingResponse
+
+from mixtune.client.archive import pieces
+from mixtune.client.objects import Checkpoint, Page
+from mixtune.runs.checkpoints import list_checkpoints
+from mixtune.runs.storage import Location
+from mixtune.runs.summary import Summary
+from mixtune_service.api.context import After, Limit, Service, TheJob, TheService, TheStore
+from mixtune_service.api.downloads import TAR, documented_download, folder_response
+from mixtune_service.refusals import Conflict, NotFound, Unavailable
+from mixtune_service.scheduler.cluster import ClusterUnavailable
+from mixtune_service.store.records import JobRecord, Slice, TaskRecord
+from mixtune_service.store.store import Store
+from mixtune_service.task_runner import export_task
+
+router = APIRouter(prefix="/v1/jobs/{job_id}", tags=["Results"])
+
+
+def checkpoints_page(job: JobRecord, store: Store, after: str | None, limit: int) -> Slice[Checkpoint]:
+    """Newest first. An old checkpoint may be deleted between two pages, so `after` need not exist any more."""
+    found = [
+        Checkpoint(id=f"step-{m.step}", step=m.step, bytes=m.bytes, eval_losses=m.eval_losses, created_at=m.time)
+        for m in reversed(list_checkpoints(store.places.run(job)))
+    ]
+    if after is not None:
+        if not (step := after.removeprefix("step-")).isdecimal() or len(step) > 18:
+            raise NotFound(f"{after!r} is no checkpoint's id; those look like step-100.", "after")
+        found = [checkpoint for checkpoint in found if checkpoint.step < int(step)]
+    return Slice.of(found, limit)
+
+
+@router.get("/checkpoints")
+def list_job_checkpoints(job: TheJob, store: TheStore, after: After = None, limit: Limit = 100) -> Page[Checkpoint]:
+    """The checkpoints that are in storage now, newest first. `/model?step=` downloads one as a model."""
+    found = checkpoints_page(job, store, after, limit)
+    return Page[Checkpoint](data=found.items, has_more=found.has_more)
+
+
+@router.get("/logs", response_class=PlainTextResponse)
+def get_logs(job: TheJob, service: TheService) -> StreamingResponse:
+    """The driver's output, of all attempts. It is copied to storage as the job runs, so it outlives the cluster."""
+    return StreamingResponse(
+        _logs(job, service), media_type="text/plain", headers={"X-Content-Type-Options": "nosniff"}
+    )
+
+
+@router.get("/summary")
+def get_summary(job: TheJob, store: TheStore) -> Summary:
+    """How the run ended, in figures: the mix as asked and as delivered, and held-out loss before and after."""
+    if summary := store.places.run(job).read_summary():
+        return summary
+    raise Conflict(f"Job {job.id} has no summary: one is written when its training stops, and it is {job.status}.")
+
+
+@router.get("/report", response_class=HTMLResponse)
+def get_report(job: TheJob, store: TheStore) -> HTMLResponse:
+    """What was learned and what was forgotten, as one page that also opens offline."""
+    file = store.places.run(job).report_file
+    if job.status != "succeeded":
+        raise Conflict(f"Job {job.id} has no report: one is written when it succeeds, and it is {job.status}.")
+    if not file.exists():
+        raise NotFound(f"The report of job {job.id} could not be made. A notice among its events says why.")
+    policy = "sandbox; default-src 'none'; style-src 'unsafe-inline'"
+    return HTMLResponse(file.read_bytes(), headers={"Content-Security-Policy": policy})
+
+
+@router.get("/model", response_class=StreamingResponse, responses=documented_download("The model's files.", TAR))
+async def download_model(
+    request: Request,
+    job: TheJob,
+    service: TheService,
+    merged: Annotated[bool, Query(description="LoRA merged into the base model, instead of the adapter.")] = False,
+    step: Annotated[int | None, Query(ge=0, description="This checkpoint, instead of the delivered model.")] = None,
+) -> StreamingResponse:
+    """A tar archive of a folder that `transformers` or `peft` loads.
+
+    What the run did not write itself is exported first, and the answer waits for that. If the connection is lost
+    meanwhile, ask again: the export goes on, and is kept.
+    """
+    found = await to_thread.run_sync(_model_or_export, job, service.store, merged, step)
+    folder = found if isinstance(found, Location) else await _exported(found, job, service, request)
+    return await to_thread.run_sync(folder_response, folder, f"{job.id}.tar")
+
+
+def _logs(job: JobRecord, service: Service) -> Iterator[bytes]:
+    for attempt in range(1, job.attempt + 1):
+        live = None
+        if attempt == job.attempt and job.is_active:
+            with suppress(ClusterUnavailable):
+                live = service.cluster.logs(job.submission_id)
+        if live:
+            yield live.encode(errors="replace")
+        elif (stored := service.store.places.log(job, attempt)).exists():
+            yield from pieces(stored)
+
+
+def _model_or_export(job: JobRecord, store: Store, merged: bool, step: int | None) -> Location | TaskRecord:
+    if job.output:
+        raise Conflict(f"Job {job.id} was started outside the service. Its model and checkpoints are in {job.output}.")
+    run = store.places.run(job)
+    merged = merged and job.spec.get("tune", {}).get("method", "lora") == "lora"
+    summary = run.read_summary() if job.status == "succeeded" else None
+    if summary and step in (None, summary.selected_step):
+        # `merged/` is this attempt's only if its spec asks for it.
+        if not merged or (job.spec.get("export", {}).get("merge") and run.merged.exists()):
+            return run.merged if merged else run.model
+        step = summary.selected_step
+    steps = [manifest.step for manifest in list_checkpoints(run)]
+    kept = f"It has checkpoints at steps {', '.join(map(str, steps))}." if steps else "It has no checkpoint."
+    if step is None:
+        raise Conflict(f"Job {job.id} is {job.status}, so it has no final model; ask for a step. {kept}")
+    if step not in steps:
+        raise NotFound(f"Job {job.id} has no checkpoint at step {step}. {kept}", "step")
+    return store.tasks.ensure(export_task(job, step, merged), store.settings.max_queued_jobs)
+
+
+async def _exported(task: TaskRecord, job: JobRecord, service: Service, request: Request) -> Location:
+    current: TaskRecord | None = task
+    while current and current.status in ("queued", "running"):
+        if service.stopping.is_set() or await request.is_disconnected():
+            raise Unavailable("The export is not finished yet. Ask again.")
+        await anyio.sleep(0.3)
+        current = await to_thread.run_sync(service.store.tasks.find, task.id)
+    if not current or not current.result:
+        raise Conflict(f"The export failed: {current.error if current else 'the job has been deleted.'}")
+    return service.store.places.exports(job) / str(current.result["folder"])

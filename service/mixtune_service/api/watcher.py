@@ -1,0 +1,80 @@
+"""Feeds all open event streams from one poll of the database, so that any replica can stream any job."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from anyio import to_thread
+from sqlalchemy.exc import SQLAlchemyError
+
+from mixtune.client.objects import AT_REST
+from mixtune_service.store.events import StoredEvent
+from mixtune_service.store.store import Store
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.2
+_PAGE = 500
+
+Position = tuple[int, int]  # a job's number, and the last event that a stream has sent
+
+
+@dataclass(frozen=True)
+class News:
+    events: list[StoredEvent]
+    has_more: bool = False
+    is_last: bool = False
+
+
+class Watcher:
+    def __init__(self, store: Store, stopping: threading.Event) -> None:
+        self._store = store
+        self._stopping = stopping
+        self._waiting: dict[asyncio.Future[News], Position] = {}
+        self.open_streams = 0
+
+    async def now(self, position: Position) -> News:
+        return (await to_thread.run_sync(self._read, [position])).get(position, News([]))
+
+    async def next(self, position: Position, timeout: float) -> News:
+        """Waits for events, or for the job to come to rest; without either, returns no events after `timeout`."""
+        arrival: asyncio.Future[News] = asyncio.get_running_loop().create_future()
+        self._waiting[arrival] = position
+        try:
+            return await asyncio.wait_for(arrival, timeout)
+        except TimeoutError:
+            return News([])
+        finally:
+            del self._waiting[arrival]
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(_POLL_SECONDS)
+            if not (waiting := dict(self._waiting)):
+                continue
+            try:
+                news = await to_thread.run_sync(self._read, set(waiting.values()))
+            except SQLAlchemyError as error:
+                log.warning("Event streams are waiting for the database: %s", getattr(error, "orig", error))
+                await asyncio.sleep(2)
+                continue
+            for arrival, position in waiting.items():
+                if position in news and not arrival.done():
+                    arrival.set_result(news[position])
+
+    def _read(self, positions: Collection[Position]) -> dict[Position, News]:
+        if self._stopping.is_set():
+            return dict.fromkeys(positions, News([], is_last=True))
+        # A job comes to rest only after its last event is stored, so reading its status first misses none.
+        marks = self._store.jobs.marks({number for number, _ in positions})
+        news = {}
+        for number, after in positions:
+            last_seq, status = marks.get(number, (0, "cancelled"))
+            if last_seq > after:
+                page = self._store.events.after(number, after, _PAGE)
+                news[number, after] = News(page.items, page.has_more, status in AT_REST and not page.has_more)
+            elif status in AT_REST:
+                news[number, after] = News([], is_last=True)
+        return news

@@ -1,0 +1,104 @@
+"""A run's history as curves that are small enough to draw. Pure."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mixtune.client.objects import Curve, Metrics, Notice, Restart
+from mixtune.runs.events import EvalEvent, MixEvent, NoticeEvent, StatusEvent
+from mixtune_service.history import Column, History
+
+_MOST_MARKS = 200
+_FEWEST_RECENT_STEPS = 5
+
+
+def metrics(history: History, points: int) -> Metrics:
+    steps = history.standing_steps()
+    at = steps["step"]
+    run = {name: steps[name] for name in ("loss", "grad_norm", "learning_rate", "peak_memory_bytes")}
+    run["tokens_per_second"] = _ratio(steps["tokens"], steps["seconds"])
+    amounts = {name: np.nan_to_num(steps[name, "amount"]) for name in history.sources}
+    whole = np.sum(list(amounts.values()), axis=0)
+    window = max(_FEWEST_RECENT_STEPS, len(at) // 100)
+    evaluations = _standing_evaluations(history)
+    sources = {}
+    for name, amount in amounts.items():
+        trained = {"loss": steps[name, "loss"], "weight": steps[name, "weight"]}
+        trained["share"] = _ratio(amount.cumsum(), whole.cumsum())
+        trained["recent_share"] = _ratio(_trailing_sums(amount, window), _trailing_sums(whole, window))
+        held_out = [(event.step, event.sources[name].loss) for event in evaluations if name in event.sources]
+        eval_steps, eval_losses = np.array(held_out, float).reshape(-1, 2).T
+        sources[name] = _curves(at, trained, points) | _curves(eval_steps, {"eval_loss": eval_losses}, points)
+    return Metrics(
+        last_seq=history.last_seq,
+        total_steps=next((event.total_steps for event in reversed(history.starts())), None),
+        curves=_curves(at, run, points),
+        sources=sources,
+        restarts=_restarts(history)[-_MOST_MARKS:],
+        skipped_steps=[int(step) for step in at[steps["skipped"] == 1][-_MOST_MARKS:]],
+        notices=_notices(history)[-_MOST_MARKS:],
+    )
+
+
+def thinned(steps: Column, values: Column, points: int) -> Curve:
+    """At most `points` (4 or more) points. Averaging or sampling would hide the spikes that people look for."""
+    kept: NDArray[np.intp] = np.arange(len(values))
+    if len(values) > points:
+        width = -(-len(values) // ((points - 2) // 2))
+        stretches = np.pad(values, (0, -len(values) % width), "edge").reshape(-1, width)
+        starts = kept[::width]
+        kept = np.unique([0, *(starts + stretches.argmin(1)), *(starts + stretches.argmax(1)), kept[-1]])
+    return Curve(steps=list(map(int, steps[kept].tolist())), values=values[kept].tolist())
+
+
+def _curves(steps: Column, columns: dict[str, Column], points: int) -> dict[str, Curve]:
+    known = {name: np.isfinite(values) for name, values in columns.items()}
+    return {name: thinned(steps[where], columns[name][where], points) for name, where in known.items() if where.any()}
+
+
+def _ratio(above: Column, below: Column) -> Column:
+    with np.errstate(all="ignore"):
+        return above / below
+
+
+def _trailing_sums(values: Column, window: int) -> Column:
+    sums: Column = values.cumsum()
+    return sums - np.concatenate([np.zeros(window), sums])[: len(sums)]
+
+
+def _standing_evaluations(history: History) -> list[EvalEvent]:
+    """A restart takes back what came after its checkpoint."""
+    evaluations: dict[int, EvalEvent] = {}
+    for event in history.others:
+        if isinstance(event, EvalEvent):
+            evaluations[event.step] = event
+        elif isinstance(event, StatusEvent) and event.status == "running" and event.step is not None:
+            evaluations = {step: kept for step, kept in evaluations.items() if step <= event.step}
+    return [evaluations[step] for step in sorted(evaluations)]
+
+
+def _restarts(history: History) -> list[Restart]:
+    restarts, reason, has_run = [], None, False
+    for event in history.others:
+        if not isinstance(event, StatusEvent):
+            continue
+        if event.status in ("restarting", "failed", "stopped"):
+            reason = event.reason or "The run had been stopped."
+        elif event.status == "running" and event.step is not None:
+            if has_run:
+                restarts.append(Restart(step=event.step, reason=reason))
+            reason, has_run = None, True
+    return restarts
+
+
+def _notices(history: History) -> list[Notice]:
+    notices = []
+    for event in history.others:
+        match event:
+            case NoticeEvent():
+                notices.append(Notice(time=event.time, step=event.step, level=event.level, message=event.message))
+            case MixEvent():
+                notices.append(Notice(time=event.time, step=event.step, level="info", message=event.reason))
+            case StatusEvent(status="restarting"):
+                message = f"The workers restarted. {event.reason or ''}".strip()
+                notices.append(Notice(time=event.time, step=event.step, level="warning", message=message))
+    return notices

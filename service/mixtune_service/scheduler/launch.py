@@ -1,0 +1,36 @@
+"""Turns a job into the command that Ray runs."""
+
+import json
+import secrets
+
+from mixtune.spec import parse_spec
+from mixtune_service.inputs import confinement, located
+from mixtune_service.scheduler.cluster import Submission
+from mixtune_service.store.records import JobRecord, hash_secret
+from mixtune_service.store.store import Store
+
+
+def write_launch_files(job: JobRecord, store: Store) -> str:
+    """Stores the attempt's spec and its token, which must stay out of Ray's job record. Returns the token's hash."""
+    folder, token = store.places.launch_folder(job), secrets.token_urlsafe(32)
+    (folder / "spec.json").write_bytes(json.dumps(located(parse_spec(job.spec), store).given()).encode())
+    (folder / "token").write_bytes(token.encode())
+    if path := (folder / "token").local:
+        path.chmod(0o640)
+    return hash_secret(token)
+
+
+def submission(job: JobRecord, store: Store, api_url: str) -> Submission:
+    folder, run = store.places.launch_folder(job), store.places.run(job)
+    arguments = [
+        *("-m", "mixtune", "train", str(folder / "spec.json")),
+        *("--output", str(run)),
+        *("--report-to", f"{api_url}/v1/jobs/{job.id}/events"),
+        *("--token-file", str(folder / "token")),
+    ]
+    environment = {
+        **confinement(store.jobs.needed_ids(job), store, own=run.location).as_environment(),
+        # Ray kills a driver this long after asking it to stop; its own default of 3 seconds saves nothing.
+        "RAY_JOB_STOP_WAIT_TIME_S": str(store.settings.stop_seconds),
+    }
+    return Submission(job.submission_id, arguments, environment)

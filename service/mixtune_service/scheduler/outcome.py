@@ -1,0 +1,95 @@
+"""What becomes of a job when its attempt is over. Pure."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from mixtune.client.objects import JobStatus
+from mixtune.runs.events import CheckpointEvent, Event, StatusEvent
+from mixtune_service.scheduler.cluster import RayJob
+from mixtune_service.sentences import cause_in, one_line
+from mixtune_service.store.records import FINISHED, JobRecord
+from mixtune_service.wishes import JUST_QUEUED
+
+MAX_LOSSES = 3
+
+
+@dataclass(frozen=True)
+class Ending:
+    """What is known about how an attempt ended."""
+
+    ray_job: RayJob | None
+    """None when Ray no longer knows it: its head was replaced."""
+    events: Sequence[Event] = ()
+    """The attempt's status and checkpoint events."""
+    log: str = ""
+
+    @property
+    def last_status(self) -> StatusEvent | None:
+        return next((event for event in reversed(self.events) if isinstance(event, StatusEvent)), None)
+
+    @property
+    def blames_user(self) -> bool:
+        said = self.last_status
+        return bool((said and said.user_error) or (self.ray_job and self.ray_job.exit_code == 2))
+
+    @property
+    def saved(self) -> bool:
+        return any(isinstance(event, CheckpointEvent) for event in self.events)
+
+
+def settled(job: JobRecord, ending: Ending, now: float) -> JobRecord:
+    losses = 0 if ending.saved else job.losses
+    if not (decided := _decided(job, ending)):
+        losses += 1
+        decided = _after_loss(losses, ending)
+    status, reason = decided
+    return replace(
+        job,
+        status=status,
+        reason=reason and one_line(reason),
+        user_error=status == "failed" and ending.blames_user,
+        wish="pause" if status == "paused" else "cancel" if status == "cancelled" else "run",
+        stop_requested=False,
+        token_hash=None,
+        losses=losses,
+        progress=1.0 if status == "succeeded" else job.progress,
+        eta_seconds=None,
+        finished_at=now if status in FINISHED else None,
+    )
+
+
+def _decided(job: JobRecord, ending: Ending) -> tuple[JobStatus, str | None] | None:
+    """None when nobody meant the attempt to end."""
+    ray_job, said = ending.ray_job, ending.last_status
+    if job.wish == "cancel":
+        return "cancelled", None
+    if (said and said.status == "succeeded") or (ray_job and ray_job.status == "SUCCEEDED"):
+        # A resume that came while it was stopping may have made the run longer.
+        if job.stop_requested and job.wish == "run":
+            return "queued", JUST_QUEUED
+        return "succeeded", said.reason if said and said.status == "succeeded" else None
+    # A driver whose cluster goes away beneath it reports a failure that the next cluster will not have.
+    if said and said.status == "failed" and (said.user_error or ray_job):
+        return "failed", said.reason or cause_in(ending.log)
+    if job.stop_requested:
+        return ("paused", None) if job.wish == "pause" else ("queued", JUST_QUEUED)
+    if ray_job and ending.blames_user:
+        return "failed", cause_in(ending.log or ray_job.message)
+    if ray_job and ray_job.status == "STOPPED":
+        return "paused", "Its Ray job was stopped from outside the service."
+    return None
+
+
+def _after_loss(losses: int, ending: Ending) -> tuple[JobStatus, str]:
+    ray_job = ending.ray_job
+    if ray_job is None:
+        cause = "the Ray cluster lost it"
+    elif ray_job.exit_code is None:
+        cause = f"Ray gave it up ({cause_in(ray_job.message)})"
+    elif ray_job.exit_code < 0 or ray_job.exit_code > 128:
+        cause = f"its driver was ended by signal {abs(ray_job.exit_code) % 128}"
+    else:
+        cause = f"its driver crashed ({cause_in(ending.log or ray_job.message)})"
+    if losses > MAX_LOSSES:
+        return "failed", f"It died {losses} times in a row without saving anything new; the last time, {cause}."
+    return "queued", f"Going on from its last checkpoint, because {cause}."

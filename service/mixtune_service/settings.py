@@ -1,0 +1,85 @@
+"""The operator's settings. Each is the environment variable `MIXTUNE_` plus its name in capitals."""
+
+import os
+import re
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import ByteSize, Field, SecretStr, ValidationError, field_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from mixtune.errors import UserError
+from mixtune.runs.confinement import Confinement
+from mixtune.runs.storage import Location
+from mixtune_service.store.keys import KEY_PREFIX
+
+_SECRET_VARIABLES = re.compile(r"MIXTUNE_(DATABASE_URL|API_KEY|ADMIN_KEY)|PG[A-Z]+", re.IGNORECASE)
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="MIXTUNE_", env_ignore_empty=True, frozen=True)
+
+    home: Path = Field(Path("~/.mixtune"), validate_default=True)
+    database_url: SecretStr | None = None
+    storage: str | None = None
+    ray_url: str | None = None
+    internal_url: str | None = None
+    python: str = sys.executable
+    embedded_cpus: int | None = Field(None, ge=1)
+    admin_key: SecretStr | None = Field(None, min_length=32)
+    allowed_paths: Annotated[tuple[str, ...], NoDecode] = ()
+    allow_code: bool = False
+    default_replay: str | None = None
+    max_upload_size: ByteSize = ByteSize(50 * 10**9)
+    max_queued_jobs: int = Field(100, ge=1)
+    stop_seconds: int = Field(600, ge=1)
+
+    @field_validator("home")
+    @classmethod
+    def _absolute(cls, home: Path) -> Path:
+        return home.expanduser().absolute()
+
+    @field_validator("ray_url", "internal_url")
+    @classmethod
+    def _http_url(cls, url: str | None) -> str | None:
+        if url is not None and not re.fullmatch(r"https?://\S+", url):
+            raise ValueError("should be an http:// or https:// URL")
+        return url and url.rstrip("/")
+
+    @field_validator("allowed_paths", mode="before")
+    @classmethod
+    def _prefixes(cls, value: Any) -> tuple[str, ...]:
+        entries = value.split(",") if isinstance(value, str) else value
+        prefixes = tuple(os.path.expanduser(str(entry).strip()) for entry in entries if str(entry).strip())
+        for prefix in prefixes:
+            if not Confinement((prefix,)).permits(prefix):
+                raise ValueError(f"should be absolute paths or URLs with commas between them, which {prefix!r} is not")
+        return prefixes
+
+    @property
+    def database(self) -> str:
+        return self.database_url.get_secret_value() if self.database_url else f"sqlite:///{self.home / 'mixtune.db'}"
+
+    @property
+    def storage_location(self) -> Location:
+        return Location(self.storage or self.home / "storage")
+
+
+def read_settings(home: Path | None = None) -> Settings:
+    try:
+        return Settings() if home is None else Settings(home=home)
+    except ValidationError as error:
+        finding = error.errors()[0]
+        complaint = finding["msg"].removeprefix("Value error, ").removeprefix("Input ").removeprefix("Value ")
+        raise UserError(f"MIXTUNE_{str(finding['loc'][0]).upper()}: {complaint}.") from None
+
+
+def without_secrets(environment: Mapping[str, str]) -> dict[str, str]:
+    """What a process that reads callers' specs may inherit: not the database, and no key under any name."""
+    return {
+        name: value
+        for name, value in environment.items()
+        if not _SECRET_VARIABLES.fullmatch(name) and KEY_PREFIX not in value
+    }

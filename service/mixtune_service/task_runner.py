@@ -1,0 +1,134 @@
+"""Inspections and exports. They need tokenizers or torch, so each runs as a `mixtune` command in another process."""
+
+import json
+import logging
+import os
+import secrets
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from mixtune.errors import RunError, UserError
+from mixtune.runs.confinement import Confinement
+from mixtune.spec import JobSpec, parse_spec
+from mixtune_service.inputs import confinement, located
+from mixtune_service.sentences import cause_in, one_line
+from mixtune_service.settings import without_secrets
+from mixtune_service.store.records import JobRecord, TaskRecord, new_id
+from mixtune_service.store.store import Store
+from mixtune_service.store.tasks import LEASE_SECONDS
+
+log = logging.getLogger(__name__)
+
+KINDS = ("inspection", "export")
+_MAX_TRIES = 3
+_MAX_SECONDS = {"inspection": 1800, "export": 6 * 3600}
+
+
+class _Abandoned(Exception):
+    """The service is stopping, or the task is no longer this replica's."""
+
+
+def inspection_task(spec: JobSpec, samples: int, needed_ids: Iterable[str], team: str) -> TaskRecord:
+    arguments = {"spec": spec.given(), "samples": samples, "needs": list(needed_ids)}
+    return TaskRecord(new_id("inspection"), team, "inspection", arguments)
+
+
+def export_task(job: JobRecord, step: int, merged: bool) -> TaskRecord:
+    """The id says what is exported, so everyone who asks for the same shares one export."""
+    task_id = f"{job.submission_id}-step-{step}{'-merged' if merged else ''}"
+    return TaskRecord(task_id, job.team, "export", {"job": job.id, "step": step, "merged": merged})
+
+
+class TaskRunner:
+    def __init__(self, store: Store, stopping: threading.Event) -> None:
+        self._store = store
+        self._stopping = stopping
+
+    def run_waiting(self, kind: str) -> None:
+        while not self._stopping.is_set() and (task := self._store.tasks.lease(kind, time.time())):
+            try:
+                if task.tries > _MAX_TRIES:
+                    raise RunError(f"It was interrupted {_MAX_TRIES} times.")
+                result = self._inspect(task) if task.kind == "inspection" else self._export(task)
+                task = replace(task, status="succeeded", result=result)
+            except (UserError, RunError) as error:
+                task = replace(task, status="failed", error=one_line(str(error)))
+            except _Abandoned:
+                task = replace(task, status="queued", leased_until=0)
+            self._store.tasks.save(task)
+            log.info("task=%s status=%s %s", task.id, task.status, task.error or "")
+
+    def _inspect(self, task: TaskRecord) -> dict[str, Any]:
+        spec = located(parse_spec(task.arguments["spec"]), self._store)
+        with tempfile.TemporaryDirectory(prefix="mixtune-inspection-") as folder:
+            spec_file = Path(folder) / "spec.json"
+            spec_file.write_text(json.dumps(spec.given()))
+            arguments = ["inspect", str(spec_file), "--json", "--samples", str(task.arguments["samples"])]
+            done = self._run(task, arguments, confinement(task.arguments["needs"], self._store))
+        if done.returncode not in (0, 2) or not done.stdout.startswith("{"):
+            raise RunError(_cause(done))
+        return dict(json.loads(done.stdout))
+
+    def _export(self, task: TaskRecord) -> dict[str, Any]:
+        if not (job := self._store.jobs.find(task.arguments["job"])):
+            raise RunError("The job has been deleted.")
+        # A folder of its own for each try: the process of a service that was killed may still be writing.
+        name = secrets.token_hex(8)
+        run, output = self._store.places.run(job), self._store.places.exports(job) / name
+        arguments = ["export", str(run), "--step", str(task.arguments["step"]), "--output", str(output)]
+        allowed = confinement(self._store.jobs.needed_ids(job), self._store, own=run.location)
+        try:
+            done = self._run(task, [*arguments, *(["--merge"] if task.arguments["merged"] else [])], allowed)
+            if done.returncode:
+                raise RunError(_cause(done))
+        except (RunError, _Abandoned):
+            output.delete()
+            raise
+        return {"folder": name}
+
+    def _run(
+        self, task: TaskRecord, arguments: Sequence[str], allowed: Confinement
+    ) -> subprocess.CompletedProcess[str]:
+        with subprocess.Popen(
+            [sys.executable, "-P", "-m", "mixtune", *arguments],
+            env={**without_secrets(os.environ), **allowed.as_environment()},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            encoding="utf-8",
+            errors="replace",
+            start_new_session=True,
+        ) as process:
+            try:
+                output, errors = self._wait(task, process)
+            finally:
+                process.kill()
+        return subprocess.CompletedProcess(process.args, process.returncode, output, errors)
+
+    def _wait(self, task: TaskRecord, process: subprocess.Popen[str]) -> tuple[str, str]:
+        started = renewed = time.monotonic()
+        while not self._stopping.is_set():
+            try:
+                return process.communicate(timeout=0.5)
+            except subprocess.TimeoutExpired:
+                now = time.monotonic()
+            if now > started + _MAX_SECONDS[task.kind]:
+                raise RunError(f"The {task.kind} took more than {_MAX_SECONDS[task.kind] // 60} minutes.")
+            if now > renewed + LEASE_SECONDS / 6:
+                renewed = now
+                if not self._store.tasks.renew(task):
+                    break
+        raise _Abandoned
+
+
+def _cause(done: subprocess.CompletedProcess[str]) -> str:
+    if done.returncode < 0:
+        return f"It was ended by signal {-done.returncode}; the service's machine may be short of memory."
+    return cause_in(done.stderr)

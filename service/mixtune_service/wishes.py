@@ -1,0 +1,118 @@
+"""What a caller can ask of a job. These only write the wish down; the reconciler carries it out."""
+
+import hashlib
+import json
+import logging
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from mixtune.errors import UserError
+from mixtune.spec import JobSpec, parse_spec
+from mixtune_service.inputs import admit
+from mixtune_service.refusals import Conflict
+from mixtune_service.store.records import Caller, JobRecord, new_id
+from mixtune_service.store.store import Store
+
+log = logging.getLogger(__name__)
+
+JUST_QUEUED = "Waiting for its turn."
+_LIMITS = ("epochs", "steps", "tokens")
+
+Changes = Mapping[str, Mapping[str, Any]]  # settings to replace, by section
+
+
+def submit(
+    spec: JobSpec, caller: Caller, store: Store, idempotency_key: str | None, fine_tuning: dict[str, Any] | None = None
+) -> JobRecord:
+    given = spec.given()
+    job = JobRecord(
+        new_id("job"),
+        caller.team,
+        given,
+        created_by=caller.name,
+        fine_tuning=fine_tuning,
+        idempotency_key=idempotency_key,
+        request_digest=hashlib.sha256(json.dumps(fine_tuning or given, sort_keys=True).encode()).hexdigest(),
+        reason=JUST_QUEUED,
+    )
+    job = store.jobs.repeated(job) or store.jobs.create(
+        job,
+        needed_ids=admit(spec, caller, store),
+        metadata=(fine_tuning or {}).get("metadata"),
+        max_queued=store.settings.max_queued_jobs,
+    )
+    return _logged("submit", job, caller)
+
+
+def pause(job: JobRecord, caller: Caller, store: Store) -> JobRecord:
+    return _logged("pause", store.jobs.change(job.id, _paused), caller)
+
+
+def cancel(job: JobRecord, caller: Caller, store: Store) -> JobRecord:
+    return _logged("cancel", store.jobs.change(job.id, _cancelled), caller)
+
+
+def resume(job: JobRecord, changes: Changes, caller: Caller, store: Store) -> JobRecord:
+    resumed = store.jobs.requeue(job.id, lambda current: _resumed(current, changes), store.settings.max_queued_jobs)
+    return _logged("resume", resumed, caller)
+
+
+def _logged(wish: str, job: JobRecord, caller: Caller) -> JobRecord:
+    log.info("job=%s wish=%s status=%s team=%s key=%r", job.id, wish, job.status, caller.team, caller.name or "")
+    return job
+
+
+def _paused(job: JobRecord) -> JobRecord:
+    if job.is_finished or job.wish == "cancel":
+        raise Conflict(f"Job {job.id} has ended, so it cannot be paused.")
+    if job.is_active:
+        return replace(job, wish="pause", stop_requested=True, reason="Saving, and then pausing.")
+    return replace(job, wish="pause", status="paused", reason=None)
+
+
+def _cancelled(job: JobRecord) -> JobRecord:
+    if job.status == "cancelled":
+        return job
+    if job.is_finished:
+        raise Conflict(f"Job {job.id} has already {job.status}, so there is nothing to cancel.")
+    if job.is_active:
+        return replace(job, wish="cancel", stop_requested=True, reason="Saving, and then stopping for good.")
+    return replace(job, wish="cancel", status="cancelled", reason=None, finished_at=time.time())
+
+
+def _resumed(job: JobRecord, changes: Changes) -> JobRecord:
+    if job.output:
+        raise Conflict(f"Job {job.id} was started outside the service. Its own command, run again, goes on with it.")
+    if job.wish == "cancel":
+        raise Conflict(f"Job {job.id} was cancelled, which is final. Submit its spec again.")
+    spec = _with_changes(job.spec, changes)
+    if job.status == "succeeded" and spec.get("train") == job.spec.get("train"):
+        raise Conflict(f"Job {job.id} has succeeded. To train it further, give a higher train.epochs, steps or tokens.")
+    if job.is_active and not job.stop_requested:
+        if spec != job.spec:
+            raise Conflict(f"Job {job.id} is {job.status}. Pause it before you change its settings.")
+        return job
+    device = job.device if spec.get("compute") == job.spec.get("compute") else None
+    job = replace(job, wish="run", spec=spec, device=device, losses=0)
+    if job.is_active:
+        return replace(job, reason="Saving, and then starting again.")
+    return replace(job, status="queued", reason=JUST_QUEUED, user_error=False, finished_at=None)
+
+
+def _with_changes(spec: dict[str, Any], changes: Changes) -> dict[str, Any]:
+    for name in changes.get("train", {}):
+        if name not in _LIMITS:
+            raise UserError(
+                f"train.{name} cannot change on a resume; only train.epochs, steps and tokens can. For other settings, "
+                "submit a new job that starts from this one with model: job:<id>.",
+                f"train.{name}",
+            )
+    sections = {name: {**spec.get(name, {}), **settings} for name, settings in changes.items() if settings}
+    changed = parse_spec({**spec, **sections}).given()
+    for name in _LIMITS:
+        before, after = spec.get("train", {}).get(name), changed.get("train", {}).get(name)
+        if before and after and after < before:
+            raise UserError(f"train.{name} was {before:g}. A resume can make a run longer only.", f"train.{name}")
+    return changed

@@ -1,0 +1,27 @@
+"""What follows the last step: the exported model and the report."""
+
+from mixtune.runs.events import StatusEvent
+from mixtune.runs.folder import RunFolder
+from mixtune.runs.summary import Summary
+from mixtune.spec import JobSpec
+from mixtune_trainers.driver.journal import Journal
+from mixtune_trainers.export.export import export_run
+from mixtune_trainers.report.report import Report
+from mixtune_trainers.worker.state import LoopState, judged_sources
+
+
+def deliver(spec: JobSpec, folder: RunFolder, journal: Journal, summary: Summary, selected: LoopState) -> Summary:
+    journal.emit(StatusEvent(status="exporting", reason=f"the model of step {selected.step}."))
+    report = Report(folder, journal.warn)
+    summary = report.judge(summary, selected)
+    for name, source in summary.sources.items():
+        before, after = source.eval_loss_before, source.eval_loss_after
+        if name in judged_sources(spec) and before is not None and (after is None or after >= before):
+            journal.warn(f"Held-out loss on {name} did not fall: the model has not learned it.")
+    for output, merge in ((folder.model, False), (folder.merged, True)):
+        output.delete()
+        if not merge or spec.export.merge:
+            export_run(folder, selected.step, output, merge=merge, summary=summary)
+    journal.emit(StatusEvent(status="exporting", reason="the report."))
+    journal.flush()
+    return report.write(summary)

@@ -1,0 +1,82 @@
+"""What a folder's content means for a command: a new run, one to go on with, one that is done, or a refusal."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from mixtune.errors import UserError
+from mixtune.runs import base_model
+from mixtune.runs.folder import RunFolder
+from mixtune.runs.summary import Summary
+from mixtune.spec import JobSpec
+from mixtune_data.prepare import check_unchanged
+from mixtune_trainers.driver.keeper import saved_states
+from mixtune_trainers.driver.resume import Origin, continued, read_origin
+from mixtune_trainers.worker.state import LoopState, limits_of
+
+Resume = Literal["auto", "never", "must"]
+
+
+@dataclass(frozen=True)
+class Start:
+    spec: JobSpec
+    """With its model pinned."""
+    origin: Origin
+    new: bool
+    """Nothing in the folder is of use."""
+    finished: Summary | None = None
+    """Set if nothing is left to do."""
+
+
+def check_folder(folder: RunFolder, resume: Resume) -> None:
+    """The refusals that need no claim on the folder."""
+    if folder.location.is_file():
+        raise UserError(f"--output {folder} is a file. Give a folder.")
+    if not folder.origin_file.exists() and (foreign := folder.foreign_files()):
+        raise UserError(
+            f"{folder} is no run folder, and a run would overwrite its {', '.join(foreign)}. Choose another --output."
+        )
+    if resume == "never" and folder.holds_run():
+        raise UserError(f"{folder} already holds a run, and --resume is never. Choose another --output.")
+    if resume == "must" and not folder.checkpoints.children():
+        raise UserError(f"{folder} holds no checkpoint, and --resume is must. Check the path, or use --resume auto.")
+
+
+def decide(given: JobSpec, folder: RunFolder) -> Start:
+    """Reads the folder, and writes nothing."""
+    origin = read_origin(folder)
+    if origin is None or not folder.holds_run():
+        return _new(given)
+    states, summary = saved_states(folder), folder.read_summary()
+    succeeded = summary if summary and summary.status == "succeeded" else None
+    if states:
+        return _continued(given, folder, origin, states[max(states)], succeeded)
+    if succeeded:
+        start = _continued(given, folder, origin, LoopState(stop_reason=succeeded.stop_reason), succeeded)
+        if not start.finished:
+            raise UserError(f"The checkpoints of {folder} are gone. To train on, name it as the model of a new run.")
+        return start
+    try:
+        return _continued(given, folder, origin, LoopState(), None)
+    except UserError:
+        return _new(given)  # No step was ever saved, so a mended spec loses nothing.
+
+
+def _new(given: JobSpec) -> Start:
+    spec = given.model_copy(update={"model": base_model.pin(given.model)})
+    return Start(spec, Origin(given=given.given(), model_fingerprint=base_model.fingerprint(spec.model)), new=True)
+
+
+def _continued(given: JobSpec, folder: RunFolder, origin: Origin, state: LoopState, done: Summary | None) -> Start:
+    stored = folder.read_spec()
+    spec = continued(given, stored, origin, state)
+    spec = spec.model_copy(update={"model": base_model.pin(spec.model)})
+    if base_model.fingerprint(spec.model) != origin.model_fingerprint:
+        raise UserError(
+            f"{spec.model.path or spec.model.weights} is not the model that the run in {folder} started from "
+            f"({stored.model.path or stored.model.weights}, as it was then). Name it, or choose another --output.",
+            "model",
+        )
+    check_unchanged(spec, folder)
+    delivered = folder.model.exists() and (folder.merged.exists() or not spec.export.merge)
+    same_length = limits_of(spec) == limits_of(stored)
+    return Start(spec, origin, new=False, finished=done if delivered and same_length else None)

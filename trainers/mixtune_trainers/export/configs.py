@@ -1,0 +1,37 @@
+"""The JSON files of an export, derived from the base's own so that nothing we do not know about is lost."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from mixtune_trainers.export.tokens import Tokens
+
+Json = dict[str, Any]
+
+
+def generation_config(base: Mapping[str, Any], tokens: Tokens) -> Json:
+    config = {key: value for key, value in base.items() if key not in ("_from_model_config", "use_cache")}
+    stops = tokens.stops_with(base.get("eos_token_id"))
+    config["eos_token_id"] = stops[0] if len(stops) == 1 else stops or None
+    config |= {"bos_token_id": tokens.begin, "pad_token_id": tokens.pad}
+    if not config.get("do_sample"):  # transformers refuses to save sampling settings that have no effect.
+        config = {key: value for key, value in config.items() if key not in ("temperature", "top_p", "top_k", "min_p")}
+    return {key: value for key, value in config.items() if value is not None}
+
+
+def model_config(base: Mapping[str, Any], tokens: Tokens, *, tied: bool) -> Json:
+    config = {key: value for key, value in base.items() if key != "_name_or_path"}
+    if (config.get("quantization_config") or {}).get("quant_method") == "fp8":
+        config = {k: v for k, v in config.items() if k not in ("quantization_config", "expert_dtype", "torch_dtype")}
+        config["dtype"] = "bfloat16"
+    changes: Json = {"tie_word_embeddings": tied}
+    if tokens.stops:
+        # One id, which every config class accepts. The generation config has them all.
+        changes["eos_token_id"] = tokens.stops[0]
+    for part in [config, *([config["text_config"]] if isinstance(config.get("text_config"), dict) else [])]:
+        part.update(changes, **({"use_cache": True} if part.get("use_cache") is False else {}))
+    return config
+
+
+def adapter_config(lora: Mapping[str, Any], base: str, revision: str | None) -> Json:
+    """Only long-standing keys, so that older releases of PEFT and servers with their own reader accept it."""
+    return {"peft_type": "LORA", "base_model_name_or_path": base, "revision": revision, "bias": "none", **lora}

@@ -1,0 +1,46 @@
+"""Makes the import of torch and transformers quicker."""
+
+import gc
+import importlib
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from unittest import mock
+
+
+@contextmanager
+def heavy_imports() -> Iterator[None]:
+    """Their objects stay for good, and the collector would scan them again and again, during steps too."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def import_worker() -> None:
+    """Ray calls this in a process that is to become a worker. That worker's own import will report any error."""
+    with heavy_imports(), suppress(Exception):
+        for module in ("main", "loop"):
+            importlib.import_module(f"mixtune_trainers.worker.{module}")
+
+
+@contextmanager
+def hidden(module: str) -> Iterator[None]:
+    """Inside, an optional module that has not been imported yet looks as if it were not installed."""
+    absent = module not in sys.modules
+    if absent:
+        sys.modules[module] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        if absent:
+            del sys.modules[module]
+
+
+def peft_without_bitsandbytes() -> AbstractContextManager[object]:
+    """For adapting layers that are not quantised. Where it is installed, PEFT would import it, which takes seconds."""
+    return mock.patch.multiple(
+        "peft.tuners.lora.model", is_bnb_available=lambda: False, is_bnb_4bit_available=lambda: False
+    )

@@ -1,0 +1,154 @@
+"""Building the model that trains.
+
+Modules and adapters are made without weights. Then each parameter is read, cast, and quantised or partitioned before
+the next is read, so that beyond its own share a worker holds one tensor at a time.
+"""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from mixtune.errors import UserError
+from mixtune.runs import base_model
+from mixtune.runs.model_files import weight_files
+from mixtune.spec import ModelSpec, TuneSpec
+from mixtune_trainers.models import quantize
+from mixtune_trainers.models.adapters import add_adapters, starting_values
+from mixtune_trainers.models.base import empty_module, open_base
+from mixtune_trainers.models.selection import Selection, matches, select
+from mixtune_trainers.models.tuned import check_mergeable, plain_name
+
+
+class Sharding(Protocol):
+    def partition(self, parameter: nn.Parameter) -> None:
+        """Keep only this rank's slice of a whole parameter. Called for every one, in the same order on all ranks."""
+
+
+def skeleton(model: ModelSpec, tune: TuneSpec) -> nn.Module:
+    """What `build_model` returns, on the meta device. Downloads no weights, but checks those in a local folder."""
+    module = open_base(model).module if _weights_at_hand(model) else empty_module(model, torch.float32, buffers=False)
+    return _prepared(module, model, tune)[0]
+
+
+def build_model(
+    model: ModelSpec,
+    tune: TuneSpec,
+    *,
+    dtype: torch.dtype,
+    device: torch.device | str,
+    seed: int,
+    sharding: Sharding | None = None,
+) -> nn.Module:
+    """A PEFT model under LoRA, whose trainable parameters are fp32, or else the plain model in `dtype`."""
+    if tune.quantize == "4bit" and sharding is not None:
+        raise UserError("4-bit weights cannot be partitioned. Use compute.zero_stage 2 or lower.", "compute.zero_stage")
+    base = open_base(model, dtype, buffers=True)
+    plain = base.module
+    wrapped, selection = _prepared(plain, model, tune)
+    small = set(quantize.quantizable(plain) if tune.quantize == "4bit" else [])
+    transposed = {name for name in small if quantize.swap_in_4bit(plain, name, dtype)}
+
+    filler = _Filler(plain, tune, dtype, torch.device(device), sharding)
+    for group in base.groups:
+        for name, tensor in group.to_parameters(lambda name: base.tensors[name].read()).items():
+            layer = name.removesuffix(".weight")
+            weight = filler.put(name, tensor.T if layer in transposed else tensor, four_bit=layer in small)
+            for adapted in sorted(filler.layers_of(name).intersection(selection.adapted)):
+                flipped = isinstance(plain.get_submodule(f"{adapted}.base_layer"), Conv1D)
+                for part, value in starting_values(adapted, weight.T if flipped else weight, tune, seed).items():
+                    filler.put(part, value)
+    for module in plain.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.to(device))
+    return wrapped.train()
+
+
+def count_parameters(model: nn.Module) -> tuple[int, int]:
+    """Trainable and frozen parameters, the same whether they are empty, partitioned or packed in four bits."""
+    counts = {True: 0, False: 0}
+    for parameter in model.parameters():
+        packed = getattr(parameter, "quant_state", None)
+        counts[parameter.requires_grad] += (
+            packed.shape.numel() if packed else getattr(parameter, "ds_numel", parameter.numel())
+        )
+    return counts[True], counts[False]
+
+
+def _weights_at_hand(model: ModelSpec) -> bool:
+    if model.weights is not None:
+        return True
+    if base_model.on_hub(model) or base_model.adapter_base(model):
+        return False
+    folder = base_model.model_folder(model)
+    return folder.local is not None and bool(weight_files(folder))
+
+
+def _prepared(plain: nn.Module, model: ModelSpec, tune: TuneSpec) -> tuple[nn.Module, Selection]:
+    """Adds the adapters to `plain` in place, and marks what trains."""
+    selection = select(plain, tune)
+    if model.factory is not None or base_model.adapter_base(model):  # These are always exported merged.
+        check_mergeable(plain, list(selection.adapted), "tune.targets")
+    wrapped = add_adapters(plain, selection.adapted, tune) if selection.adapted else plain
+    for name, parameter in plain.named_parameters():
+        adapter = bool(selection.adapted) and ".lora_" in name and name.endswith(".default.weight")
+        parameter.requires_grad_(adapter or plain_name(name) in selection.whole)
+    if tune.quantize == "4bit":
+        quantize.check_quantizable(plain)
+    return wrapped, selection
+
+
+@dataclass(frozen=True)
+class _Slot:
+    name: str
+    module: nn.Module
+    attribute: str
+
+
+class _Filler:
+    """Puts tensors into a module, by their names in the model without adapters."""
+
+    def __init__(
+        self, module: nn.Module, tune: TuneSpec, dtype: torch.dtype, device: torch.device, sharding: Sharding | None
+    ) -> None:
+        self._lora, self._dtype, self._device, self._sharding = tune.method == "lora", dtype, device, sharding
+        self._in_fp32 = getattr(module, "_keep_in_fp32_modules_strict", None) or ()
+        self._filled: set[str] = set()
+        self._slots: dict[str, list[_Slot]] = {}  # Tied names share one list.
+        by_tensor: dict[int, list[_Slot]] = {}
+        state = module.state_dict(keep_vars=True)
+        for name, tensor in state.items():
+            owner, _, attribute = name.rpartition(".")
+            slots = self._slots[plain_name(name)] = by_tensor.setdefault(id(tensor), [])
+            slots.append(_Slot(plain_name(name), module.get_submodule(owner), attribute))
+
+    def layers_of(self, name: str) -> set[str]:
+        return {slot.name.removesuffix(".weight") for slot in self._slots[name]}
+
+    def put(self, name: str, tensor: Tensor, *, four_bit: bool = False) -> Tensor:
+        """Returns the values as the model will see them."""
+        slots = self._slots[name]
+        if slots[0].name in self._filled:
+            return tensor
+        self._filled.add(slots[0].name)
+        empty = getattr(slots[0].module, slots[0].attribute)
+        if four_bit:
+            return quantize.fill_4bit(slots[0].module, tensor.to(self._device, self._dtype))
+        value = tensor.to(self._device, self._dtype_of(name, empty)).contiguous()
+        filled = nn.Parameter(value, empty.requires_grad) if isinstance(empty, nn.Parameter) else value
+        for slot in slots:
+            setattr(slot.module, slot.attribute, filled)
+        if self._sharding is not None and isinstance(filled, nn.Parameter):
+            self._sharding.partition(filled)
+        return value
+
+    def _dtype_of(self, name: str, empty: Tensor) -> torch.dtype:
+        if not empty.is_floating_point():
+            return empty.dtype
+        sensitive = any(matches(part, name) for part in self._in_fp32)
+        if not isinstance(empty, nn.Parameter):
+            return torch.float32 if sensitive else empty.dtype
+        # Under full tuning the engine keeps the fp32 copy of what trains; under LoRA the parameter is that copy.
+        return torch.float32 if (self._lora if empty.requires_grad else sensitive) else self._dtype

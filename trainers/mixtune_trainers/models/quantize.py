@@ -1,0 +1,59 @@
+"""QLoRA: the frozen linear layers in four bits (NF4 with double quantisation), through bitsandbytes."""
+
+import importlib.util
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from mixtune.errors import UserError
+from mixtune_trainers.models import structure
+from mixtune_trainers.models.tuned import plain_name
+
+
+def quantizable(model: nn.Module) -> list[str]:
+    """The layers that `tune.quantize` shrinks, by their names without adapters, once `requires_grad` is set."""
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
+    head = structure.find_head(model)
+    head = getattr(head, "base_layer", head)
+    kept = structure.find_groups(model)["router"] | structure.tower_parameters(model)
+    return [
+        plain_name(f"{name}.").rstrip(".")
+        for name, layer in structure.linear_layers(model).items()
+        if type(layer) in (nn.Linear, Conv1D)
+        and layer is not head
+        and f"{name}.weight" not in kept
+        and not any(parameter.requires_grad for parameter in layer.parameters())
+    ]
+
+
+def check_quantizable(model: nn.Module) -> None:
+    if importlib.util.find_spec("bitsandbytes") is None:
+        raise UserError("tune.quantize needs bitsandbytes: pip install 'mixtune[quantize]'", "tune.quantize")
+    if not quantizable(model):
+        raise UserError("This model has no plain linear layer to quantise. Remove tune.quantize.", "tune.quantize")
+
+
+def swap_in_4bit(model: nn.Module, name: str, dtype: torch.dtype) -> bool:
+    """Replaces one empty layer, under its adapter if it has one. Returns whether its weight is stored transposed."""
+    bitsandbytes = importlib.import_module("bitsandbytes")
+    outer = model.get_submodule(name)
+    layer = getattr(outer, "base_layer", outer)
+    transposed = isinstance(layer, Conv1D)
+    inputs, outputs = layer.weight.shape if transposed else layer.weight.shape[::-1]  # type: ignore[index,misc]
+    small = bitsandbytes.nn.Linear4bit(inputs, outputs, layer.bias is not None, dtype, quant_type="nf4", device="meta")
+    small.support_avx512bf16_for_cpu = False  # Or evaluation repacks the weight into a form that cannot train.
+    model.set_submodule(name if layer is outer else f"{name}.base_layer", small.requires_grad_(False))
+    for part in outer.modules():
+        if hasattr(part, "fan_in_fan_out"):
+            part.fan_in_fan_out = False  # type: ignore[assignment]
+    return transposed
+
+
+def fill_4bit(layer: nn.Module, weight: Tensor) -> Tensor:
+    """Quantises `weight` into the layer, and returns the values that the layer now stands for."""
+    bitsandbytes = importlib.import_module("bitsandbytes")
+    small = bitsandbytes.nn.Params4bit(weight.contiguous(), quant_type="nf4", module=layer).to(weight.device)
+    layer.weight = small
+    values: Tensor = bitsandbytes.functional.dequantize_4bit(small.data, small.quant_state)
+    return values

@@ -1,0 +1,141 @@
+"""What training changed, laid over the base's stored tensors. Nothing is computed until a tensor is read."""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from mixtune.errors import UserError
+from mixtune.runs.model_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json
+from mixtune_trainers.models.naming import Group, aliases, described, group_tensors
+from mixtune_trainers.models.stored import Stored, stored_tensors
+from mixtune_trainers.models.structure import changes_its_weight
+
+PEFT_PREFIX = "base_model.model."
+_A, _B, _MAGNITUDE = ".lora_A.weight", ".lora_B.weight", ".lora_magnitude_vector.weight"
+
+
+@dataclass(frozen=True)
+class Tuning:
+    tensors: Mapping[str, Stored]
+    """Whole parameters by their names in the plain model, and adapters as `<layer>.lora_A.weight` and so on."""
+    lora_scale: float
+
+    @property
+    def adapted_layers(self) -> list[str]:
+        return [name.removesuffix(_A) for name in self.tensors if name.endswith(_A)]
+
+    @property
+    def whole_parameters(self) -> list[str]:
+        return [name for name in self.tensors if not name.endswith((_A, _B, _MAGNITUDE))]
+
+
+def plain_name(name: str) -> str:
+    """A name from a PEFT model, or from its saved adapter, as `Tuning` has it."""
+    name = name.removeprefix(PEFT_PREFIX).replace(".base_layer.", ".")
+    name = re.sub(r"(\.lora_\w+)\.default\.weight$", r"\1.weight", name)
+    return f"{name}.weight" if name.endswith(".lora_magnitude_vector") else name  # As PEFT itself saves DoRA.
+
+
+def read_adapter(folder: Path) -> Tuning:
+    config = read_json(folder / ADAPTER_CONFIG)
+    unusual = [key for key in ("rank_pattern", "alpha_pattern", "target_parameters", "lora_bias") if config.get(key)]
+    if config.get("peft_type") != "LORA" or unusual or not (folder / ADAPTER_WEIGHTS).exists():
+        raise UserError(
+            f"{folder} is not a plain LoRA adapter in safetensors. Merge it with peft, and start from the result.",
+            "model",
+        )
+    tensors = {plain_name(name): tensor for name, tensor in stored_tensors([folder / ADAPTER_WEIGHTS]).items()}
+    return Tuning(tensors, config["lora_alpha"] / (math.sqrt(config["r"]) if config.get("use_rslora") else config["r"]))
+
+
+def check_mergeable(module: nn.Module, layers: list[str], param: str) -> None:
+    tied = aliases(module)
+    for name in layers:
+        if changes_its_weight(layer := module.get_submodule(name)):
+            raise UserError(
+                f"LoRA on {name} cannot be merged: a {type(layer).__name__} does more than multiply by its weight "
+                "(ternary layers round it), so the result would be another model. Train with tune.method: full.",
+                param,
+            )
+        if len(tied[f"{name}.weight"]) > 1 and not isinstance(module, PreTrainedModel):
+            raise UserError(
+                f"LoRA on {name} cannot be merged, because the module ties that weight to another. "
+                "Name it in tune.also_train instead.",
+                param,
+            )
+
+
+def tuned_tensors(module: nn.Module, base: Mapping[str, Stored], tuning: Tuning) -> dict[str, Stored]:
+    """The base's tensors after training, with its names and dtypes. Those that did not train are passed on as they are.
+
+    An adapter on a tied head gives the head a tensor of its own.
+    """
+    tied = aliases(module)
+    adapted = {f"{layer}.weight" for layer in tuning.adapted_layers}
+    if unknown := sorted({*adapted, *tuning.whole_parameters} - tied.keys()):
+        raise UserError(f"The trained tensor {unknown[0]} has no place in the base model.", "model")
+    check_mergeable(module, tuning.adapted_layers, "model")
+    changed = adapted | {alias for name in tuning.whole_parameters for alias in tied[name]}
+    base = _with_own_heads(module, base, adapted)
+
+    result = {}
+    latest = _LatestGroup(partial(_tuned_group, module, base, tuning, tied))
+    for group in group_tensors(module, base):
+        trained = not changed.isdisjoint(described(group, base))
+        for name in group.stored_names:
+            result[name] = (
+                Stored(base[name].shape, base[name].dtype, partial(latest.read, group, name)) if trained else base[name]
+            )
+    return result | {name: tensor for name, tensor in base.items() if name not in result}
+
+
+def _with_own_heads(module: nn.Module, base: Mapping[str, Stored], adapted: set[str]) -> dict[str, Stored]:
+    tied = aliases(module)
+    separate = {alias for name in adapted for alias in tied[name] if len(tied[name]) > 1}
+    present = {group.name: base[group.stored_names[0]] for group in group_tensors(module, base)} if separate else {}
+    copies = {name: present[alias] for name in separate - present.keys() for alias in tied[name] if alias in present}
+    return {**base, **copies}
+
+
+class _LatestGroup:
+    """A group's tensors are computed together and read one after the other, so each is kept until it is read."""
+
+    def __init__(self, compute: Callable[[Group], dict[str, Tensor]]) -> None:
+        self._compute = compute
+        self._unread: dict[str, Tensor] = {}
+
+    def read(self, group: Group, name: str) -> Tensor:
+        if name not in self._unread:
+            self._unread = self._compute(group)
+        return self._unread.pop(name)
+
+
+def _tuned_group(
+    module: nn.Module, base: Mapping[str, Stored], tuning: Tuning, tied: Mapping[str, list[str]], group: Group
+) -> dict[str, Tensor]:
+    names = list(described(group, base))
+    whole = {name: tuning.tensors[alias] for name in names for alias in tied[name] if alias in tuning.tensors}
+    parameters = {} if len(whole) == len(names) else group.to_parameters(lambda name: base[name].read())
+    parameters |= {name: tensor.read() for name, tensor in whole.items()}
+    for name in names:
+        layer = name.removesuffix(".weight")
+        if layer + _A in tuning.tensors:
+            transposed = isinstance(module.get_submodule(layer), Conv1D)
+            parameters[name] = _merged(parameters[name], layer, tuning, transposed=transposed)
+    return {name: tensor.to(base[name].dtype) for name, tensor in group.to_stored(parameters).items()}
+
+
+def _merged(weight: Tensor, layer: str, tuning: Tuning, *, transposed: bool) -> Tensor:
+    a, b = (tuning.tensors[layer + part].read().float() for part in (_A, _B))
+    merged = torch.addmm((weight.T if transposed else weight).float(), b, a, alpha=tuning.lora_scale)  # [out, in]
+    if magnitude := tuning.tensors.get(layer + _MAGNITUDE):
+        merged *= (magnitude.read().float().flatten() / merged.norm(dim=1))[:, None]
+    return merged.T if transposed else merged

@@ -1,0 +1,96 @@
+"""`report.html`: one file without scripts or links, in which all that users and models wrote is text."""
+
+import math
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from importlib.resources import files
+from pathlib import PurePosixPath
+
+import jinja2
+
+from mixtune.runs.folder import RunFolder
+from mixtune.runs.summary import Summary
+from mixtune.spec import JobSpec
+from mixtune.spec.keys import flatten
+from mixtune_trainers.report.course import Course, mix_chart, trade_chart
+from mixtune_trainers.report.figures import Row
+from mixtune_trainers.report.predictions import Prediction
+from mixtune_trainers.report.questions import SHORT_CHARACTERS, Wording
+from mixtune_trainers.report.verdict import percent
+
+_EXTREME_ROWS, _DEFAULT_ANSWERS = 4, 4
+_SECTIONS_SHOWN = ("seed", "mix", "tune", "train", "eval", "compute")
+_LORA_ONLY = ("tune.rank", "tune.alpha", "tune.dropout", "tune.dora", "tune.targets")
+
+
+@dataclass(frozen=True)
+class Page:
+    folder: RunFolder
+    spec: JobSpec
+    summary: Summary
+    course: Course
+    rows: Mapping[str, Sequence[Row]]
+    wording: Wording
+    predictions: Sequence[Prediction]
+    left_out: str | None
+
+    def html(self) -> str:
+        environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
+        environment.filters.update(percent=percent, file=_file_name, duration=_duration, start=_start, end=_end)
+        template = files("mixtune_trainers.report").joinpath("report.html.jinja").read_text("utf-8")
+        rows = [row for source in self.rows.values() for row in source if math.isfinite(row.gain)]
+        rows.sort(key=lambda row: row.gain)
+        asked = [prediction for prediction in self.predictions if prediction.source is None]
+        return environment.from_string(template).render(
+            vars(self),
+            trade_chart=trade_chart(self.course, self.summary),
+            mix_chart=mix_chart(self.course, self.summary),
+            answers=asked or self.predictions[:_DEFAULT_ANSWERS],
+            gained=[row for row in reversed(rows[-_EXTREME_ROWS:]) if row.gain > 0],
+            lost=[row for row in rows[:_EXTREME_ROWS] if row.gain < 0],
+            command=command_for_all_rows(self.folder, self.spec, self.summary),
+            settings=_settings(self.spec),
+            short_characters=SHORT_CHARACTERS,
+        )
+
+
+def command_for_all_rows(folder: RunFolder, spec: JobSpec, summary: Summary) -> str | None:
+    """Trains the same way on every usable client row. None if this run did."""
+    clients = {index: summary.sources[source.name] for index, source in enumerate(spec.sources)}
+    clients = {index: source for index, source in clients.items() if source.role == "client"}
+    if not any(source.rows_never_trained for source in clients.values()):
+        return None
+    settings = [f"sources.{index}.holdout=0" for index in clients] + ["eval.select=last"]
+    settings += ["eval.patience=null"] * bool(spec.eval.patience)
+    fewest_passes = min(source.passes for source in clients.values())
+    if spec.train.steps or spec.train.tokens or fewest_passes < 1:
+        settings += [f"train.epochs={max(round(fewest_passes), 1)}", "train.steps=null", "train.tokens=null"]
+    words = ["mixtune", "train", str(folder.spec_file), "--output", f"{folder}-all"]
+    return shlex.join([*words, *(word for setting in settings for word in ("--set", setting))])
+
+
+def _settings(spec: JobSpec) -> dict[str, object]:
+    hidden = ("eval.prompts", *(_LORA_ONLY if spec.tune.method == "full" else ()))
+    return {
+        key: value
+        for key, value in flatten(spec.model_dump(mode="json")).items()
+        if key.partition(".")[0] in _SECTIONS_SHOWN and key not in hidden and value not in (None, [])
+    }
+
+
+def _file_name(origin: str) -> str:
+    return PurePosixPath(origin).name
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds < 60 else str(timedelta(seconds=round(seconds)))
+
+
+def _start(text: str, length: int) -> str:
+    return text.strip() if len(text) <= length else text[:length].strip() + "…"
+
+
+def _end(text: str, length: int) -> str:
+    return text.strip() if len(text) <= length else "…" + text[-length:].strip()

@@ -1,0 +1,101 @@
+"""Completes a summary with what was learned and forgotten, and puts that in words. Pure."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from mixtune.runs.summary import BudgetSummary, SourceSummary, Summary
+from mixtune.spec import JobSpec
+from mixtune_data.mix.schedule import is_watched
+from mixtune_data.plan import DataPlan, SourcePlan
+from mixtune_data.survey.guards import CHAT_NOT_MEASURED, misses_chat
+from mixtune_trainers.report.figures import Row, change_interval, relative
+from mixtune_trainers.worker.state import LoopState
+
+
+def with_verdict(summary: Summary, plan: DataPlan, selected: LoopState, rows: Mapping[str, Sequence[Row]]) -> Summary:
+    spec = plan.spec
+    sources = {
+        source.name: _judged(summary.sources[source.name], spec, source, selected, rows.get(source.name, []))
+        for source in plan.sources
+    }
+    budget = _budget(spec, sources, selected)
+    verdict = sentence(sources, budget)
+    if misses_chat(spec, plan.sources, chat_model=plan.tokenizer.has_template):
+        verdict += f" {CHAT_NOT_MEASURED}"
+    return summary.model_copy(update={"sources": sources, "forgetting_budget": budget, "verdict": verdict})
+
+
+def _judged(
+    source: SourceSummary, spec: JobSpec, plan: SourcePlan, selected: LoopState, rows: Sequence[Row]
+) -> SourceSummary:
+    role = "watched" if is_watched(spec, plan.name) else "replay" if spec.sources[plan.index].replay else "client"
+    figures = {
+        "role": role,
+        "eval_rows": len(rows),
+        "eval_change": relative(source.eval_loss_before, source.eval_loss_after),
+        "eval_change_interval": change_interval([row.before for row in rows], [row.after for row in rows]),
+        "rows_never_trained": _never_trained(plan, selected.sources[plan.name].passes) if role == "client" else None,
+    }
+    return source.model_copy(update=figures)
+
+
+def _never_trained(plan: SourcePlan, passes: float) -> int:
+    """Exact where each row is one example. A streamed source's rows are estimated from its sample."""
+    rows = plan.train.examples if plan.streamed else plan.rows_kept - plan.rows_held_out
+    return plan.rows_held_out + round(rows * max(1 - passes, 0))
+
+
+def _budget(spec: JobSpec, sources: Mapping[str, SourceSummary], selected: LoopState) -> BudgetSummary | None:
+    limit = spec.mix.forgetting_budget
+    if limit is None:
+        return None
+    rises = {source.name: sources[source.name].eval_change for source in spec.sources if source.replay}
+    known = {name: math.inf if rise is None else rise for name, rise in rises.items()}
+    worst = max(known, key=known.__getitem__)
+    found = selected.standing is not None and selected.standing[0] == 0
+    intervals = [sources[name].eval_change_interval for name in rises]
+    held = found and known[worst] <= limit
+    return BudgetSummary(
+        limit=limit,
+        held=held,
+        beyond_noise=held and all(interval and interval[1] <= limit for interval in intervals),
+        checkpoint_inside=found,
+        source=worst,
+        rise=rises[worst],
+    )
+
+
+def sentence(sources: Mapping[str, SourceSummary], budget: BudgetSummary | None) -> str:
+    def clause(*roles: str) -> str:
+        measured = {name: s for name, s in sources.items() if s.role in roles and s.eval_rows}
+        return " and ".join(f"on {name} {change_in_words(source)}" for name, source in measured.items())
+
+    learned, forgotten = clause("client"), clause("replay", "watched")
+    clauses = [
+        f"Held-out loss {learned}" if learned else "Learning was not measured, since no trained row was held out",
+        f"{'loss' if learned else 'held-out loss'} {forgotten}" if forgotten else "forgetting was not measured",
+    ]
+    return "; ".join([*clauses, *([_outcome(budget)] if budget else [])]) + "."
+
+
+def change_in_words(source: SourceSummary) -> str:
+    change, interval = source.eval_change, source.eval_change_interval
+    if change is None:
+        return "is not finite"
+    if interval and interval[0] <= 0 <= interval[1]:
+        return f"stayed inside the noise ({percent(change)})"
+    moved = f"{'rose' if change > 0 else 'fell'} {percent(abs(change)).lstrip('+')}"
+    return moved if interval else f"{moved} (on too few rows to tell from noise)"
+
+
+def percent(change: float) -> str:
+    return f"{change:+.1%}" if abs(change) >= 0.1 else f"{change:+.2%}"
+
+
+def _outcome(budget: BudgetSummary) -> str:
+    named = f"the forgetting budget of {100 * budget.limit:g}%"
+    if budget.held:
+        return f"{named} held" + ("" if budget.beyond_noise else ", though by less than the noise")
+    if budget.checkpoint_inside:
+        return f"{named} was missed on the rows that judge, though the rows that steer were inside it"
+    return f"{named} was missed: no checkpoint was inside it on the rows that steer, so this is the closest"

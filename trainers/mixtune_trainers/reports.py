@@ -1,0 +1,73 @@
+"""What the driver gives its workers, and what they tell it besides events."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from mixtune.runs.checkpoints import ShardRecord
+from mixtune.runs.folder import RunFolder
+from mixtune.spec import JobSpec
+from mixtune_trainers.sizing.layout import Layout
+from mixtune_trainers.worker.state import LoopState
+
+SHARED_FOLDER_ADVICE = (
+    "Give --output a bucket (s3://...) that every node has credentials for, or a volume that every node mounts."
+)
+
+
+@dataclass(frozen=True)
+class Assignment:
+    spec: JobSpec
+    folder: RunFolder
+    layout: Layout
+    total_steps: int
+    """An estimate, unless `train.steps` ends the run."""
+    state: LoopState
+    """Of the checkpoint to go on from; step 0 for a new run."""
+    code: dict[str, bytes]
+    """The source files behind `model.factory`, by relative path."""
+
+
+@dataclass(frozen=True)
+class Joined:
+    """A worker's process is up."""
+
+    rank: int
+    node: str
+    pid: int
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """Every worker has its model, and training begins."""
+
+
+@dataclass(frozen=True)
+class Pulse:
+    """Long work that is no step is getting on."""
+
+
+@dataclass(frozen=True)
+class RowLosses:
+    """The summed loss of each held-out example, by source."""
+
+    step: int
+    losses: dict[str, list[float]]
+
+
+@dataclass(frozen=True)
+class ShardSaved:
+    step: int
+    record: ShardRecord
+    state: LoopState | None
+    """From rank 0."""
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: Literal["user", "fatal", "memory", "other", "contact"]
+    """`user` and `fatal` are never retried. `contact` is mostly the effect of another worker's failure."""
+    message: str
+    micro_batch_tokens: int | None = None
+    """For `memory`: the largest micro-batch of several examples in the step, 0 if each example went alone."""
+    details: str = ""

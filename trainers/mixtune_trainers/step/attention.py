@@ -1,0 +1,132 @@
+"""Attention within each example of a pack, as a transformers attention implementation. It picks the kernel."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from mixtune_trainers.step.blocked_attention import KEEP_UP_TO, Scoring, blocked_attention
+from mixtune_trainers.step.packing import Segments
+from mixtune_trainers.step.precision import compute_dtype, without_autocast
+
+# The signature of transformers' attention functions: query, key and value are [1, heads, rows, dim], and the
+# output is [1, rows, heads, dim].
+Attend = Callable[..., tuple[Tensor, None]]
+
+IMPLEMENTATION = "mixtune_packed"
+
+_NOT_IMPLEMENTED = ("s_aux", "position_bias", "head_mask", "indices")
+_FLASH_MAX_HEAD_DIM = 256
+
+
+def use_packed_attention(decoder: nn.Module) -> None:
+    """From now on the decoder builds no masks, and its forward pass needs `attend=`."""
+    AttentionInterface.register(IMPLEMENTATION, _delegate)
+    decoder.config._attn_implementation = IMPLEMENTATION  # type: ignore[union-attr]
+
+
+def _delegate(*args: Any, attend: Attend | None = None, **kwargs: Any) -> tuple[Tensor, None]:
+    # The pack travels as an argument, so that a layer recomputed in the backward pass still sees its own.
+    if attend is None:
+        raise NotImplementedError("the model's layers do not hand their keyword arguments on to the attention function")
+    return attend(*args, **kwargs)
+
+
+@dataclass(frozen=True)
+class PackedAttention:
+    segments: Segments
+    flash: bool
+
+    def __call__(
+        self,
+        module: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Tensor | None = None,
+        dropout: float = 0.0,
+        scaling: float | None = None,
+        sliding_window: int | None = None,
+        softcap: float | None = None,
+        **kwargs: Any,
+    ) -> tuple[Tensor, None]:
+        _refuse_unknown({name: kwargs.get(name) for name in _NOT_IMPLEMENTED} | {"attention_mask": attention_mask})
+        window = sliding_window if sliding_window and sliding_window < max(self.segments.keys) else None
+        scoring = Scoring(scaling or query.shape[-1] ** -0.5, window, softcap)
+        dtype = compute_dtype(query)
+        with without_autocast(query):
+            query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
+            if (rows := self.segments.key_rows) is not None:
+                # In fp32, because a shared key's gradient is a sum over the examples that see it.
+                key, value = key.float().index_select(0, rows), value.float().index_select(0, rows)
+            return self._attend(query.to(dtype), key.to(dtype), value.to(dtype), scoring, dropout)[None], None
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, dropout: float) -> Tensor:
+        if dropout:
+            return sdpa_by_example(query, key, value, self.segments, scoring, dropout)
+        if self.flash and not scoring.softcap and value.shape[-1] <= query.shape[-1] <= _FLASH_MAX_HEAD_DIM:
+            return flash_attention(query, key, value, self.segments, scoring)
+        # torch's CPU kernel works in tiles of 512 keys: wasteful on short examples, good for the cache on long ones.
+        long = query.is_cpu and max(self.segments.keys) > KEEP_UP_TO
+        if long and not scoring.softcap and not scoring.window and value.shape[-1] == query.shape[-1]:
+            return sdpa_by_example(query, key, value, self.segments, scoring)
+        return blocked_attention(query, key, value, self.segments, scoring)
+
+
+def _refuse_unknown(arguments: dict[str, object]) -> None:
+    for name, argument in arguments.items():
+        if argument is not None:
+            raise NotImplementedError(f"the model's attention takes `{name}`")
+
+
+def flash_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scoring: Scoring) -> Tensor:
+    """One kernel for the whole pack. It aligns the last query of a segment with the last key, as `Segments` does."""
+    from torch.nn.attention.varlen import varlen_attn  # Importing it registers operators, which takes a while.
+
+    width = value.shape[-1]
+    output = varlen_attn(
+        query.contiguous(),
+        key.contiguous(),
+        (F.pad(value, (0, query.shape[-1] - width)) if width < query.shape[-1] else value).contiguous(),
+        segments.query_offsets,
+        segments.key_offsets,
+        max(segments.queries),
+        max(segments.keys),
+        scale=scoring.scale,
+        window_size=(scoring.window - 1 if scoring.window else -1, 0),
+        enable_gqa=query.shape[1] != key.shape[1],
+    )
+    assert isinstance(output, Tensor)
+    return output[..., :width]
+
+
+def sdpa_by_example(
+    query: Tensor, key: Tensor, value: Tensor, segments: Segments, scoring: Scoring, dropout: float = 0.0
+) -> Tensor:
+    if scoring.softcap:
+        raise NotImplementedError("Attention with both dropout and capped scores is not implemented.")
+    outputs = []
+    runs = zip(query.split(segments.queries), key.split(segments.keys), value.split(segments.keys), strict=True)
+    for queries, keys, values in runs:
+        length, shared = len(keys), len(keys) - len(queries)
+        # sdpa aligns the first query with the first key, so a shared beginning gets stand-in queries.
+        padded = F.pad(queries, (0, 0, 0, 0, shared, 0)) if shared else queries
+        visible = None
+        if scoring.window:
+            visible = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - scoring.window)
+        attended = F.scaled_dot_product_attention(
+            padded.transpose(0, 1)[None],
+            keys.transpose(0, 1)[None],
+            values.transpose(0, 1)[None],
+            attn_mask=visible,
+            dropout_p=dropout,
+            is_causal=visible is None,
+            scale=scoring.scale,
+            enable_gqa=query.shape[1] != key.shape[1],
+        )
+        outputs.append(attended.squeeze(0).transpose(0, 1)[shared:])
+    return torch.cat(outputs) if len(outputs) > 1 else outputs[0]

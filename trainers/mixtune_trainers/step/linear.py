@@ -1,0 +1,171 @@
+"""Linear layers with their LoRA adapters, forward and backward by hand.
+
+PEFT makes an adapter's output as a tensor of its own, scales it and adds it: three passes over the widest activations,
+and as many in the backward pass. Here the products accumulate into one buffer. Layers that read the same input (q, k
+and v; gate and up) also share one product with their stacked A matrices, and one buffer for the input's gradient.
+The parameters stay PEFT's own, and nothing is copied or cached.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
+
+from mixtune_trainers.step.precision import compute_dtype, without_autocast
+
+
+class Adapter(NamedTuple):
+    a: nn.Linear
+    b: nn.Linear
+    dropout: nn.Module
+    scale: float
+
+
+def adapter_of(module: Any) -> Adapter | None:
+    """The adapter of a layer with one plain LoRA. DoRA and other variants keep PEFT's forward pass."""
+    if not isinstance(module, LoraLayer) or module.lora_variant or len(module.lora_A) != 1:
+        return None
+    (name,) = module.lora_A
+    a, b = module.lora_A[name], module.lora_B[name]
+    if type(a) is not nn.Linear or b.bias is not None or hasattr(module, "parameter_name"):
+        return None
+    return Adapter(a, b, module.lora_dropout[name], module.scaling[name])
+
+
+def fusable(module: Any) -> bool:
+    """Whether the layer is no more than its weights say: not quantised, not ternary, and without dropout."""
+    if adapter := adapter_of(module):
+        return type(module.base_layer) is nn.Linear and isinstance(adapter.dropout, nn.Identity)
+    return type(module) is nn.Linear
+
+
+class Weights(NamedTuple):
+    """The tensors of one layer, or their gradients."""
+
+    weight: Any
+    bias: Any
+    a: Any
+    b: Any
+
+
+def weights_of(modules: Sequence[Any]) -> tuple[list[Tensor | None], tuple[float, ...]]:
+    """The layers' tensors, flat as autograd needs them, and each adapter's scale."""
+    tensors: list[Tensor | None] = []
+    scales = []
+    for module in modules:
+        adapter = adapter_of(module)
+        base = module.base_layer if adapter else module
+        tensors += [base.weight, base.bias, *((adapter.a.weight, adapter.b.weight) if adapter else (None, None))]
+        scales.append(adapter.scale if adapter else 0.0)
+    return tensors, tuple(scales)
+
+
+def by_layer(flat: Sequence[Any]) -> list[Weights]:
+    width = len(Weights._fields)
+    return [Weights(*flat[start : start + width]) for start in range(0, len(flat), width)]
+
+
+def _stacked_a(layers: Sequence[Weights], scales: Sequence[float], dtype: torch.dtype) -> Tensor | None:
+    """[sum of ranks, in]. The scale goes in here, where it is cheapest."""
+    scaled = [layer.a * scale for layer, scale in zip(layers, scales, strict=True) if layer.a is not None]
+    return torch.cat(scaled).to(dtype) if scaled else None
+
+
+def _ranks(layers: Sequence[Weights]) -> list[int]:
+    return [0 if layer.a is None else len(layer.a) for layer in layers]
+
+
+def forward_layers(x: Tensor, layers: Sequence[Weights], scales: Sequence[float]) -> tuple[list[Tensor], Tensor]:
+    """x: [rows, in]. Returns each layer's output, and the adapters' low-rank activations [rows, sum of ranks]."""
+    stacked = _stacked_a(layers, scales, x.dtype)
+    low = x.new_empty(len(x), 0) if stacked is None else x @ stacked.T
+    outputs = []
+    for layer, own_low in zip(layers, low.split(_ranks(layers), dim=1), strict=True):
+        output = F.linear(x, layer.weight.to(x.dtype), None if layer.bias is None else layer.bias.to(x.dtype))
+        if layer.b is not None:
+            output.addmm_(own_low, layer.b.T.to(x.dtype).contiguous())
+        outputs.append(output)
+    return outputs, low
+
+
+def input_gradient(
+    grads: Sequence[Tensor], layers: Sequence[Weights], scales: Sequence[float], grad_low: Tensor
+) -> Tensor:
+    dtype = grad_low.dtype
+    grad_x: Tensor = grads[0] @ layers[0].weight.to(dtype)
+    for grad, layer in zip(grads[1:], layers[1:], strict=True):
+        grad_x.addmm_(grad, layer.weight.to(dtype))
+    if (stacked := _stacked_a(layers, scales, dtype)) is not None:
+        grad_x.addmm_(grad_low, stacked)
+    return grad_x
+
+
+def low_gradient(grads: Sequence[Tensor], layers: Sequence[Weights]) -> Tensor:
+    parts = [grad @ layer.b.to(grad.dtype) for grad, layer in zip(grads, layers, strict=True) if layer.b is not None]
+    return torch.cat(parts, dim=1) if parts else grads[0].new_empty(len(grads[0]), 0)
+
+
+def weight_gradients(
+    grads: Sequence[Tensor],
+    needed: Sequence[Weights],
+    layers: Sequence[Weights],
+    scales: Sequence[float],
+    *saved: Tensor,
+) -> list[Tensor | None]:
+    """Flat, in the order of `weights_of`. `saved` is the input, the low-rank activations and their gradient."""
+    x, low, grad_low = saved
+    ranks = _ranks(layers)
+    flat: list[Tensor | None] = []
+    parts = zip(grads, needed, scales, low.split(ranks, dim=1), (grad_low.T @ x).split(ranks), strict=True)
+    for grad, need, scale, own_low, grad_a in parts:
+        flat += Weights(
+            weight=grad.T @ x if need.weight else None,
+            bias=grad.sum(0) if need.bias else None,
+            a=grad_a.float() * scale if need.a else None,
+            b=(own_low.T @ grad).T if need.b else None,
+        )
+    return flat
+
+
+class _Project(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, scales: tuple[float, ...], *tensors: Tensor | None) -> tuple[Tensor, ...]:
+        outputs, low = forward_layers(x, by_layer(tensors), scales)
+        # The parameters themselves and no views: ZeRO-3 frees their data now and gathers it again for backward.
+        ctx.save_for_backward(x if any(ctx.needs_input_grad[2:]) else x.new_empty(len(x), 0), low, *tensors)
+        ctx.scales = scales
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        x, low, *tensors = ctx.saved_tensors
+        layers, needed = by_layer(tensors), by_layer(ctx.needs_input_grad[2:])
+        grad_low = low_gradient(grads, layers)
+        grad_x = input_gradient(grads, layers, ctx.scales, grad_low) if ctx.needs_input_grad[0] else None
+        return grad_x, None, *weight_gradients(grads, needed, layers, ctx.scales, x, low, grad_low)
+
+
+def project(x: Tensor, modules: Sequence[nn.Module]) -> list[Tensor]:
+    """The output of each of `modules` for the input `x`."""
+    if not all(map(fusable, modules)):
+        return [module(x) for module in modules]
+    rows = x.reshape(-1, x.shape[-1]).to(compute_dtype(x))
+    tensors, scales = weights_of(modules)
+    with without_autocast(x):
+        outputs = _Project.apply(rows, scales, *tensors)  # type: ignore[no-untyped-call]
+    return [output.unflatten(0, x.shape[:-1]) for output in outputs]
+
+
+def lora_forward(module: Any, x: Tensor) -> Tensor:
+    """The forward pass of one LoRA layer on its own."""
+    if fusable(module):
+        return project(x, [module])[0]
+    # The base runs its own code. The adapter still stays in the base's dtype, where PEFT would copy x to fp32.
+    adapter = adapter_of(module)
+    assert adapter is not None
+    base: Tensor = module.base_layer(x)
+    low = adapter.a(adapter.dropout(x.to(compute_dtype(x)))).flatten(0, -2)
+    return torch.addmm(base.flatten(0, -2), low, adapter.b.weight.T, alpha=adapter.scale).view(base.shape)

@@ -1,0 +1,172 @@
+"""The loss without the full logits: only rows that predict a target are scored, a chunk at a time.
+
+A chunk's gradient is computed while its logits are at hand, so they are neither kept nor made twice.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from mixtune_trainers.step.kernels import Kernels
+from mixtune_trainers.step.packing import Targets
+from mixtune_trainers.step.precision import compute_dtype, without_autocast
+
+CPU_CHUNK_LOGITS = 2**24
+CPU_CACHED_VALUES = 2**20
+GPU_CHUNK_LOGITS = 2**27
+
+
+class Losses(NamedTuple):
+    total: Tensor  # the sum, with a gradient
+    by_target: Tensor  # fp32 [targets], without
+
+
+def losses_of_logits(logits: Tensor, targets: Targets) -> Losses:
+    """The plain way. logits: [rows, vocabulary]."""
+    losses = F.cross_entropy(logits.index_select(0, targets.rows).float(), targets.labels, reduction="none")
+    return Losses(losses.sum(), losses.detach())
+
+
+class Transform(NamedTuple):
+    """What a model does to its head's output: softcap * tanh(scale * logits / softcap)."""
+
+    scale: float
+    softcap: float | None
+
+    @classmethod
+    def of(cls, config: Any) -> "Transform":
+        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+        return cls(scale, getattr(config, "final_logit_softcapping", None))
+
+
+@dataclass(frozen=True)
+class ChunkedHead:
+    module: nn.Module
+    transform: Transform
+    vocabulary: int
+    kernels: Kernels
+    sharded: bool
+
+    @contextmanager
+    def scoring(self, targets: Targets) -> Iterator[list[Losses]]:
+        """In here, a call of the head puts the losses in the list and gives the model one stand-in logit.
+
+        The model's own forward pass thus still runs whole, with its balancing loss, and the head's weight is read
+        inside the head's call, which is where ZeRO-3 gathers it. Our hook is the newest, so it runs after ZeRO-3's.
+        """
+        scored: list[Losses] = []
+
+        def divert(_module: nn.Module, _inputs: object, losses: Losses) -> Tensor:
+            scored.append(losses)
+            return losses.by_target.new_zeros(1, 1, 1)
+
+        forward = self.module.forward
+        self.module.forward = partial(self._losses, forward, targets)
+        try:
+            with self.module.register_forward_hook(divert):
+                yield scored
+        finally:
+            self.module.forward = forward
+
+    def _losses(self, forward: Callable[[Tensor], Tensor], targets: Targets, hidden: Tensor) -> Losses:
+        rows = hidden.squeeze(0).index_select(0, targets.rows).to(compute_dtype(hidden))
+        chunk = _chunk_rows(len(rows), (CPU_CHUNK_LOGITS if rows.is_cpu else GPU_CHUNK_LOGITS) // self.vocabulary)
+        head = self.module
+        if type(head) is nn.Linear and head.bias is None:
+            with without_autocast(rows):
+                job = _Job(targets.labels, chunk, self.transform, self.kernels, torch.is_grad_enabled())
+                return Losses(*_LinearCrossEntropy.apply(rows, head.weight, job))
+        # A head with a bias, an adapter or a quantiser runs its own code. Under ZeRO-3 all ranks must call it alike.
+        score = partial(self._chunk_losses, forward)
+        if self.sharded:
+            losses = score(rows, targets.labels)
+        else:
+            parts = zip(rows.split(chunk), targets.labels.split(chunk), strict=True)
+            losses = torch.cat([checkpoint(score, *part, use_reentrant=False) for part in parts])
+        return Losses(losses.sum(), losses.detach())
+
+    def _chunk_losses(self, forward: Callable[[Tensor], Tensor], rows: Tensor, labels: Tensor) -> Tensor:
+        logits = forward(rows).float() * self.transform.scale
+        if softcap := self.transform.softcap:
+            logits = torch.tanh(logits / softcap) * softcap
+        return F.cross_entropy(logits, labels, reduction="none")
+
+
+def _chunk_rows(rows: int, most: int) -> int:
+    """Nearly equal chunks of about `most` rows or fewer, in multiples of the 16 that matrix kernels work on."""
+    chunks = math.ceil(rows / max(most, 1))
+    return 16 * math.ceil(rows / chunks / 16) if rows else 1
+
+
+class _Job(NamedTuple):
+    labels: Tensor
+    chunk_rows: int
+    transform: Transform
+    kernels: Kernels
+    with_gradients: bool
+
+
+def _logits(rows: Tensor, weight: Tensor) -> Tensor:
+    if rows.is_cpu and rows.dtype == torch.float32 and len(rows) and torch.backends.mkldnn.is_available():
+        # For few rows and a large vocabulary oneDNN, with the weight as its left factor, is twice as fast as BLAS.
+        transposed: Tensor = torch.ops.mkldnn._linear_pointwise(weight, rows, None, "none", [], "")
+        return transposed.T
+    return rows @ weight.T
+
+
+def _cross_entropy(logits: Tensor, labels: Tensor, job: _Job) -> tuple[Tensor, Tensor]:
+    if not logits.is_cpu or logits.dtype == torch.float32:
+        return job.kernels.cross_entropy(logits, labels, *job.transform)
+    # The kernel works on an fp32 copy, which for a few rows stays in the cache. The gradient replaces the logits.
+    rows, losses = max(1, CPU_CACHED_VALUES // logits.shape[1]), []
+    for part, own_labels in zip(logits.split(rows), labels.split(rows), strict=True):
+        own_losses, grad = job.kernels.cross_entropy(part, own_labels, *job.transform)
+        losses.append(own_losses)
+        part.copy_(grad)
+    return torch.cat(losses), logits
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total` is in fp32."""
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+        return
+    # A CPU adds half precision by way of an fp32 copy, which should stay in the cache.
+    rows = max(1, CPU_CACHED_VALUES // total.shape[1]) if total.is_cpu else len(total)
+    for own_total, part in zip(total.split(rows), (left @ right).split(rows), strict=True):
+        own_total.add_(part)
+
+
+class _LinearCrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, job: _Job) -> tuple[Tensor, Tensor]:
+        for_rows, for_weight = (job.with_gradients and needed for needed in ctx.needs_input_grad[:2])
+        weight = weight.to(rows.dtype)
+        grad_weight = torch.zeros_like(weight, dtype=torch.float32) if for_weight else None
+        losses, grad_rows = [], []
+        for chunk, labels in zip(rows.split(job.chunk_rows), job.labels.split(job.chunk_rows), strict=True):
+            chunk_losses, grad = _cross_entropy(_logits(chunk, weight), labels, job)
+            losses.append(chunk_losses)
+            if for_rows:
+                grad_rows.append(grad @ weight)
+            if grad_weight is not None:
+                _add_product(grad_weight, grad.T, chunk)
+            del grad  # Before the next chunk's logits are made.
+        ctx.save_for_backward(torch.cat(grad_rows) if for_rows else None, grad_weight)
+        by_target = torch.cat(losses)
+        ctx.mark_non_differentiable(by_target)
+        return by_target.sum(), by_target
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        # In fp32, because the factor holds fp16's loss scale, which itself may not fit in fp16.
+        grad_rows, grad_weight = (None if one is None else one.float().mul_(grads[0]) for one in ctx.saved_tensors)
+        return grad_rows, grad_weight, None

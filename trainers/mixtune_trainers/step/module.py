@@ -1,0 +1,56 @@
+"""Build the fastest step that is right for this model on this device."""
+
+import torch
+from torch import nn
+
+from mixtune.errors import UserError
+from mixtune_trainers.step.check import Verdict, check_shortcuts, compile_fault, flash_fault
+from mixtune_trainers.step.kernels import EAGER, compiled
+from mixtune_trainers.step.shortcuts import Shortcut
+from mixtune_trainers.step.structure import decoder_of, transformers_model
+from mixtune_trainers.step.tuned import SequenceSplit, Settings, Step, StepOutput
+
+__all__ = ["SequenceSplit", "Step", "StepOutput", "build_step"]
+
+_OWN_MODULE = Verdict(frozenset(), {Shortcut.PACKING: "the model is not a transformers model"})
+
+
+def build_step(
+    model: nn.Module,
+    *,
+    dtype: torch.dtype,
+    activation_checkpointing: bool = False,
+    kept_layers: int = 0,
+    compile: bool = False,
+    sharded: bool = False,
+    sequence: SequenceSplit | None = None,
+) -> Step:
+    """`model` is on its device, and is changed in place. Matrices multiply in `dtype`. `sharded` means ZeRO-3."""
+    device = next(model.parameters()).device
+    verdict = _OWN_MODULE if transformers_model(model) is None else check_shortcuts(model, device)
+    if sequence is not None and (reason := verdict.refused.get(Shortcut.PACKING)):
+        raise UserError(
+            f"This model's sequences cannot be split over workers, because that needs {Shortcut.PACKING.value}, and "
+            f"{reason}. Set compute.sequence_parallel to 1.",
+            param="compute.sequence_parallel",
+        )
+    faults = {shortcut.value: reason for shortcut, reason in verdict.refused.items()}
+
+    flash = device.type == "cuda" and dtype != torch.float32 and Shortcut.PACKING in verdict.accepted
+    if flash and (fault := flash_fault(device, dtype, _head_dim(model))):
+        flash, faults["flash attention"] = False, fault
+    if compile and (fault := compile_fault(device, dtype)):
+        compile, faults["compiled kernels"] = False, fault
+
+    kernels = compiled() if compile else EAGER
+    settings = Settings(
+        verdict.accepted, dtype, flash, kernels, activation_checkpointing, sharded, sequence, kept_layers
+    )
+    notices = [f"Training without {name}: {why}. This costs speed, not accuracy." for name, why in faults.items()]
+    return Step(model, settings, notices)
+
+
+def _head_dim(model: nn.Module) -> int:
+    config = decoder_of(model).config
+    width = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None)
+    return int(width or config.hidden_size // config.num_attention_heads)

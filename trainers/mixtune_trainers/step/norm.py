@@ -1,0 +1,67 @@
+"""RMSNorm as one function, which keeps its input and one number a row."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mixtune_trainers.step.precision import without_autocast
+from mixtune_trainers.step.structure import takes_one_argument
+
+
+class Norm(NamedTuple):
+    eps: float
+    offset: float  # Gemma and others multiply by 1 + weight
+
+
+def norm_of(module: nn.Module) -> Norm | None:
+    """What an RMSNorm computes, found by trying it; None for any other module."""
+    eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    names = [name for name, _ in module.named_parameters()]
+    if not type(module).__name__.endswith("RMSNorm") or isinstance(module, nn.RMSNorm):
+        return None
+    if names != ["weight"] or not isinstance(eps, float) or not takes_one_argument(module):
+        return None
+    weight = torch.linspace(-1, 2, 8)
+    probe = torch.linspace(-1, 3, 16).view(1, 2, 8) * eps**0.5  # So small that the place of eps shows.
+    try:
+        output = torch.func.functional_call(module, {"weight": weight}, probe)
+    except (RuntimeError, ValueError):  # It depends on its own width, as a grouped norm does.
+        return None
+    for offset in (0.0, 1.0):
+        if torch.allclose(output, F.rms_norm(probe, (8,), weight + offset, eps), atol=1e-5):
+            return Norm(eps, offset)
+    return None
+
+
+def norm_forward(module: Any, norm: Norm, x: Tensor) -> Tensor:
+    with without_autocast(x):
+        if x.is_cpu:
+            output: Tensor = _RmsNorm.apply(x.reshape(-1, x.shape[-1]), module.weight, norm)  # type: ignore[no-untyped-call]
+            return output.view(x.shape)
+        # On a GPU torch has a fused kernel, for an input and a weight of one dtype. Half precision would round 1 + w.
+        weight = module.weight.float() + norm.offset if norm.offset else module.weight
+        return F.rms_norm(x.to(weight.dtype), x.shape[-1:], weight, norm.eps).to(x.dtype)
+
+
+class _RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, norm: Norm) -> Tensor:
+        exact = x.float()
+        squares = torch.linalg.vector_norm(exact, dim=1, keepdim=True).square_()
+        inverse_rms = squares.div_(x.shape[1]).add_(norm.eps).rsqrt_()
+        ctx.save_for_backward(x, weight, inverse_rms)
+        ctx.offset = norm.offset
+        output: Tensor = (exact * inverse_rms).mul_(weight.float() + norm.offset)
+        return output.to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        # With r = 1 / rms(x) and y = x r w:  dx = g w r - x r^3 mean(g w x)  and  dw = sum over rows of g x r.
+        x, weight, inverse_rms = ctx.saved_tensors
+        grad, x, weight = grads[0].float(), x.float(), weight.float() + ctx.offset
+        product = grad * x
+        grad_weight = (inverse_rms.T @ product).squeeze(0) if ctx.needs_input_grad[1] else None
+        correction = (product @ weight).unsqueeze(1) * inverse_rms.pow(3) / -x.shape[1]
+        return torch.mul(grad, weight, out=product).mul_(inverse_rms).addcmul_(x, correction), grad_weight, None

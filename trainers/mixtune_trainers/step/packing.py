@@ -1,0 +1,153 @@
+"""Lay examples out in one row of tokens, without padding, and index what each may see and must predict.
+
+In a causal model a token's hidden states depend only on the tokens before it. So a beginning that several examples
+have in common (a system prompt, tool definitions) needs to be computed once, and what follows an example's last target
+not at all. With `trim`, the row leaves both out; the loss and its gradient stay the same.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from mixtune_trainers.step.micro_batch import Tokens, filler
+
+Indices = NDArray[np.int64]
+
+# Sharing costs a gather of all keys and values in every layer, which a shared BOS token alone would not repay.
+MIN_SHARED_TOKENS = 8
+
+
+@dataclass(frozen=True)
+class Segments:
+    """Consecutive runs of queries, each with its run of keys. A run's queries are the last of its keys."""
+
+    queries: tuple[int, ...]
+    keys: tuple[int, ...]
+    query_offsets: Tensor  # int32 [runs + 1]
+    key_offsets: Tensor  # int32 [runs + 1]
+    key_rows: Tensor | None  # [sum(keys)], the row that each key is; None when no beginning is shared
+
+
+@dataclass(frozen=True)
+class Targets:
+    rows: Tensor  # [targets], the row whose hidden state makes the prediction
+    labels: Tensor  # [targets]
+    examples: Tensor  # [targets], the example that the target belongs to
+    distinct_rows: Tensor
+
+
+@dataclass(frozen=True)
+class Pack:
+    input_ids: Tensor  # [1, rows]
+    position_ids: Tensor  # [1, rows]
+    segments: Segments
+    targets: Targets
+
+
+def pack_examples(examples: Sequence[Tokens], device: torch.device, *, trim: bool = False) -> Pack:
+    layout = _lay_out(examples or [filler()], trim)
+    return _to_device(layout, device)
+
+
+def pack_slice(examples: Sequence[Tokens], device: torch.device, rank: int, size: int) -> Pack:
+    """One rank's equal share of the row and the targets predicted from it, with the segments of the whole row."""
+    examples = list(examples or [filler()])
+    if missing := -sum(len(example.input_ids) for example in examples) % size:
+        examples.append(filler(missing))
+    whole = _lay_out(examples, trim=False)
+    share = len(whole.tokens) // size
+    rows = slice(rank * share, (rank + 1) * share)
+    mine = whole.target_rows // share == rank
+    local = replace(
+        whole,
+        tokens=whole.tokens[rows],
+        positions=whole.positions[rows],
+        target_rows=whole.target_rows[mine] - rows.start,
+        labels=whole.labels[mine],
+        owners=whole.owners[mine],
+    )
+    return _to_device(local, device)
+
+
+@dataclass(frozen=True)
+class _Layout:
+    tokens: Indices
+    positions: Indices
+    queries: tuple[int, ...]
+    keys: tuple[int, ...]
+    key_rows: Indices
+    target_rows: Indices
+    labels: Indices
+    owners: Indices
+
+
+def _lay_out(examples: Sequence[Tokens], trim: bool) -> _Layout:
+    predicted = [np.flatnonzero(example.loss_mask[1:]) + 1 for example in examples]
+    inputs = [example.input_ids for example in examples]
+    order = list(range(len(examples)))
+    if trim:
+        inputs = [ids[: targets.max(initial=1)] for ids, targets in zip(inputs, predicted, strict=True)]
+        # Sorted, each example shares more with the one before it than with any earlier one.
+        order.sort(key=lambda index: inputs[index].tobytes())
+
+    rows: dict[int, Indices] = {}
+    tokens, positions, key_rows = [], [], []
+    used = 0
+    for before, index in zip([None, *order], order, strict=False):
+        shared = rows[before][: _shared(inputs[before], inputs[index])] if trim and before is not None else _NONE
+        own = np.arange(len(shared), len(inputs[index]))
+        rows[index] = np.concatenate([shared, own - len(shared) + used])
+        used += len(own)
+        if len(own):
+            tokens.append(inputs[index][own])
+            positions.append(own)
+            key_rows.append(rows[index])
+    return _Layout(
+        tokens=np.concatenate(tokens, dtype=np.int64),
+        positions=np.concatenate(positions),
+        queries=tuple(map(len, tokens)),
+        keys=tuple(map(len, key_rows)),
+        key_rows=np.concatenate(key_rows),
+        target_rows=np.concatenate([rows[index][targets - 1] for index, targets in enumerate(predicted)]),
+        labels=np.concatenate([e.input_ids[at] for e, at in zip(examples, predicted, strict=True)], dtype=np.int64),
+        owners=np.repeat(np.arange(len(examples)), [len(targets) for targets in predicted]),
+    )
+
+
+_NONE: Indices = np.zeros(0, np.int64)
+
+
+def _shared(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
+    length = min(len(first), len(second))
+    common = int(np.flatnonzero(first[:length] != second[:length]).min(initial=length))
+    return common if common >= MIN_SHARED_TOKENS else 0
+
+
+def _to_device(layout: _Layout, device: torch.device) -> Pack:
+    arrays = [
+        layout.tokens,
+        layout.positions,
+        np.array([0, *accumulate(layout.queries)]),
+        np.array([0, *accumulate(layout.keys)]),
+        layout.key_rows,
+        layout.target_rows,
+        layout.labels,
+        layout.owners,
+        np.unique(layout.target_rows),
+    ]
+    # One copy from pinned memory, so that the host does not wait for the device.
+    joined = torch.from_numpy(np.concatenate(arrays))
+    if device.type == "cuda":
+        joined = joined.pin_memory()
+    moved = joined.to(device, non_blocking=True).split([len(array) for array in arrays])
+    tokens, positions, query_offsets, key_offsets, key_rows, *targets = moved
+    shares = layout.queries != layout.keys
+    segments = Segments(
+        layout.queries, layout.keys, query_offsets.int(), key_offsets.int(), key_rows if shares else None
+    )
+    return Pack(tokens[None], positions[None], segments, Targets(*targets))

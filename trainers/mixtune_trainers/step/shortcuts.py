@@ -1,0 +1,86 @@
+"""The step's shortcuts, and how each is put into a model.
+
+A shortcut replaces the `forward` of module instances. Modules, parameters and their names stay as they are.
+"""
+
+from collections.abc import Callable, Collection
+from enum import Enum
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from mixtune_trainers.step.kernels import Kernels
+from mixtune_trainers.step.linear import adapter_of, lora_forward
+from mixtune_trainers.step.mlp import activation_of, mlp_forward
+from mixtune_trainers.step.norm import norm_forward, norm_of
+from mixtune_trainers.step.self_attention import is_rotary_attention, self_attention_forward
+from mixtune_trainers.step.structure import layers_of
+
+
+class Shortcut(Enum):
+    """In the order in which they are checked. The value names it in a notice."""
+
+    PACKING = "packing examples into one row"
+    CHUNKED_LOSS = "making logits only at targets"
+    LORA = "the fused LoRA layer"
+    NORM = "the fused RMSNorm"
+    MLP = "the fused MLP"
+    SELF_ATTENTION = "the fused attention block"
+    TRIMMING = "computing a shared beginning once"
+    LAST_LAYER = "running the last MLP only at targets"
+
+
+# These need our attention function, which comes with packing.
+NEED_PACKING = frozenset({Shortcut.SELF_ATTENTION, Shortcut.TRIMMING, Shortcut.LAST_LAYER})
+
+
+def fuse(model: nn.Module, shortcuts: Collection[Shortcut], kernels: Kernels) -> None:
+    """Only inside the layers: a fused function reads its children's weights, which ZeRO-3 gathers a layer at a time."""
+    layers = layers_of(model)
+    for module in (module for layer in layers for module in layer.modules()):
+        if fused := _fused_forward(module, shortcuts, kernels):
+            module.forward = fused
+    last_mlp = getattr(layers[-1], "mlp", None) if layers else None
+    if Shortcut.LAST_LAYER in shortcuts and last_mlp is not None and activation_of(last_mlp):
+        layers[-1].forward = partial(_last_layer_forward, layers[-1].forward, last_mlp)
+
+
+def _fused_forward(module: nn.Module, shortcuts: Collection[Shortcut], kernels: Kernels) -> Callable[..., Any] | None:
+    if Shortcut.LORA in shortcuts and adapter_of(module):
+        return partial(lora_forward, module)
+    if Shortcut.NORM in shortcuts and (norm := norm_of(module)):
+        return partial(norm_forward, module, norm)
+    if Shortcut.MLP in shortcuts and (activation := activation_of(module)):
+        return partial(mlp_forward, module, activation, kernels)
+    if Shortcut.SELF_ATTENTION in shortcuts and is_rotary_attention(module):
+        return partial(self_attention_forward, module, kernels)
+    return None
+
+
+def _last_layer_forward(forward: Callable[..., Any], mlp: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """After the last attention no row reads another, so the rows without a target need no MLP."""
+    rows: Tensor = kwargs["target_rows"]
+
+    def select(_module: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+        return inputs[0].index_select(1, rows)
+
+    def spread(_module: nn.Module, _inputs: object, output: Tensor) -> Tensor:
+        return output.new_zeros(1, args[0].shape[1], output.shape[2]).index_copy(1, rows, output)
+
+    with mlp.register_forward_pre_hook(select), mlp.register_forward_hook(spread):
+        return forward(*args, **kwargs)
+
+
+def checkpoint_layers(model: nn.Module, kept: int = 0) -> None:
+    """Around `forward` and inside the module's hooks, so that ZeRO-3 sees each layer entered once.
+
+    The last `kept` layers are left alone: their activations are freed before any other layer's are made again.
+    """
+    for layer in layers_of(model)[::-1][kept:]:
+        layer.forward = partial(_checkpointed, layer.forward)
+
+
+def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)

@@ -1,0 +1,44 @@
+"""Writes this rank's part of a checkpoint behind training, one at a time."""
+
+import time
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+
+from mixtune.runs.folder import RunFolder
+from mixtune_trainers.checkpoints.shards import Shard, write_shard
+from mixtune_trainers.engine.engine import Engine
+from mixtune_trainers.link import Link
+from mixtune_trainers.reports import Pulse, ShardSaved
+from mixtune_trainers.worker.state import LoopState
+
+
+class Saver:
+    def __init__(self, folder: RunFolder, link: Link, rank: int) -> None:
+        self._folder = folder
+        self._link = link
+        self._rank = rank
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+        self._writing: Future[None] | None = None
+        self.last_save = time.monotonic()
+
+    def save(self, engine: Engine, state: LoopState, *, behind: bool) -> None:
+        """With `behind`, returns once the state is copied. Memory holds one copy at most: the last write ends first."""
+        self.finish()
+        self.last_save = time.monotonic()
+        self._writing = self._thread.submit(self._write, engine.snapshot(), state, self.last_save)
+        if not behind:
+            self.finish()
+
+    def check(self) -> None:
+        """Raises if the write in the background has failed."""
+        if self._writing and self._writing.done():
+            self._writing.result()
+
+    def finish(self) -> None:
+        while self._writing and wait([self._writing], timeout=5).not_done:
+            self._link.post(Pulse())
+        self.check()
+
+    def _write(self, shard: Shard, state: LoopState, started: float) -> None:
+        record = write_shard(shard, self._folder.checkpoint(state.step))
+        saved = ShardSaved(state.step, record, None if self._rank else state, time.monotonic() - started)
+        self._link.post(saved, wait=True)

@@ -1,0 +1,133 @@
+"""The training loop's state, which goes into each checkpoint, and the decisions that follow from it."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from mixtune.runs.events import SourceEval
+from mixtune.runs.summary import SourceSummary
+from mixtune.spec import JobSpec
+from mixtune_data.batch import BatchInfo
+from mixtune_data.mix.schedule import Orders
+from mixtune_trainers.budget.state import BudgetState
+
+MOST_BAD_STEPS = 5
+Limits = tuple[float | None, int | None, int | None]
+
+
+def limits_of(spec: JobSpec) -> Limits:
+    return spec.train.epochs, spec.train.steps, spec.train.tokens
+
+
+class LoopState(BaseModel):
+    """As it is after `step`. Randomness needs no state: it is seeded from the step."""
+
+    model_config = ConfigDict(frozen=True)
+
+    step: int = 0
+    position: dict[str, Any] | None = None
+    """The data's cursors and credits."""
+    epochs: float = 0
+    tokens: int = 0
+    seconds: float = 0
+    peak_memory_bytes: int = 0
+    sources: dict[str, SourceSummary] = Field(default_factory=dict)
+    bad_steps: int = 0
+    """Skipped in a row."""
+
+    losses_before: dict[str, float | None] = Field(default_factory=dict)
+    losses: dict[str, float | None] = Field(default_factory=dict)
+    """Held-out loss by source, if this very step was evaluated."""
+    score: float | None = None
+    """Held-out loss over the trained non-replay sources, if this very step was evaluated and it is finite."""
+    best_score: float | None = None
+    """Of the trained steps."""
+    score_to_beat: float | None = None
+    evaluations_without_gain: int = 0
+
+    budget: BudgetState | None = None
+    standing: tuple[float, float] | None = None
+    """Under a budget, if this very step was evaluated: how far over the budget it is, then its score. Lower wins."""
+
+    stop_reason: str | None = None
+    """Set once the run has ended under `limits`."""
+    limits: Limits = (None, None, None)
+
+    def after_step(self, spec: JobSpec, info: BatchInfo, seconds: float, memory: int, *, skipped: bool) -> Self:
+        delivered = {name: counts.in_unit(spec.mix.unit) for name, counts in info.delivered.items()}
+        sources = {
+            source.name: SourceSummary(
+                requested_share=info.requested.get(source.name, 0),
+                realized_share=delivered.get(source.name, 0) / sum(delivered.values()),
+                passes=info.passes.get(source.name, 0),
+                skipped=info.skipped.get(source.name, {}),
+            )
+            for source in spec.sources
+        }
+        changes = {
+            "step": info.step,
+            "position": info.position,
+            "epochs": info.epochs,
+            "tokens": self.tokens + info.total.tokens,
+            "seconds": self.seconds + seconds,
+            "peak_memory_bytes": max(self.peak_memory_bytes, memory),
+            "sources": sources,
+            "bad_steps": self.bad_steps + 1 if skipped else 0,
+            "losses": {},
+            "score": None,
+            "standing": None,
+            "stop_reason": info.limit,
+            "limits": limits_of(spec),
+        }
+        return self.model_copy(update=changes)
+
+    def after_evaluation(self, spec: JobSpec, results: Mapping[str, SourceEval]) -> Self:
+        losses = {name: result.loss for name, result in results.items()}
+        score = _score([results[name] for name in judged_sources(spec) if name in results])
+        changes: dict[str, Any] = {"losses": losses, "score": score}
+        if self.step == 0:
+            return self.model_copy(update={**changes, "losses_before": losses, "score_to_beat": score})
+        if score is not None and (self.best_score is None or score < self.best_score):
+            changes["best_score"] = score
+        bar = math.inf if self.score_to_beat is None else self.score_to_beat * (1 - spec.eval.min_improvement)
+        if score is not None and score < bar:
+            return self.model_copy(update={**changes, "score_to_beat": score, "evaluations_without_gain": 0})
+        changes["evaluations_without_gain"] = without_gain = self.evaluations_without_gain + 1
+        if spec.eval.patience and without_gain >= spec.eval.patience:
+            changes["stop_reason"] = self.stop_reason or "patience"
+        return self.model_copy(update=changes)
+
+    @property
+    def rate_factor(self) -> float:
+        return self.budget.controls.factor if self.budget else 1.0
+
+    @property
+    def orders(self) -> Orders:
+        return self.budget.orders if self.budget else ()
+
+    @property
+    def is_best(self) -> bool:
+        return self.score is not None and self.score == self.best_score
+
+    @property
+    def is_hopeless(self) -> bool:
+        """Several steps in a row were skipped, or a short run ends without one update."""
+        return self.bad_steps >= MOST_BAD_STEPS or (self.stop_reason is not None and self.bad_steps == self.step)
+
+
+def judged_sources(spec: JobSpec) -> list[str]:
+    """The sources whose held-out loss decides which checkpoint is best."""
+    scheduled = {name for phase in spec.mix.schedule for name, weight in phase.weights.items() if weight}
+    return [s.name for s in spec.sources if not s.replay and (s.weight != 0 or s.name in scheduled)]
+
+
+def finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None
+
+
+def _score(results: list[SourceEval]) -> float | None:
+    tokens = sum(result.loss_tokens for result in results)
+    total = sum((math.nan if result.loss is None else result.loss) * result.loss_tokens for result in results)
+    return finite(total / tokens) if tokens else None
