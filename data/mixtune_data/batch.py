@@ -21,6 +21,14 @@ class Example:
     """True where the token is a prediction target. Never true at position 0, which nothing precedes."""
     origin: str = ""
     """The row's place, as `file:line`."""
+    branches: tuple[int, ...] = ()
+    """Where each of a preference row's answers starts: the chosen and the rejected one, or KTO's only one.
+
+    Each goes on from the tokens before the first, and sees no other. Its first token is the prompt's last, and is no
+    target, so that every target is predicted from inside its own branch.
+    """
+    good: bool = True
+    """False for an answer that KTO should make less likely."""
 
     @property
     def tokens(self) -> int:
@@ -29,6 +37,14 @@ class Example:
     @property
     def loss_tokens(self) -> int:
         return int(np.count_nonzero(self.loss_mask))
+
+    def sequences(self) -> list["Example"]:
+        """Each branch behind its own copy of the prompt."""
+        if not self.branches:
+            return [self]
+        ends = (*self.branches[1:], self.tokens)
+        places = (np.r_[: self.branches[0], start:end] for start, end in zip(self.branches, ends, strict=True))
+        return [Example(self.source, self.input_ids[at], self.loss_mask[at], self.origin) for at in places]
 
 
 @dataclass(frozen=True)
@@ -102,27 +118,32 @@ class RankBatch:
         examples = [example for micro_batch in self.micro_batches for example in micro_batch]
         ids = np.concatenate([np.empty(0, np.int32), *(example.input_ids for example in examples)])
         masks = np.concatenate([np.empty(0, np.bool_), *(example.loss_mask for example in examples)])
-        labels = [[(one.source, one.origin, one.tokens) for one in micro_batch] for micro_batch in self.micro_batches]
+        labels = [
+            [(one.source, one.tokens, one.origin, one.branches, one.good) for one in micro_batch]
+            for micro_batch in self.micro_batches
+        ]
         return _rank_batch, (self.info, labels, ids, masks)
 
 
 def _rank_batch(
-    info: BatchInfo, labels: list[list[tuple[str, str, int]]], ids: NDArray[np.int32], masks: NDArray[np.bool_]
+    info: BatchInfo, labels: list[list[tuple[Any, ...]]], ids: NDArray[np.int32], masks: NDArray[np.bool_]
 ) -> RankBatch:
     micro_batches: list[list[Example]] = [[] for _ in labels]
     start = 0
     for micro_batch, own in zip(micro_batches, labels, strict=True):
-        for source, origin, tokens in own:
-            micro_batch.append(Example(source, ids[start : start + tokens], masks[start : start + tokens], origin))
+        for source, tokens, *rest in own:
+            micro_batch.append(Example(source, ids[start : start + tokens], masks[start : start + tokens], *rest))
             start += tokens
     return RankBatch(info, micro_batches)
 
 
 def batch_digest(examples: Sequence[Example]) -> str:
-    """A hash of the token ids, the masks and where each example ends."""
+    """A hash of the token ids, the masks, where each example ends, and which answers are preferred."""
     digest = hashlib.blake2b(digest_size=16)
     for example in examples:
         digest.update(example.tokens.to_bytes(4, "little"))
         digest.update(example.input_ids.astype("<i4", copy=False).tobytes())
         digest.update(example.loss_mask.tobytes())
+        if example.branches:
+            digest.update(np.array([example.good, *example.branches], "<i4").tobytes())
     return digest.hexdigest()

@@ -59,6 +59,10 @@ class SourcePlan(_Stored):
     """The different rows that are evaluated, from the holdout or from `eval_path`."""
     chat: bool = False
     """Whether any of them can be a conversation."""
+    objective: Literal["sft", "dpo", "kto"] = "sft"
+    """As the spec gives it, or as the rows' shape shows."""
+    good_share: float = 1.0
+    """For KTO: the share of the trained rows whose answer is marked as good."""
 
     @property
     def file_names(self) -> list[str]:
@@ -78,6 +82,8 @@ class DataPlan(_Stored):
     shares: dict[str, float]
     """As asked, over the whole run, in the mix's unit."""
     problems: list[Problem]
+    system_prompt: str | None = None
+    """The one that every trained conversation outside replay opens with, if there is one."""
 
     @property
     def sizes(self) -> dict[str, Counts]:

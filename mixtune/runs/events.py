@@ -40,6 +40,8 @@ class SourceStep(BaseModel):
     loss: float | None
     weight: float = 0
     """The share that was asked for at this step."""
+    metrics: dict[str, float | None] = Field(default_factory=dict)
+    """What the source's objective measures beside its loss."""
 
 
 class StepEvent(_Event):
@@ -74,6 +76,8 @@ class StepEvent(_Event):
 class SourceEval(BaseModel):
     loss: float | None
     loss_tokens: int
+    metrics: dict[str, float | None] = Field(default_factory=dict)
+    """What the source's objective measures beside its loss."""
 
 
 class EvalEvent(_Event):

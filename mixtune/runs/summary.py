@@ -5,6 +5,16 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 
+class Metric(BaseModel):
+    """A mean over held-out rows, for the base model and for the delivered one."""
+
+    before: float | None
+    after: float | None
+    rows: int
+    interval: tuple[float, float] | None = None
+    """Of `after - before`: 95%, from a paired bootstrap over the rows. None for very few rows."""
+
+
 class SourceSummary(BaseModel):
     requested_share: float
     """In `mix.unit`, over the whole run."""
@@ -24,6 +34,7 @@ class SourceSummary(BaseModel):
     """95%, from a paired bootstrap over the rows. None for very few rows."""
     rows_never_trained: int | None = None
     """Of a client source: held out, or not reached by the delivered step."""
+    metrics: dict[str, Metric] = Field(default_factory=dict)
 
 
 class BudgetSummary(BaseModel):

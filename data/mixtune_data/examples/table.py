@@ -11,7 +11,7 @@ from mixtune_data.batch import Counts, Example
 
 # Both layouts are part of the run folder's format.
 TOKEN = np.dtype("<u4")
-"""A token's id, with the top bit set where it is trained."""
+"""A token's id, below three flags: it is trained, it starts a branch, and that branch is a bad answer."""
 ENTRY = np.dtype(
     [
         ("start", "<u8"),  # of the example's tokens
@@ -24,14 +24,19 @@ ENTRY = np.dtype(
         ("piece", "<u4"),  # 0 for a row's first example
     ]
 )
-_TRAINED_BIT = 31
-_ID_BITS = (1 << _TRAINED_BIT) - 1
+_TRAINED, _BRANCH, _BAD = 1 << 31, 1 << 30, 1 << 29
+_ID_BITS = _BAD - 1
 
 Entries = NDArray[Any]
 
 
-def pack(ids: NDArray[np.int32], trained: NDArray[np.bool_]) -> NDArray[np.uint32]:
-    return (ids.astype(TOKEN) | (trained.astype(TOKEN) << _TRAINED_BIT)).astype(TOKEN, copy=False)
+def pack(
+    ids: NDArray[np.int32], trained: NDArray[np.bool_], branches: Sequence[int] = (), *, good: bool = True
+) -> NDArray[np.uint32]:
+    packed: NDArray[np.uint32] = ids.astype(TOKEN) | trained.astype(TOKEN) * _TRAINED
+    for start in branches:
+        packed[start] |= _BRANCH if good else _BRANCH | _BAD
+    return packed
 
 
 def count(entries: Entries) -> Counts:
@@ -50,7 +55,9 @@ class ExampleTable:
         start, _, _, length, _, file, line, _ = self.entries[index].item()
         packed = np.asarray(self.tokens[start : start + length])
         ids = (packed & _ID_BITS).astype(np.int32)
-        return Example(source, ids, (packed >> _TRAINED_BIT).astype(np.bool_), f"{file_names[file]}:{line}")
+        branches = tuple((packed & _BRANCH).nonzero()[0].tolist())
+        good = not (branches and packed[branches[0]] & _BAD)
+        return Example(source, ids, packed >= _TRAINED, f"{file_names[file]}:{line}", branches, good)
 
     def largest_id(self) -> int:
         return int((self.tokens & _ID_BITS).max(initial=0))
