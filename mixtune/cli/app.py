@@ -8,6 +8,7 @@ import typer
 from mixtune import __version__
 from mixtune.cli import chat, doctor, export, inspect, jobs, keys, serve, submit, train
 from mixtune.errors import RunError, UserError
+from mixtune.terminal import printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(train.train)
@@ -46,5 +47,5 @@ def main() -> None:
     try:
         app(prog_name="mixtune")
     except (UserError, RunError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UserError) else 1)
