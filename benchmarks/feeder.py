@@ -19,8 +19,8 @@ from transformers import AutoConfig
 from benchmarks.peer_workloads import MODEL, WORKLOADS, add_data_option, example_flops, job_spec
 from benchmarks.pile import prepared
 from mixtune.cluster.embedded import LOOPBACK_ENV, EmbeddedRay
+from mixtune_data.balance import balance
 from mixtune_data.batches import local_batches
-from mixtune_data.deal import deal
 
 W3 = WORKLOADS["W3"]
 MICRO_BATCH_TOKENS = 16_384
@@ -40,7 +40,7 @@ def excesses(plan, folder, ranks, steps=50):
     for batch in islice(local_batches(plan, folder), steps):
         work = [
             sum(example_flops(W3, config, one.tokens, one.loss_tokens) for micro_batch in hand for one in micro_batch)
-            for hand in deal(batch.examples, ranks, MICRO_BATCH_TOKENS)
+            for hand in balance(batch.examples, ranks, MICRO_BATCH_TOKENS)
         ]
         yield max(work) / statistics.fmean(work) - 1
 

@@ -18,8 +18,8 @@ from benchmarks.forgetting_runs import CLIENTS, Trial, train
 from mixtune.runs.events import EVENT, EvalEvent, Event, MixEvent, StepEvent
 from mixtune.runs.storage import Location
 from mixtune_trainers.report.figures import change_interval
-from mixtune_trainers.report.svg import COLOURS, Point, Series, chart
-from mixtune_trainers.reports import RowLosses
+from mixtune_trainers.report.svg import COLOURS, Dot, Series, chart
+from mixtune_trainers.training.messages import RowLosses
 
 BUDGET, RATES, SHARES, FIRST_SHARE = 0.01, (1e-4, 3e-4), (0.05, 0.25), 0.1
 GENTLE = Trial("maths", 1e-5, 0.25, BUDGET, tokens=3000)
@@ -89,8 +89,8 @@ def print_decisions(result: Result) -> None:
 
 
 def series_of(grid: Sequence[Result], steered: Result, colour: str) -> Series:
-    points = [Point(result.change("web"), -result.change("client")) for result in grid]
-    points.append(Point(steered.change("web"), -steered.change("client"), ringed=True))
+    points = [Dot(result.change("web"), -result.change("client")) for result in grid]
+    points.append(Dot(steered.change("web"), -steered.change("client"), ringed=True))
     return Series(f"{steered.trial.client}: fixed runs, and ringed the budget", colour, points, line=False)
 
 

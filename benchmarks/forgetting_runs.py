@@ -18,19 +18,19 @@ from mixtune.runs import base_model
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.storage import Location
 from mixtune.spec import JobSpec, parse_spec
+from mixtune_data.balance import balance
 from mixtune_data.batch import Example, RankBatch, batch_digest
 from mixtune_data.batches import local_batches
-from mixtune_data.deal import deal
 from mixtune_data.prepare import prepare
 from mixtune_data.streams import local_stream
 from mixtune_trainers.driver.defaults import with_defaults
 from mixtune_trainers.engine.engine import Engine, MicroBatches
-from mixtune_trainers.reports import Assignment
 from mixtune_trainers.sizing.layout import Layout
 from mixtune_trainers.step.process import tune_process
-from mixtune_trainers.worker.group import Group
-from mixtune_trainers.worker.loop import Loop
-from mixtune_trainers.worker.state import LoopState
+from mixtune_trainers.training.group import Group
+from mixtune_trainers.training.messages import Assignment
+from mixtune_trainers.training.state import TrainerState
+from mixtune_trainers.training.trainer import Trainer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 CLIENT_ROWS, JUDGING_ROWS, REPLAY_WORDS = 24, 48, 45
@@ -135,8 +135,8 @@ def train(trial: Trial, data: Path, cache: Path) -> list[Any]:
         engine = _Engine(spec, _LAYOUT)
         engine.cache = cache / "base"
         link: Any = SimpleNamespace(post=reports.append, lookup=lambda _: SimpleNamespace(future=Future))
-        loop = Loop(Assignment(spec, folder, _LAYOUT, plan.steps, LoopState(), {}), engine, Group(), link)
+        loop = Trainer(Assignment(spec, folder, _LAYOUT, plan.steps, TrainerState(), {}), engine, Group(), link)
         loop.saver.save = lambda *_, **__: None  # type: ignore[method-assign]
-        batches = local_batches(plan, folder, orders=loop.orders)
-        loop.run(RankBatch(batch.info, deal(batch.examples, 1, 1024)[0]) for batch in batches)
+        batches = local_batches(plan, folder, changes=loop.weight_changes)
+        loop.run(RankBatch(batch.info, balance(batch.examples, 1, 1024)[0]) for batch in batches)
     return reports

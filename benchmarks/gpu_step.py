@@ -22,8 +22,8 @@ from peft import LoraConfig, get_peft_model
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, LlamaConfig
 
+from mixtune_trainers.step.build import build_step
 from mixtune_trainers.step.micro_batch import Example, MicroBatch
-from mixtune_trainers.step.module import build_step
 
 LLAMA_3_8B = {
     "vocab_size": 128256,

@@ -7,7 +7,7 @@ from typing import Any
 from mixtune.runs.folder import RunFolder
 from mixtune_data.examples.encoder import Recipe
 from mixtune_data.mix.position import Cursor, Position, SourcePosition
-from mixtune_data.mix.schedule import Orders, phases, weights_at
+from mixtune_data.mix.schedule import WeightChanges, phases, weights_at
 from mixtune_data.mix.sources import CountedSource, Source, StreamedSource
 from mixtune_data.mix.steps import Steps, Weights
 from mixtune_data.plan import DataPlan, SourcePlan
@@ -44,19 +44,22 @@ def open_batches(
     return Steps(plan, sources, start, weights)
 
 
-def following(plan: DataPlan, orders: Callable[[], Orders]) -> Weights:
-    """The latest order that a step has reached, and until there is one the spec's weights."""
+def following(plan: DataPlan, changes: Callable[[], WeightChanges]) -> Weights:
+    """The latest change that a step has reached, and until there is one the spec's weights."""
     schedule = phases(plan.spec, plan.sizes)
 
     def weights(step: int, progress: float) -> Mapping[str, float]:
-        reached = [ordered for first, ordered in orders() if first <= step]
+        reached = [changed for first, changed in changes() if first <= step]
         return reached[-1] if reached else weights_at(schedule, progress)
 
     return weights
 
 
 def local_batches(
-    plan: DataPlan, folder: RunFolder, position: dict[str, Any] | None = None, orders: Callable[[], Orders] = list
+    plan: DataPlan,
+    folder: RunFolder,
+    position: dict[str, Any] | None = None,
+    changes: Callable[[], WeightChanges] = list,
 ) -> Steps:
     """The same batches as the feeder's, made in this process without Ray."""
-    return open_batches(plan, folder, position, local_stream, following(plan, orders))
+    return open_batches(plan, folder, position, local_stream, following(plan, changes))

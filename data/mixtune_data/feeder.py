@@ -1,4 +1,4 @@
-"""One actor makes every batch and deals it; each worker asks it for its part, a fixed number of steps ahead."""
+"""One actor makes every batch and divides it; each worker asks it for its part, a fixed number of steps ahead."""
 
 import itertools
 from collections import deque
@@ -12,16 +12,16 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from mixtune.errors import RunError, UserError
 from mixtune.runs.folder import RunFolder
+from mixtune_data.balance import balance
 from mixtune_data.batch import RankBatch
 from mixtune_data.batches import following, open_batches
-from mixtune_data.deal import deal
-from mixtune_data.mix.schedule import ORDER_DELAY_STEPS, Orders
+from mixtune_data.mix.schedule import WEIGHT_DELAY_STEPS, WeightChanges
 from mixtune_data.plan import DataPlan
 from mixtune_data.streams import ray_stream
 
 PREFETCH_STEPS = 4
 # After step N a worker asks for batch N + 1 + prefetch, and making a batch looks at the next one's weights.
-_STEERED_PREFETCH_STEPS = ORDER_DELAY_STEPS - 2
+_STEERED_PREFETCH_STEPS = WEIGHT_DELAY_STEPS - 2
 DEADLINE_SECONDS = 1200.0
 
 
@@ -32,37 +32,39 @@ class _Feed:
         self, plan: DataPlan, folder: RunFolder, position: dict[str, Any] | None, ranks: int, micro_batch_tokens: int
     ) -> None:
         self._parts: list[dict[int, RankBatch]] = [{} for _ in range(ranks)]
-        self._dealing = self._deal(plan, folder, position, micro_batch_tokens)
+        self._batches = self._balanced(plan, folder, position, micro_batch_tokens)
         self._made = 0
-        self._orders: Orders = ()
+        self._changes: WeightChanges = ()
         self._error: Exception | None = None
 
-    def _deal(
+    def _balanced(
         self, plan: DataPlan, folder: RunFolder, position: dict[str, Any] | None, micro_batch_tokens: int
     ) -> Iterator[list[RankBatch]]:
-        weights = following(plan, lambda: self._orders)
+        weights = following(plan, lambda: self._changes)
         for batch in open_batches(plan, folder, position, ray_stream, weights):
-            yield [RankBatch(batch.info, hand) for hand in deal(batch.examples, len(self._parts), micro_batch_tokens)]
+            yield [
+                RankBatch(batch.info, share) for share in balance(batch.examples, len(self._parts), micro_batch_tokens)
+            ]
 
-    def part(self, rank: int, number: int, orders: Orders) -> RankBatch | Exception | None:
+    def part(self, rank: int, number: int, changes: WeightChanges) -> RankBatch | Exception | None:
         """A rank's part of the batch with this number, counted from the start position; None after the last.
 
         An error that has its own message is returned: Ray would print a traceback for each prefetched request.
         """
-        self._orders = orders
+        self._changes = changes
         while self._made <= number:
             if isinstance(self._error, UserError | RunError):
                 return self._error
             if self._error is not None:
                 raise self._error
             try:
-                dealt = next(self._dealing, None)
+                divided = next(self._batches, None)
             except Exception as error:
                 self._error = error
                 continue
-            if dealt is None:
+            if divided is None:
                 return None
-            for parts, part in zip(self._parts, dealt, strict=True):
+            for parts, part in zip(self._parts, divided, strict=True):
                 parts[self._made] = part
             self._made += 1
         # Workers that share a rank move in step with each other, so none asks this far back.
@@ -84,21 +86,21 @@ class Feeder:
         position: dict[str, Any] | None,
         ranks: int,
         micro_batch_tokens: int,
-        orders: Orders = (),
+        changes: WeightChanges = (),
     ) -> "Feeder":
         """Returns at once. The actor asks for no CPU, because the workers may hold them all."""
         # Ray Data leaves actors beside it for good, and an autoscaler never removes a node that has one.
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         options = {"num_cpus": 0, "enable_task_events": False, "scheduling_strategy": here}
         actor: Any = ray.remote(_Feed).options(**options).remote(plan, folder, position, ranks, micro_batch_tokens)
-        actor.part.remote(0, 0, orders)  # the streams start while the workers do
+        actor.part.remote(0, 0, changes)  # the streams start while the workers do
         return Feeder(actor, _STEERED_PREFETCH_STEPS if plan.spec.mix.forgetting_budget else PREFETCH_STEPS)
 
     def batches(
-        self, rank: int, deadline: float = DEADLINE_SECONDS, orders: Callable[[], Orders] = list
+        self, rank: int, deadline: float = DEADLINE_SECONDS, changes: Callable[[], WeightChanges] = list
     ) -> Iterator[RankBatch]:
-        """Each request carries what `orders` gives at that moment, which must be the same on every rank."""
-        requests = (self.actor.part.remote(rank, number, orders()) for number in itertools.count())
+        """Each request carries what `changes` gives at that moment, which must be the same on every rank."""
+        requests = (self.actor.part.remote(rank, number, changes()) for number in itertools.count())
         pending = deque(itertools.islice(requests, self.prefetch))
         while (part := _received(pending.popleft(), deadline)) is not None:
             pending.append(next(requests))

@@ -38,9 +38,9 @@ def chat(
     if system is None and not base_model.on_hub(model) and (folder := RunFolder(Location(run))).holds_run():
         system = next((source.system for source in folder.read_spec().sources if not source.replay), None)
 
-    from mixtune_trainers.export.chat import Conversation, Speaker
+    from mixtune_trainers.export.chat import Conversation, LanguageModel
 
-    conversation = Conversation(Speaker.load(model), system, max_tokens, temperature, raw)
+    conversation = Conversation(LanguageModel.load(model), system, max_tokens, temperature, raw)
     for message in _messages():
         if message.strip() == "/clear":
             conversation.turns.clear()

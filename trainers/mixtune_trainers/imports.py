@@ -22,8 +22,8 @@ def heavy_imports() -> Iterator[None]:
 def import_worker() -> None:
     """Ray calls this in a process that is to become a worker. That worker's own import will report any error."""
     with heavy_imports(), suppress(Exception):
-        for module in ("main", "loop"):
-            importlib.import_module(f"mixtune_trainers.worker.{module}")
+        for module in ("main", "trainer"):
+            importlib.import_module(f"mixtune_trainers.training.{module}")
 
 
 @contextmanager

@@ -9,9 +9,9 @@ from mixtune_data.batch import Counts, Limit
 
 DEFAULT_REPLAY_SHARE = 0.1
 
-Orders = Sequence[tuple[int, Mapping[str, float]]]
+WeightChanges = Sequence[tuple[int, Mapping[str, float]]]
 """Weights that are decided during the run, each with its first step, in order."""
-ORDER_DELAY_STEPS = 4
+WEIGHT_DELAY_STEPS = 4
 """Weights that are decided after step N apply from step N + this, which no batch made ahead has yet looked at."""
 
 

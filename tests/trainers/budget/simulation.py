@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mixtune.runs.events import Rise
-from mixtune_data.mix.schedule import ORDER_DELAY_STEPS
+from mixtune_data.mix.schedule import WEIGHT_DELAY_STEPS
 from mixtune_trainers.budget.controller import Clock, Controls, Mix, decide, grace_left
 from mixtune_trainers.budget.probes import next_probe
 
@@ -47,8 +47,8 @@ def simulate(harm, *, steps=40, share=0.1, noise=0.003, seed=0, repair=1, jump=0
             past, ahead = np.square(schedule[:step]).sum(), np.square(schedule[step:]).sum()
             clock = Clock(past, ahead, step / steps <= 0.05, grace_left(step, step / steps))
             controls = decide(controls, {"web": measured}, mix, BUDGET, clock)
-            orders[step + ORDER_DELAY_STEPS] = controls.weights(mix).get("web", 0)
+            orders[step + WEIGHT_DELAY_STEPS] = controls.weights(mix).get("web", 0)
             course.factors.append(controls.factor)
-            course.shares.append(orders[step + ORDER_DELAY_STEPS])
+            course.shares.append(orders[step + WEIGHT_DELAY_STEPS])
             probe = next_probe(step, steps)
     return course

@@ -32,7 +32,7 @@ def test_a_killed_run_has_the_batches_and_decisions_of_one_without_prefetch_or_s
     assert run.digests == [event.batch_digest for event in whole.events("step")]
     assert decisions(run.events("mix")) == decisions(whole.events("mix"))
     assert len({event.weights["squares"] for event in run.events("mix")}) > 3
-    assert run.summary.selected_step == whole.keeper.selected("best").step
+    assert run.summary.selected_step == whole.checkpointer.selected("best").step
 
     assert not run.summary.forgetting_budget.held
     assert "was missed" in run.events("status")[-1].reason

@@ -7,12 +7,12 @@ import torch
 
 from mixtune.errors import UserError
 from mixtune.spec import load_spec
-from mixtune_data.mix.schedule import ORDER_DELAY_STEPS
+from mixtune_data.mix.schedule import WEIGHT_DELAY_STEPS
 from mixtune_data.store import load_held_out
 from mixtune_trainers.budget.controller import LEAST_REPLAY
 from mixtune_trainers.budget.probes import divide
-from mixtune_trainers.driver.keeper import saved_states
-from mixtune_trainers.worker.schedule import learning_rate
+from mixtune_trainers.driver.checkpointer import saved_states
+from mixtune_trainers.training.schedule import learning_rate
 from tests.support.local_run import LocalRun
 from tests.support.training import layout
 from tests.trainers.budget.jobs import budget_spec, decisions
@@ -41,8 +41,10 @@ def scheduled_rates(run):
 
 def test_the_budget_holds_where_the_same_run_without_one_breaks_it(spec, steered, tmp_path):
     free = LocalRun(spec.changed({"mix.forgetting_budget": None}), tmp_path).train(layout())
-    delivered = steered.keeper.selected("best").step
-    assert rise(steered, delivered) <= spec.mix.forgetting_budget < rise(free, free.keeper.selected("best").step) / 2
+    delivered = steered.checkpointer.selected("best").step
+    assert (
+        rise(steered, delivered) <= spec.mix.forgetting_budget < rise(free, free.checkpointer.selected("best").step) / 2
+    )
     assert rise(steered, delivered, "client") < -0.02
 
 
@@ -52,7 +54,7 @@ def test_a_rate_applies_at_the_next_step_and_a_share_after_the_delay(steered):
     assert min(event.learning_rate_factor for event in taken) < 1
     for event, scheduled in zip(steered.events("step"), scheduled_rates(steered), strict=True):
         factors = [1, *(d.learning_rate_factor for d in taken if d.measured_step < event.step)]
-        shares = [0.8, *(d.weights["client"] for d in taken if d.measured_step + ORDER_DELAY_STEPS <= event.step)]
+        shares = [0.8, *(d.weights["client"] for d in taken if d.measured_step + WEIGHT_DELAY_STEPS <= event.step)]
         assert event.learning_rate == pytest.approx(scheduled * factors[-1])
         assert event.sources["client"].weight == pytest.approx(shares[-1])
 
@@ -82,7 +84,7 @@ def test_the_rows_that_judge_steer_nothing(spec, steered, tmp_path):
     run = LocalRun(spec, tmp_path).train(layout(), prepare_engine=spoil_judging_rows)
     assert run.events("eval") != steered.events("eval")
     assert run.events("mix") == steered.events("mix")
-    assert run.keeper.selected("best").standing == steered.keeper.selected("best").standing
+    assert run.checkpointer.selected("best").standing == steered.checkpointer.selected("best").standing
 
 
 def test_a_gentle_run_keeps_its_rate_and_drops_replay_to_the_floor(spec, tmp_path):
@@ -96,9 +98,9 @@ def test_a_watched_source_cuts_the_rate_and_is_never_trained_on_two_workers(spec
     assert all(set(event.sources) == {"client"} for event in run.events("step"))
     assert min(event.learning_rate_factor for event in run.events("mix")) < 0.2
     # At this rate and with no replay to repair it, no checkpoint is inside. The closest is delivered, not the best.
-    selected, saved = run.keeper.selected("best"), saved_states(run.folder).values()
+    selected, saved = run.checkpointer.selected("best"), saved_states(run.folder).values()
     assert selected.standing[0] == min(state.standing[0] for state in saved) > 0
-    assert selected.score > run.keeper.latest.score
+    assert selected.score > run.checkpointer.latest.score
 
 
 def test_more_replay_makes_an_epoch_longer_and_cuts_no_row(spec, tmp_path):
@@ -116,5 +118,5 @@ def test_a_budget_without_rows_to_measure_is_refused_before_training(spec, tmp_p
 
 
 def test_the_state_survives_json(steered):
-    state = steered.keeper.latest
+    state = steered.checkpointer.latest
     assert type(state).model_validate(json.loads(state.model_dump_json())) == state

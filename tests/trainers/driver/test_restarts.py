@@ -5,8 +5,8 @@ import pytest
 from mixtune.errors import RunError, UserError
 from mixtune.spec import parse_spec
 from mixtune_trainers.driver.restarts import Restarts
-from mixtune_trainers.reports import Failure
 from mixtune_trainers.sizing.layout import Layout
+from mixtune_trainers.training.messages import Failure
 
 SPEC = parse_spec(
     {

@@ -3,7 +3,7 @@ import pytest
 from mixtune.errors import UserError
 from mixtune.spec import parse_spec
 from mixtune_trainers.driver.resume import Origin, continued
-from mixtune_trainers.worker.state import LoopState
+from mixtune_trainers.training.state import TrainerState
 
 FIRST = {
     "model": {"path": "org/model", "revision": "main"},
@@ -13,8 +13,8 @@ FIRST = {
 GIVEN = parse_spec(FIRST)
 # As an earlier release with other defaults would have stored it.
 STORED = GIVEN.changed({"model.revision": "c0ffee", "train.learning_rate": 7e-4, "train.weight_decay": 0.5})
-MIDWAY = LoopState(step=4, epochs=0.4)
-FINISHED = LoopState(step=10, epochs=1.0, tokens=900, stop_reason="steps")
+MIDWAY = TrainerState(step=4, epochs=0.4)
+FINISHED = TrainerState(step=10, epochs=1.0, tokens=900, stop_reason="steps")
 
 
 def resume(given, state=MIDWAY):

@@ -9,7 +9,7 @@ from mixtune.runs import base_model
 from mixtune.runs.summary import Summary
 from mixtune.spec import ModelSpec
 from mixtune_trainers.driver.resume import Origin, write_origin
-from mixtune_trainers.export.chat import Conversation, Speaker
+from mixtune_trainers.export.chat import Conversation, LanguageModel
 from tests.support.models import save_tiny_model, tiny_tokenizer
 from tests.support.saved_models import logits
 
@@ -72,11 +72,11 @@ def test_chat_answers_each_line_as_the_trained_model_would_and_remembers(saved, 
 
 def test_an_answer_ends_at_the_stop_token_or_the_models_limit(own, saved, run_of):
     run = run_of(own[0].model_copy(update={"tokenizer": str(saved())}), method="full")
-    speaker = Speaker.load(base_model.pin(ModelSpec(path=str(run.export()))))
-    endless = Speaker(**vars(speaker) | {"stops": frozenset()})
+    speaker = LanguageModel.load(base_model.pin(ModelSpec(path=str(run.export()))))
+    endless = LanguageModel(**vars(speaker) | {"stops": frozenset()})
     tokens = list(endless.continuation([5] * 120, max_tokens=50, temperature=0))
     assert len(tokens) == 128 - 120
-    stopping = Speaker(**vars(speaker) | {"stops": frozenset(tokens[-1:])})
+    stopping = LanguageModel(**vars(speaker) | {"stops": frozenset(tokens[-1:])})
     assert list(stopping.continuation([5] * 120, 50, 0)) == tokens[: tokens.index(tokens[-1])]
     with pytest.raises(UserError, match="the model takes 128"):
         list(Conversation(speaker).reply("long " * 200))

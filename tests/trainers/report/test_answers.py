@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from mixtune_data.batch import Example
-from mixtune_trainers.export.chat import Speaker
+from mixtune_trainers.export.chat import LanguageModel
 from mixtune_trainers.report import answers
 from mixtune_trainers.report.answers import Answers
 from mixtune_trainers.report.predictions import exact_match, predictions_of
@@ -22,7 +22,9 @@ def questions(*lengths):
 
 
 def speaker(arch):
-    return Speaker(tiny_model(arch).eval(), tiny_tokenizer(), frozenset(range(0, 384, 9)), 24, torch.device("cpu"))
+    return LanguageModel(
+        tiny_model(arch).eval(), tiny_tokenizer(), frozenset(range(0, 384, 9)), 24, torch.device("cpu")
+    )
 
 
 @pytest.mark.parametrize("arch", ["llama", "gpt2", "gemma2", HYBRID, "deepseek_v4"])

@@ -14,7 +14,7 @@ from mixtune_data.survey.guards import CHAT_NOT_MEASURED
 from mixtune_trainers.driver.summarise import summarise
 from mixtune_trainers.export.export import export_run
 from mixtune_trainers.report.report import Report
-from mixtune_trainers.reports import RowLosses
+from mixtune_trainers.training.messages import RowLosses
 from tests.support.browser import chromium, open_page
 from tests.support.local_run import LocalRun
 from tests.support.own_model import FACTORY, save_own_model
@@ -27,9 +27,9 @@ MARKUP = "</text></svg></title><img src=x onerror=alert(1)>{{7*7}}"
 
 def deliver(run, selected=None, export=export_run):
     """What the driver does once the workers are done. Returns the summary and the warnings."""
-    selected, warnings = selected or run.keeper.selected(run.spec.eval.select), []
+    selected, warnings = selected or run.checkpointer.selected(run.spec.eval.select), []
     report = Report(run.folder, warnings.append)
-    summary = summarise(Summary(status="succeeded", stop_reason="steps"), run.keeper.latest, selected, (1000, 0))
+    summary = summarise(Summary(status="succeeded", stop_reason="steps"), run.checkpointer.latest, selected, (1000, 0))
     summary = report.judge(summary, selected)
     run.folder.model.delete()
     export(run.folder, selected.step, run.folder.model, merge=False, summary=summary)
@@ -113,7 +113,7 @@ def test_predictions_are_what_transformers_generates_from_the_base_and_the_expor
 
 
 def test_a_budget_is_claimed_only_if_both_sets_of_rows_are_inside_it(run):
-    selected = run.keeper.selected("best")
+    selected = run.checkpointer.selected("best")
     steering_over = selected.model_copy(update={"standing": (0.01, selected.score)})
     judging_over = selected.model_copy(update={"losses": {**selected.losses, "general": 50.0}})
     for state, words in ((steering_over, "no checkpoint was inside"), (judging_over, "missed on the rows that judge")):

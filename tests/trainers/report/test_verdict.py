@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from mixtune.runs.summary import BudgetSummary, SourceSummary
-from mixtune_trainers.driver.keeper import ranking, surplus
+from mixtune_trainers.driver.checkpointer import ranking, surplus
 from mixtune_trainers.report.figures import change_interval
 from mixtune_trainers.report.verdict import sentence
 

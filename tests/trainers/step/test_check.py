@@ -10,9 +10,9 @@ from transformers.integrations.bitnet import replace_with_bitnet_linear
 
 from mixtune.errors import UserError
 from mixtune_trainers.step import check, kernels
+from mixtune_trainers.step.build import build_step
 from mixtune_trainers.step.check import check_shortcuts
 from mixtune_trainers.step.miniature import miniature
-from mixtune_trainers.step.module import build_step
 from mixtune_trainers.step.shortcuts import Shortcut
 from tests.support.models import HYBRID, VOCAB_SIZE, tiny_config, tiny_model
 from tests.trainers.step.reference import assert_same, examples, plain_results, step_results, with_lora

@@ -9,8 +9,8 @@ from mixtune.errors import UserError
 from mixtune.spec import ModelSpec, TuneSpec
 from mixtune_trainers.models.build import build_model
 from mixtune_trainers.step import attention, loss, mlp
+from mixtune_trainers.step.build import build_step
 from mixtune_trainers.step.micro_batch import MicroBatch
-from mixtune_trainers.step.module import build_step
 from mixtune_trainers.step.shortcuts import Shortcut
 from tests.support.models import ARCHITECTURES, HYBRID, VOCAB_SIZE, save_tiny_model, tiny_model
 from tests.trainers.step.reference import (

@@ -6,12 +6,12 @@ from mixtune_trainers.budget.controller import Controls
 
 
 class BudgetState(BaseModel):
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, validate_by_name=True, serialize_by_alias=True)
 
     base_losses: dict[str, list[float]]
     """The untouched model's summed loss on each steering example."""
     controls: Controls
-    orders: list[tuple[int, dict[str, float]]] = Field(default_factory=list)
+    weight_changes: list[tuple[int, dict[str, float]]] = Field(default_factory=list, alias="orders")
     """The weights that were decided, each with its first step: the one in force, and those still to come."""
     past: float = 0
     """`Clock.past`."""

@@ -8,13 +8,13 @@ from mixtune.errors import RunError
 from mixtune.runs.events import MixEvent, Rise
 from mixtune.spec import JobSpec
 from mixtune_data.batch import BatchInfo, Example
-from mixtune_data.mix.schedule import ORDER_DELAY_STEPS, phases
+from mixtune_data.mix.schedule import WEIGHT_DELAY_STEPS, phases
 from mixtune_data.plan import DataPlan
 from mixtune_trainers.budget import controller, probes
 from mixtune_trainers.budget.controller import Clock, Controls, Mix
 from mixtune_trainers.budget.state import BudgetState
-from mixtune_trainers.worker.schedule import learning_rate
-from mixtune_trainers.worker.state import LoopState
+from mixtune_trainers.training.schedule import learning_rate
+from mixtune_trainers.training.state import TrainerState
 
 Examples = Mapping[str, Sequence[Example]]
 Measure = Callable[[Examples], dict[str, list[float]]]
@@ -34,7 +34,7 @@ class Steering:
         )
         self._watched = {name: 0.0 for name in examples if not weights[name]}
 
-    def begin(self, state: LoopState) -> LoopState:
+    def begin(self, state: TrainerState) -> TrainerState:
         losses = self._measure(self._examples)
         for name, values in losses.items():
             if not all(map(math.isfinite, values)):
@@ -42,7 +42,9 @@ class Steering:
         budget = BudgetState(base_losses=losses, controls=Controls.starting(self._mix))
         return state.model_copy(update={"budget": budget})
 
-    def after_step(self, state: LoopState, info: BatchInfo, *, evaluated: bool) -> tuple[LoopState, MixEvent | None]:
+    def after_step(
+        self, state: TrainerState, info: BatchInfo, *, evaluated: bool
+    ) -> tuple[TrainerState, MixEvent | None]:
         """Probes and decides if that is due. An evaluated step may be delivered, so it is measured on all the rows."""
         assert state.budget
         exposure = self._height(info.step, info.progress_before, info.progress) ** 2 / self._total_steps
@@ -78,7 +80,7 @@ class Steering:
             rises[name] = probes.rise_of(before, [sum(next(now) for _ in row) for row in rows[name]])
         return rises
 
-    def _standing(self, state: LoopState, rises: Mapping[str, Rise]) -> tuple[float, float] | None:
+    def _standing(self, state: TrainerState, rises: Mapping[str, Rise]) -> tuple[float, float] | None:
         overrun = max(0.0, *(measured.rise - self._budget for measured in rises.values()))
         merit = state.score if self._spec.eval.select == "best" else -state.step
         return None if merit is None else (overrun, merit)
@@ -89,18 +91,18 @@ class Steering:
         clock = Clock(budget.past, self._exposure_ahead(info), warming, controller.grace_left(step, info.progress))
         controls = controller.decide(budget.controls, rises, self._mix, self._budget, clock)
         weights = controls.weights(self._mix) | self._watched
-        in_force = [order for order in budget.orders if order[0] <= step][-1:]
-        to_come = [order for order in budget.orders if order[0] > step]
+        in_force = [change for change in budget.weight_changes if change[0] <= step][-1:]
+        to_come = [change for change in budget.weight_changes if change[0] > step]
         decided = BudgetState(
             base_losses=budget.base_losses,
             controls=controls,
-            orders=[*in_force, *to_come, (step + ORDER_DELAY_STEPS, weights)],
+            weight_changes=[*in_force, *to_come, (step + WEIGHT_DELAY_STEPS, weights)],
             past=budget.past,
             next_probe=probes.next_probe(step, self._total_steps),
             next_rows={name: budget.next_rows.get(name, 0) + rise.rows for name, rise in rises.items()},
         )
         event = MixEvent(
-            step=step + ORDER_DELAY_STEPS,
+            step=step + WEIGHT_DELAY_STEPS,
             weights=weights,
             reason=self._reason(budget.controls, controls, rises, step),
             measured_step=step,

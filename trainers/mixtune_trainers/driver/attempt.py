@@ -10,14 +10,14 @@ from mixtune.cluster.state import draining_nodes
 from mixtune.runs.events import EvalEvent, MixEvent, NoticeEvent, StatusEvent, StepEvent
 from mixtune_data.feeder import Feeder
 from mixtune_data.prepare import DataPlan
+from mixtune_trainers.driver.checkpointer import Checkpointer
 from mixtune_trainers.driver.fit import Fit
 from mixtune_trainers.driver.journal import Journal
-from mixtune_trainers.driver.keeper import Keeper
 from mixtune_trainers.driver.placement import Placement
 from mixtune_trainers.driver.signals import Signals
 from mixtune_trainers.link import Link
-from mixtune_trainers.reports import Assignment, Failure, Joined, Loaded, RowLosses, ShardSaved
-from mixtune_trainers.worker.state import finite
+from mixtune_trainers.training.messages import Assignment, Failure, Joined, Loaded, RowLosses, ShardSaved
+from mixtune_trainers.training.state import finite
 
 _POLL_SECONDS = 0.5
 _WATCH_SECONDS = 1.0
@@ -33,11 +33,16 @@ class Outcome:
 
 class Attempt:
     def __init__(
-        self, assignment: Assignment, placement: Placement, keeper: Keeper, journal: Journal, signals: Signals
+        self,
+        assignment: Assignment,
+        placement: Placement,
+        checkpointer: Checkpointer,
+        journal: Journal,
+        signals: Signals,
     ) -> None:
         self._assignment = assignment
         self._placement = placement
-        self._keeper = keeper
+        self._checkpointer = checkpointer
         self._journal = journal
         self._signals = signals
         self._link = Link()
@@ -51,8 +56,10 @@ class Attempt:
 
     def run(self, plan: DataPlan) -> Outcome:
         assignment, layout = self._assignment, self._assignment.layout
-        position, orders = assignment.state.position, assignment.state.orders
-        feeder = Feeder.start(plan, assignment.folder, position, layout.data_ranks, layout.micro_batch_tokens, orders)
+        position, weight_changes = assignment.state.position, assignment.state.weight_changes
+        feeder = Feeder.start(
+            plan, assignment.folder, position, layout.data_ranks, layout.micro_batch_tokens, weight_changes
+        )
         fit = Fit(assignment, self._placement.need, feeder, self._link)
         try:
             fit.start()
@@ -108,7 +115,7 @@ class Attempt:
                 assignment.folder.row_losses(report.step).write_bytes(json.dumps(losses).encode())
             case ShardSaved():
                 # Events are stored first: a resumed run never tells of the steps before its checkpoint again.
-                if event := self._keeper.add(report, workers, before_commit=self._journal.flush):
+                if event := self._checkpointer.add(report, workers, before_commit=self._journal.flush):
                     self._journal.emit(event)
             case Failure():
                 self._failures.append(report)
@@ -125,7 +132,7 @@ class Attempt:
     def _watch_cluster(self) -> None:
         draining = draining_nodes()
         deadlines = [draining[worker.node] for worker in self._workers if worker.node in draining]
-        needed = self._journal.step_seconds + self._keeper.last_save_seconds
+        needed = self._journal.step_seconds + self._checkpointer.last_save_seconds
         if deadlines and all(deadline is None or time.time() + needed < deadline for deadline in deadlines):
             self._interrupt("A node is being drained.")
         elif self._stepped and self._placement.can_grow():

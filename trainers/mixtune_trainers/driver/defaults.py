@@ -5,7 +5,7 @@ from collections.abc import Collection
 from mixtune.errors import UserError
 from mixtune.spec import JobSpec
 from mixtune_trainers.sizing.layout import Layout
-from mixtune_trainers.worker.state import judged_sources
+from mixtune_trainers.training.state import judged_sources
 
 _EVAL_SHARE = 0.2
 _MOST_STEPS_BETWEEN_EVALS = 500

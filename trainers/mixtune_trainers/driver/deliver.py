@@ -7,10 +7,10 @@ from mixtune.spec import JobSpec
 from mixtune_trainers.driver.journal import Journal
 from mixtune_trainers.export.export import export_run
 from mixtune_trainers.report.report import Report
-from mixtune_trainers.worker.state import LoopState, judged_sources
+from mixtune_trainers.training.state import TrainerState, judged_sources
 
 
-def deliver(spec: JobSpec, folder: RunFolder, journal: Journal, summary: Summary, selected: LoopState) -> Summary:
+def deliver(spec: JobSpec, folder: RunFolder, journal: Journal, summary: Summary, selected: TrainerState) -> Summary:
     journal.emit(StatusEvent(status="exporting", reason=f"the model of step {selected.step}."))
     report = Report(folder, journal.warn)
     summary = report.judge(summary, selected)

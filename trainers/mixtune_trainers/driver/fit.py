@@ -14,8 +14,8 @@ from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from mixtune.cluster.capacity import Need
 from mixtune_trainers.driver.head_start import worker_env
 from mixtune_trainers.link import Link
-from mixtune_trainers.reports import Assignment
-from mixtune_trainers.worker.main import work
+from mixtune_trainers.training.main import work
+from mixtune_trainers.training.messages import Assignment
 
 if TYPE_CHECKING:
     from mixtune_data.feeder import Feeder

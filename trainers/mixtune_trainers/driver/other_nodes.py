@@ -13,7 +13,7 @@ from mixtune.cluster.nodes import Node, live_nodes, on_each
 from mixtune.cluster.state import draining_nodes
 from mixtune.errors import UserError
 from mixtune.runs.folder import RunFolder
-from mixtune_trainers.reports import SHARED_FOLDER_ADVICE
+from mixtune_trainers.training.messages import SHARED_FOLDER_ADVICE
 
 _ANSWER_SECONDS = 30
 _WATCH_SECONDS = 1.0

@@ -5,8 +5,8 @@ from typing import Self
 
 from mixtune.errors import RunError, UserError
 from mixtune.spec import JobSpec
-from mixtune_trainers.reports import Failure
 from mixtune_trainers.sizing.layout import Layout
+from mixtune_trainers.training.messages import Failure
 
 _SMALLEST_MICRO_BATCH = 16
 

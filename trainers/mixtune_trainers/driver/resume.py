@@ -9,7 +9,7 @@ from mixtune.errors import UserError
 from mixtune.runs.folder import RunFolder
 from mixtune.spec import JobSpec, parse_spec
 from mixtune.spec.keys import flatten, with_values
-from mixtune_trainers.worker.state import LoopState
+from mixtune_trainers.training.state import TrainerState
 
 FORMAT_VERSION = 1
 _FREE_SECTIONS = ("name", "priority", "compute", "checkpoints", "export", "trackers")
@@ -38,7 +38,7 @@ def write_origin(folder: RunFolder, origin: Origin) -> None:
     folder.origin_file.write_bytes(origin.model_dump_json(indent=2).encode() + b"\n")
 
 
-def continued(given: JobSpec, stored: JobSpec, origin: Origin, state: LoopState) -> JobSpec:
+def continued(given: JobSpec, stored: JobSpec, origin: Origin, state: TrainerState) -> JobSpec:
     """The stored spec, so that no default can change, with what may differ taken from `given`.
 
     `state` is that of the latest checkpoint. Raises `UserError` with every difference that forbids going on.
@@ -91,7 +91,7 @@ def _limits(spec: JobSpec) -> dict[str, float | None]:
     return limits if any(limits.values()) else {**limits, "epochs": 1.0}
 
 
-def _limit_differences(limits: dict[str, float | None], stored: JobSpec, state: LoopState) -> list[str]:
+def _limit_differences(limits: dict[str, float | None], stored: JobSpec, state: TrainerState) -> list[str]:
     before = _limits(stored)
     if state.stop_reason is None:
         return [

@@ -13,11 +13,11 @@ from mixtune.runs.events import StatusEvent
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.summary import Summary
 from mixtune_data.prepare import DataPlan, load_held_out, prepare
+from mixtune_trainers.driver.checkpointer import Checkpointer
 from mixtune_trainers.driver.code import factory_sources
 from mixtune_trainers.driver.defaults import with_defaults, with_layout
 from mixtune_trainers.driver.head_start import start_ahead
 from mixtune_trainers.driver.journal import Journal
-from mixtune_trainers.driver.keeper import Keeper
 from mixtune_trainers.driver.other_nodes import require_shared, stopping_with_node
 from mixtune_trainers.driver.placement import Placement
 from mixtune_trainers.driver.restarts import Restarts
@@ -26,9 +26,9 @@ from mixtune_trainers.driver.signals import Signals
 from mixtune_trainers.driver.start import Start
 from mixtune_trainers.driver.summarise import summarise
 from mixtune_trainers.imports import heavy_imports
-from mixtune_trainers.reports import Assignment
 from mixtune_trainers.sizing.layout import Layout
-from mixtune_trainers.worker.state import LoopState, limits_of
+from mixtune_trainers.training.messages import Assignment
+from mixtune_trainers.training.state import TrainerState, limits_of
 
 if TYPE_CHECKING:
     from torch import nn
@@ -43,7 +43,7 @@ class Run:
         self._folder = folder
         self._journal = journal
         self._signals = signals
-        self._keeper = Keeper(folder, start.spec.checkpoints.keep, journal.warn)
+        self._checkpointer = Checkpointer(folder, start.spec.checkpoints.keep, journal.warn)
         self._parameters = (0, 0)
         self.begun = False
         """Whether the folder's `spec.json` is this command's, and so its `summary.json` is ours to write."""
@@ -64,12 +64,12 @@ class Run:
         with stopping_with_node(self._journal.warn):
             plan = self._prepare(on_progress)
             self._train(plan, placement, model)
-        selected, latest = self._keeper.selected(self._spec.eval.select), self._keeper.latest
+        selected, latest = self._checkpointer.selected(self._spec.eval.select), self._checkpointer.latest
         summary = self.summary(Summary(status="succeeded", stop_reason=latest.stop_reason or ""), selected)
         return deliver(self._spec, self._folder, self._journal, summary, selected)
 
-    def summary(self, ending: Summary, selected: LoopState | None = None) -> Summary:
-        return summarise(ending, self._keeper.latest, selected, self._parameters)
+    def summary(self, ending: Summary, selected: TrainerState | None = None) -> Summary:
+        return summarise(ending, self._checkpointer.latest, selected, self._parameters)
 
     def _prepare(self, on_progress: Callable[[str], None]) -> DataPlan:
         if self._start.new:
@@ -90,7 +90,7 @@ class Run:
     def _train(self, plan: DataPlan, placement: Placement, model: "nn.Module") -> None:
         from mixtune_trainers.driver.attempt import Attempt
 
-        restarts, state = Restarts(), self._keeper.resume_point()
+        restarts, state = Restarts(), self._checkpointer.resume_point()
         while not (state.stop_reason and state.limits == limits_of(self._spec)):
             if self._signals.received:
                 raise KeyboardInterrupt
@@ -99,8 +99,8 @@ class Run:
             self._folder.write_spec(with_layout(self._spec, layout))
             code = factory_sources(self._spec.model.factory)
             assignment = Assignment(self._spec, self._folder, layout, plan.steps, state, code)
-            outcome = Attempt(assignment, placement, self._keeper, self._journal, self._signals).run(plan)
-            state = self._keeper.resume_point()
+            outcome = Attempt(assignment, placement, self._checkpointer, self._journal, self._signals).run(plan)
+            state = self._checkpointer.resume_point()
             if not self._signals.received and not (state.stop_reason and state.step > assignment.state.step):
                 restarts = self._restart(restarts, outcome, layout, progressed=state.step > assignment.state.step)
                 placement.await_verdict_on_nodes()

@@ -9,9 +9,9 @@ from mixtune.runs.folder import RunFolder
 from mixtune.runs.summary import Summary
 from mixtune.spec import JobSpec
 from mixtune_data.prepare import check_unchanged
-from mixtune_trainers.driver.keeper import saved_states
+from mixtune_trainers.driver.checkpointer import saved_states
 from mixtune_trainers.driver.resume import Origin, continued, read_origin
-from mixtune_trainers.worker.state import LoopState, limits_of
+from mixtune_trainers.training.state import TrainerState, limits_of
 
 Resume = Literal["auto", "never", "must"]
 
@@ -51,12 +51,12 @@ def decide(given: JobSpec, folder: RunFolder) -> Start:
     if states:
         return _continued(given, folder, origin, states[max(states)], succeeded)
     if succeeded:
-        start = _continued(given, folder, origin, LoopState(stop_reason=succeeded.stop_reason), succeeded)
+        start = _continued(given, folder, origin, TrainerState(stop_reason=succeeded.stop_reason), succeeded)
         if not start.finished:
             raise UserError(f"The checkpoints of {folder} are gone. To train on, name it as the model of a new run.")
         return start
     try:
-        return _continued(given, folder, origin, LoopState(), None)
+        return _continued(given, folder, origin, TrainerState(), None)
     except UserError:
         return _new(given)  # No step was ever saved, so a mended spec loses nothing.
 
@@ -66,7 +66,7 @@ def _new(given: JobSpec) -> Start:
     return Start(spec, Origin(given=given.given(), model_fingerprint=base_model.fingerprint(spec.model)), new=True)
 
 
-def _continued(given: JobSpec, folder: RunFolder, origin: Origin, state: LoopState, done: Summary | None) -> Start:
+def _continued(given: JobSpec, folder: RunFolder, origin: Origin, state: TrainerState, done: Summary | None) -> Start:
     stored = folder.read_spec()
     spec = continued(given, stored, origin, state)
     spec = spec.model_copy(update={"model": base_model.pin(spec.model)})

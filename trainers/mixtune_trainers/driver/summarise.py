@@ -4,12 +4,14 @@ from importlib.metadata import version
 
 from mixtune import __version__
 from mixtune.runs.summary import Summary
-from mixtune_trainers.worker.state import LoopState
+from mixtune_trainers.training.state import TrainerState
 
 _LIBRARIES = ("torch", "transformers", "peft", "deepspeed", "ray")
 
 
-def summarise(ending: Summary, latest: LoopState, selected: LoopState | None, parameters: tuple[int, int]) -> Summary:
+def summarise(
+    ending: Summary, latest: TrainerState, selected: TrainerState | None, parameters: tuple[int, int]
+) -> Summary:
     """`ending` with the figures of the latest checkpoint, and the held-out losses of the delivered one."""
     after = selected.losses if selected else {}
     sources = {

@@ -28,8 +28,8 @@ from mixtune_trainers.engine.state import OptimizerState
 from mixtune_trainers.models.build import build_model, count_parameters
 from mixtune_trainers.sequence.ulysses import Ulysses
 from mixtune_trainers.sizing.layout import Layout
+from mixtune_trainers.step.build import build_step
 from mixtune_trainers.step.micro_batch import MicroBatch
-from mixtune_trainers.step.module import build_step
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 

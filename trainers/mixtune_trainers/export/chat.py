@@ -17,7 +17,7 @@ from mixtune_trainers.models.build import build_model
 
 
 @dataclass(frozen=True)
-class Speaker:
+class LanguageModel:
     module: nn.Module
     tokenizer: Any
     stops: frozenset[int]
@@ -25,7 +25,7 @@ class Speaker:
     device: torch.device
 
     @classmethod
-    def load(cls, model: ModelSpec, device: torch.device | None = None) -> "Speaker":
+    def load(cls, model: ModelSpec, device: torch.device | None = None) -> "LanguageModel":
         device = device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
         half = device.type == "cuda" and model.factory is None and torch.cuda.is_bf16_supported()
         folder, below = base_model.fetch(model, weights=True), base_model.adapter_base(model)
@@ -72,7 +72,7 @@ class Speaker:
 class Conversation:
     """With a chat template each message adds to what was said; without one, each is continued on its own."""
 
-    speaker: Speaker
+    speaker: LanguageModel
     system: str | None = None
     max_tokens: int = 512
     temperature: float = 0.0

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 from mixtune.runs.folder import RunFolder
 from mixtune.spec import ModelSpec, TuneSpec
-from mixtune_trainers.export.chat import Speaker
+from mixtune_trainers.export.chat import LanguageModel
 from mixtune_trainers.models.build import build_model
 from mixtune_trainers.report.questions import Question
 from mixtune_trainers.sizing.devices import local_devices
@@ -42,7 +42,7 @@ def answer(
         return Answers([], obstacle)
     model, device = folder.read_spec().model, torch.device("cuda" if kind == "gpu" else "cpu")
     exported = ModelSpec(path=str(folder.model), factory=model.factory, trust_remote_code=model.trust_remote_code)
-    speaker = Speaker.load(exported, device)
+    speaker = LanguageModel.load(exported, device)
     fitting = [q for q in questions if q.tokens and len(q.tokens) < (speaker.context_limit or len(q.tokens) + 1)]
     tuned = _answers(speaker, fitting, seconds / 2)
 
@@ -74,7 +74,7 @@ def _obstacle(parameters: int, kind: Literal["cpu", "gpu"]) -> str | None:
     return None
 
 
-def _answers(speaker: Speaker, questions: Sequence[Question], seconds: float) -> list[Tokens]:
+def _answers(speaker: LanguageModel, questions: Sequence[Question], seconds: float) -> list[Tokens]:
     """For as many of the first questions as there is time for. No answer is cut short by the clock."""
     deadline = time.monotonic() + seconds
     answers: list[Tokens] = []
@@ -109,7 +109,7 @@ def _batches(questions: Sequence[Question], most_tokens: int) -> Iterator[list[Q
 
 
 @torch.no_grad()
-def _together(speaker: Speaker, batch: Sequence[Question]) -> list[Tokens]:
+def _together(speaker: LanguageModel, batch: Sequence[Question]) -> list[Tokens]:
     """Padded on the left. `generate` would apply the penalties of each model's own generation config."""
     width, limit = max(len(question.tokens) for question in batch), speaker.context_limit or 2**31
     room = [min(question.most_new_tokens, limit - len(question.tokens)) for question in batch]

@@ -14,8 +14,8 @@ from mixtune.runs.folder import RunFolder
 from mixtune.runs.summary import Summary
 from mixtune.spec import JobSpec
 from mixtune.spec.keys import flatten
-from mixtune_trainers.report.course import Course, mix_chart, trade_chart
 from mixtune_trainers.report.figures import Row
+from mixtune_trainers.report.history import History, mix_chart, trade_chart
 from mixtune_trainers.report.predictions import Prediction
 from mixtune_trainers.report.questions import SHORT_CHARACTERS, Wording
 from mixtune_trainers.report.verdict import percent
@@ -26,11 +26,11 @@ _LORA_ONLY = ("tune.rank", "tune.alpha", "tune.dropout", "tune.dora", "tune.targ
 
 
 @dataclass(frozen=True)
-class Page:
+class ReportPage:
     folder: RunFolder
     spec: JobSpec
     summary: Summary
-    course: Course
+    history: History
     rows: Mapping[str, Sequence[Row]]
     wording: Wording
     predictions: Sequence[Prediction]
@@ -45,8 +45,8 @@ class Page:
         asked = [prediction for prediction in self.predictions if prediction.source is None]
         return environment.from_string(template).render(
             vars(self),
-            trade_chart=trade_chart(self.course, self.summary),
-            mix_chart=mix_chart(self.course, self.summary),
+            trade_chart=trade_chart(self.history, self.summary),
+            mix_chart=mix_chart(self.history, self.summary),
             answers=asked or self.predictions[:_DEFAULT_ANSWERS],
             gained=[row for row in reversed(rows[-_EXTREME_ROWS:]) if row.gain > 0],
             lost=[row for row in rows[:_EXTREME_ROWS] if row.gain < 0],

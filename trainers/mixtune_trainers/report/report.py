@@ -15,13 +15,13 @@ from mixtune.spec import JobSpec
 from mixtune_data.store import load_held_out, load_plan
 from mixtune_trainers.budget.probes import divide
 from mixtune_trainers.report.answers import Answers, answer
-from mixtune_trainers.report.course import Course
 from mixtune_trainers.report.figures import Row, read_rows
-from mixtune_trainers.report.page import Page
+from mixtune_trainers.report.history import History
+from mixtune_trainers.report.page import ReportPage
 from mixtune_trainers.report.predictions import exact_match, predictions_of
 from mixtune_trainers.report.questions import Question, Wording, held_out_questions
 from mixtune_trainers.report.verdict import with_verdict
-from mixtune_trainers.worker.state import LoopState
+from mixtune_trainers.training.state import TrainerState
 
 _LEAST_SECONDS, _MOST_SECONDS, _SHARE_OF_TRAINING = 20, 300, 0.05
 _GPU_WAIT_SECONDS, _GPU_LOAD_SECONDS = 60, 1200
@@ -33,7 +33,7 @@ class Report:
         self._warn = warn
         self._rows: dict[str, list[Row]] = {}
 
-    def judge(self, summary: Summary, selected: LoopState) -> Summary:
+    def judge(self, summary: Summary, selected: TrainerState) -> Summary:
         """The summary with its verdict. This comes before the export, so that the model card has it."""
         with self._forgiving("The verdict"):
             plan = load_plan(self._folder)
@@ -50,8 +50,8 @@ class Report:
             predictions = predictions_of(answers, wording)
             summary = summary.model_copy(update={"exact_match": exact_match(answers, predictions)})
             folder.predictions_file.write_bytes("".join(one.model_dump_json() + "\n" for one in predictions).encode())
-            course = Course.of(read_events(folder), summary.steps, spec.mix.unit)
-            page = Page(folder, spec, summary, course, self._rows, wording, predictions, answers.left_out)
+            history = History.of(read_events(folder), summary.steps, spec.mix.unit)
+            page = ReportPage(folder, spec, summary, history, self._rows, wording, predictions, answers.left_out)
             folder.report_file.write_bytes(page.html().encode())
         return summary
 

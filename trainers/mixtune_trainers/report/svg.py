@@ -12,7 +12,7 @@ _WIDTH, _LEFT, _RIGHT, _TOP, _BOTTOM = 720, 70, 696, 22, 262
 _LEGEND_COLUMNS, _LEGEND_CHARACTERS = 2, 42
 
 
-class Point(NamedTuple):
+class Dot(NamedTuple):
     x: float
     y: float
     label: str = ""
@@ -22,7 +22,7 @@ class Point(NamedTuple):
 class Series(NamedTuple):
     name: str
     colour: str
-    points: Sequence[Point]
+    points: Sequence[Dot]
     line: bool = True
     dots: bool = True
 

@@ -9,10 +9,12 @@ from mixtune_data.mix.schedule import is_watched
 from mixtune_data.plan import DataPlan, SourcePlan
 from mixtune_data.survey.guards import CHAT_NOT_MEASURED, misses_chat
 from mixtune_trainers.report.figures import Row, change_interval, relative
-from mixtune_trainers.worker.state import LoopState
+from mixtune_trainers.training.state import TrainerState
 
 
-def with_verdict(summary: Summary, plan: DataPlan, selected: LoopState, rows: Mapping[str, Sequence[Row]]) -> Summary:
+def with_verdict(
+    summary: Summary, plan: DataPlan, selected: TrainerState, rows: Mapping[str, Sequence[Row]]
+) -> Summary:
     spec = plan.spec
     sources = {
         source.name: _judged(summary.sources[source.name], spec, source, selected, rows.get(source.name, []))
@@ -26,7 +28,7 @@ def with_verdict(summary: Summary, plan: DataPlan, selected: LoopState, rows: Ma
 
 
 def _judged(
-    source: SourceSummary, spec: JobSpec, plan: SourcePlan, selected: LoopState, rows: Sequence[Row]
+    source: SourceSummary, spec: JobSpec, plan: SourcePlan, selected: TrainerState, rows: Sequence[Row]
 ) -> SourceSummary:
     role = "watched" if is_watched(spec, plan.name) else "replay" if spec.sources[plan.index].replay else "client"
     figures = {
@@ -45,7 +47,7 @@ def _never_trained(plan: SourcePlan, passes: float) -> int:
     return plan.rows_held_out + round(rows * max(1 - passes, 0))
 
 
-def _budget(spec: JobSpec, sources: Mapping[str, SourceSummary], selected: LoopState) -> BudgetSummary | None:
+def _budget(spec: JobSpec, sources: Mapping[str, SourceSummary], selected: TrainerState) -> BudgetSummary | None:
     limit = spec.mix.forgetting_budget
     if limit is None:
         return None

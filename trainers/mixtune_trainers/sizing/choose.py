@@ -9,7 +9,7 @@ from mixtune.spec import JobSpec
 from mixtune_trainers.models.build import skeleton
 from mixtune_trainers.sequence.obstacles import split_obstacle
 from mixtune_trainers.sizing.layout import Devices, Sizing
-from mixtune_trainers.sizing.search import Job, fastest_fit, longest_fit
+from mixtune_trainers.sizing.search import Workload, fastest_fit, longest_fit
 from mixtune_trainers.sizing.sizes import measure, text_config
 
 
@@ -27,7 +27,7 @@ def choose_layout(
     batch_tokens = spec.train.batch_tokens or (spec.train.batch_examples or 1) * longest
     obstacle_to = partial(split_obstacle, model, text_config(model))
     sizes = measure(model, spec.tune)
-    job = Job(sizes, spec.compute, devices, workers, longest, batch_tokens, lambda degree: not obstacle_to(degree))
+    job = Workload(sizes, spec.compute, devices, workers, longest, batch_tokens, lambda degree: not obstacle_to(degree))
     degree = spec.compute.sequence_parallel
     if workers % degree:
         raise UserError(
@@ -42,7 +42,7 @@ def choose_layout(
     return fastest_fit(job)
 
 
-def _without_split(job: Job) -> str:
+def _without_split(job: Workload) -> str:
     length = longest_fit(job.with_settings(sequence_parallel=1))
     if length == job.longest:
         return f"Remove the setting: examples of {length:,} tokens fit without it."

@@ -27,7 +27,7 @@ _LADDER: list[tuple[int, Offload, bool]] = [
 
 
 @dataclass(frozen=True)
-class Job:
+class Workload:
     """All that the choice depends on."""
 
     model: ModelSizes
@@ -47,11 +47,11 @@ class Job:
         sharing = 1 if self.devices.kind == "gpu" else -(-self.workers // self.devices.count)
         return self.devices.memory_bytes // sharing
 
-    def with_settings(self, **settings: object) -> "Job":
+    def with_settings(self, **settings: object) -> "Workload":
         return replace(self, compute=self.compute.model_copy(update=settings))
 
 
-def fastest_fit(job: Job) -> Sizing:
+def fastest_fit(job: Workload) -> Sizing:
     """Raises `UserError` if no layout that the settings allow can fit."""
     _refuse_contradictions(job)
     sizings = _sizings(job)
@@ -62,12 +62,12 @@ def fastest_fit(job: Job) -> Sizing:
     return _keeping_layers(job, best)
 
 
-def longest_fit(job: Job) -> int:
+def longest_fit(job: Workload) -> int:
     """The longest example, up to the job's own, that fits; 0 if none does."""
     return _last(range(job.longest + 1), lambda length: length < 2 or _fits(replace(job, longest=length)), least=2)
 
 
-def _keeping_layers(job: Job, sizing: Sizing) -> Sizing:
+def _keeping_layers(job: Workload, sizing: Sizing) -> Sizing:
     """Checkpointing that was not asked for covers only as many layers as memory needs."""
     layout = sizing.layout
     if not layout.activation_checkpointing or job.compute.activation_checkpointing != "auto":
@@ -82,7 +82,7 @@ def _keeping_layers(job: Job, sizing: Sizing) -> Sizing:
     return keeping(kept) if kept else sizing
 
 
-def _refuse_contradictions(job: Job) -> None:
+def _refuse_contradictions(job: Workload) -> None:
     if job.compute.offload is True and job.compute.zero_stage == 0:
         raise UserError(
             "compute.offload needs ZeRO stage 1 or higher. Remove compute.zero_stage: 0.", param="compute.offload"
@@ -94,7 +94,7 @@ def _refuse_contradictions(job: Job) -> None:
         )
 
 
-def _precision(job: Job) -> Precision:
+def _precision(job: Workload) -> Precision:
     if job.compute.precision != "auto":
         return job.compute.precision
     if job.devices.bf16:
@@ -102,7 +102,7 @@ def _precision(job: Job) -> Precision:
     return "fp16" if job.devices.kind == "gpu" else "fp32"  # A CPU without the instructions is 12 times slower in bf16.
 
 
-def _rungs(job: Job) -> Iterator[tuple[int, Offload, bool]]:
+def _rungs(job: Workload) -> Iterator[tuple[int, Offload, bool]]:
     compute = job.compute
     # A CPU worker has nowhere to offload to.
     offloading = False if compute.offload == "auto" and job.devices.kind == "cpu" else compute.offload
@@ -117,7 +117,7 @@ def _rungs(job: Job) -> Iterator[tuple[int, Offload, bool]]:
             yield stage, offload, checkpointing
 
 
-def _sizings(job: Job) -> list[Sizing]:
+def _sizings(job: Workload) -> list[Sizing]:
     """Every layout that the settings allow, the fastest first. Even small micro-batches are faster than offload."""
     return [
         _sizing(job, rung, size)
@@ -129,7 +129,7 @@ def _sizings(job: Job) -> list[Sizing]:
     ]
 
 
-def _micro_batch_sizes(job: Job) -> list[list[int]]:
+def _micro_batch_sizes(job: Workload) -> list[list[int]]:
     """Those that keep a device busy, and then the least that holds an example."""
     if job.compute.micro_batch_tokens != "auto":
         return [[job.compute.micro_batch_tokens]]
@@ -140,7 +140,7 @@ def _micro_batch_sizes(job: Job) -> list[list[int]]:
     return [[size * job.compute.sequence_parallel for size in busy], least]
 
 
-def _sizing(job: Job, rung: tuple[int, Offload, bool], micro_batch_tokens: int) -> Sizing:
+def _sizing(job: Workload, rung: tuple[int, Offload, bool], micro_batch_tokens: int) -> Sizing:
     stage, offload, checkpointing = rung
     layout = Layout(
         workers=job.workers,
@@ -158,26 +158,26 @@ def _sizing(job: Job, rung: tuple[int, Offload, bool], micro_batch_tokens: int) 
     return sizing if main_memory_load <= HEADROOM else _estimated(job, replace(layout, checkpoint_copy=False))
 
 
-def _estimated(job: Job, layout: Layout) -> Sizing:
+def _estimated(job: Workload, layout: Layout) -> Sizing:
     dealt = job.batch_tokens // layout.data_ranks + (job.longest if layout.data_ranks > 1 else 0)
     memory = estimate(job.model, layout, max(job.longest, min(layout.micro_batch_tokens, dealt)))
     return Sizing(layout, memory.device, job.model.trainable, job.model.frozen, memory.host)
 
 
-def _host_load(job: Job, sizing: Sizing) -> float:
+def _host_load(job: Workload, sizing: Sizing) -> float:
     return sizing.host_memory_bytes / job.devices.host_memory_bytes if job.devices.host_memory_bytes else 0
 
 
-def _load(job: Job, sizing: Sizing) -> float:
+def _load(job: Workload, sizing: Sizing) -> float:
     """The fuller of the device's memory and, where its size is known, main memory."""
     return max(sizing.memory_bytes / job.memory_bytes, _host_load(job, sizing))
 
 
-def _fits(job: Job) -> bool:
+def _fits(job: Workload) -> bool:
     return any(_load(job, sizing) <= HEADROOM for sizing in _sizings(job))
 
 
-def _shortage(job: Job, sizing: Sizing) -> str:
+def _shortage(job: Workload, sizing: Sizing) -> str:
     needed, there, memory = sizing.memory_bytes, job.memory_bytes, f"on {job.devices.name}"
     if needed <= there and job.devices.host_memory_bytes:
         needed, there, memory = sizing.host_memory_bytes, job.devices.host_memory_bytes, "of main memory"
@@ -187,7 +187,7 @@ def _shortage(job: Job, sizing: Sizing) -> str:
     )
 
 
-def _what_would_fit(job: Job) -> str:
+def _what_would_fit(job: Workload) -> str:
     remedies = []
     for key in ("zero_stage", "offload", "activation_checkpointing", "micro_batch_tokens", "precision"):
         if getattr(job.compute, key) != "auto" and _fits(job.with_settings(**{key: "auto"})):
@@ -217,12 +217,12 @@ def _what_would_fit(job: Job) -> str:
     return f"It would fit with {' or with '.join(remedies)}."
 
 
-def _wider_splits(job: Job) -> Iterator[int]:
+def _wider_splits(job: Workload) -> Iterator[int]:
     degrees = range(job.compute.sequence_parallel + 1, job.workers + 1)
     return (degree for degree in degrees if job.workers % degree == 0 and job.can_split(degree))
 
 
-def _fewest_workers(job: Job) -> int:
+def _fewest_workers(job: Workload) -> int:
     """More workers than now, on a device each; 0 if no number is enough."""
     counts = range(_MOST_WORKERS, 0, -1)
     counts = counts[_MOST_WORKERS % job.compute.sequence_parallel :: job.compute.sequence_parallel]

@@ -15,7 +15,7 @@ from mixtune_trainers.step.micro_batch import Example, MicroBatch
 from mixtune_trainers.step.miniature import VOCABULARY, miniature
 from mixtune_trainers.step.packing import MIN_SHARED_TOKENS, pack_examples
 from mixtune_trainers.step.shortcuts import NEED_PACKING, Shortcut
-from mixtune_trainers.step.tuned import Settings, Step
+from mixtune_trainers.step.step import Step, StepConfig
 
 _CPU = torch.device("cpu")
 
@@ -25,12 +25,12 @@ _TOLERANCE = {torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _BLOCKS = (Shortcut.MLP, Shortcut.SELF_ATTENTION)
 
 
-class Verdict(NamedTuple):
+class CheckResult(NamedTuple):
     accepted: frozenset[Shortcut]
     refused: dict[Shortcut, str]  # with the reason
 
 
-def check_shortcuts(model: nn.Module, device: torch.device = _CPU) -> Verdict:
+def check_shortcuts(model: nn.Module, device: torch.device = _CPU) -> CheckResult:
     """Compare losses and gradients on a miniature of `model`: on the CPU, and again on `device` with its kernels."""
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.default_generator.manual_seed(0)
@@ -43,11 +43,11 @@ def check_shortcuts(model: nn.Module, device: torch.device = _CPU) -> Verdict:
             accepted, refused = _sift(small.to(device), verdict.accepted, _TOLERANCE[torch.float16])
         except Exception as error:  # Any model's code may run here, and the plain path needs no check.
             reason = f"a small copy of the model could not be run ({_describe(error)})"
-            return Verdict(frozenset(), dict.fromkeys((Shortcut.PACKING, Shortcut.CHUNKED_LOSS), reason))
-        return Verdict(accepted, verdict.refused | refused)
+            return CheckResult(frozenset(), dict.fromkeys((Shortcut.PACKING, Shortcut.CHUNKED_LOSS), reason))
+        return CheckResult(accepted, verdict.refused | refused)
 
 
-def _sift(small: nn.Module, candidates: frozenset[Shortcut], tolerance: float) -> Verdict:
+def _sift(small: nn.Module, candidates: frozenset[Shortcut], tolerance: float) -> CheckResult:
     """Try all candidates together, and failing that add them one at a time."""
     expected = _losses_and_gradients(small, frozenset())
 
@@ -55,7 +55,7 @@ def _sift(small: nn.Module, candidates: frozenset[Shortcut], tolerance: float) -
         return _fault(lambda: (_losses_and_gradients(small, shortcuts), expected), tolerance)
 
     if fault(candidates) is None:
-        return Verdict(candidates, {})
+        return CheckResult(candidates, {})
     accepted: frozenset[Shortcut] = frozenset()
     refused = {}
     for shortcut in Shortcut:
@@ -65,7 +65,7 @@ def _sift(small: nn.Module, candidates: frozenset[Shortcut], tolerance: float) -
             refused[shortcut] = "this model's own is built differently" if shortcut in _BLOCKS else found
         else:
             accepted |= {shortcut}
-    return Verdict(accepted, refused)
+    return CheckResult(accepted, refused)
 
 
 def flash_fault(device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
@@ -118,7 +118,7 @@ class _WithoutRounding(TorchFunctionMode):
 
 
 def _losses_and_gradients(small: nn.Module, shortcuts: frozenset[Shortcut]) -> list[Tensor]:
-    step = Step(copy.deepcopy(small), Settings(shortcuts)).eval()
+    step = Step(copy.deepcopy(small), StepConfig(shortcuts)).eval()
     with _WithoutRounding(), torch.compiler.set_stance("force_eager"):
         output = step(MicroBatch.pack(_examples(), next(small.parameters()).device))
     trained = [parameter for parameter in step.parameters() if parameter.requires_grad]

@@ -10,11 +10,11 @@ from mixtune.runs import checkpoints
 from mixtune.runs.checkpoints import Manifest
 from mixtune.runs.events import CheckpointEvent
 from mixtune.runs.folder import RunFolder
-from mixtune_trainers.reports import ShardSaved
-from mixtune_trainers.worker.state import LoopState
+from mixtune_trainers.training.messages import ShardSaved
+from mixtune_trainers.training.state import TrainerState
 
 Score = float | tuple[float, float]
-"""Held-out loss, or under a forgetting budget a `LoopState.standing`."""
+"""Held-out loss, or under a forgetting budget a `TrainerState.standing`."""
 
 
 def ranking(scores: Mapping[int, Score | None]) -> list[int]:
@@ -28,11 +28,11 @@ def surplus(scores: Mapping[int, Score | None], keep: int | Literal["all"]) -> l
     return [] if keep == "all" else sorted(step for step in scores if step not in best)[:-keep]
 
 
-def saved_states(folder: RunFolder) -> dict[int, LoopState]:
-    return {m.step: LoopState.model_validate(m.loop) for m in checkpoints.list_checkpoints(folder)}
+def saved_states(folder: RunFolder) -> dict[int, TrainerState]:
+    return {m.step: TrainerState.model_validate(m.loop) for m in checkpoints.list_checkpoints(folder)}
 
 
-class Keeper:
+class Checkpointer:
     def __init__(self, folder: RunFolder, keep: int | Literal["all"], warn: Callable[[str], None]) -> None:
         self._folder = folder
         self._keep = keep
@@ -43,10 +43,10 @@ class Keeper:
         self.last_save_seconds = 0.0
 
     @property
-    def latest(self) -> LoopState:
-        return self._states[max(self._states)] if self._states else LoopState()
+    def latest(self) -> TrainerState:
+        return self._states[max(self._states)] if self._states else TrainerState()
 
-    def resume_point(self) -> LoopState:
+    def resume_point(self) -> TrainerState:
         """The state of the newest whole checkpoint. What lies beyond it is deleted, since those steps are redone."""
         self._shards.clear()
         step = next(self._sound(sorted(self._states, reverse=True)), 0)
@@ -62,7 +62,7 @@ class Keeper:
                 self._delete(later)
         return self.latest
 
-    def selected(self, select: str | None) -> LoopState:
+    def selected(self, select: str | None) -> TrainerState:
         """The checkpoint to deliver."""
         best = ranking(self._scores) if select == "best" or self.latest.budget else []
         return self._states[next(self._sound([*best, *sorted(self._states, reverse=True)]))]

@@ -7,7 +7,7 @@ from mixtune.runs.checkpoints import ShardRecord
 from mixtune.runs.folder import RunFolder
 from mixtune.spec import JobSpec
 from mixtune_trainers.sizing.layout import Layout
-from mixtune_trainers.worker.state import LoopState
+from mixtune_trainers.training.state import TrainerState
 
 SHARED_FOLDER_ADVICE = (
     "Give --output a bucket (s3://...) that every node has credentials for, or a volume that every node mounts."
@@ -21,7 +21,7 @@ class Assignment:
     layout: Layout
     total_steps: int
     """An estimate, unless `train.steps` ends the run."""
-    state: LoopState
+    state: TrainerState
     """Of the checkpoint to go on from; step 0 for a new run."""
     code: dict[str, bytes]
     """The source files behind `model.factory`, by relative path."""
@@ -58,7 +58,7 @@ class RowLosses:
 class ShardSaved:
     step: int
     record: ShardRecord
-    state: LoopState | None
+    state: TrainerState | None
     """From rank 0."""
     seconds: float
 

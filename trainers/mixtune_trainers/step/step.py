@@ -38,7 +38,7 @@ class SequenceSplit(Protocol):
 
 
 @dataclass(frozen=True)
-class Settings:
+class StepConfig:
     """How to run. With the defaults, the step is the model's own forward pass on one example at a time."""
 
     shortcuts: frozenset[Shortcut] = frozenset()
@@ -60,7 +60,7 @@ class StepOutput(NamedTuple):
 class Step(nn.Module):
     """Changes `model` in place: afterwards, call the step and not the model."""
 
-    def __init__(self, model: nn.Module, settings: Settings, notices: Sequence[str] = ()) -> None:
+    def __init__(self, model: nn.Module, settings: StepConfig, notices: Sequence[str] = ()) -> None:
         super().__init__()
         self.model = model
         self.settings = settings

@@ -21,7 +21,7 @@ T = TypeVar("T")
 _TIMEOUT = timedelta(hours=2)
 
 
-class Group:
+class Ranks:
     def __init__(self) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         # Small values go over gloo, where they need no device and stall no stream.
@@ -35,7 +35,7 @@ class Group:
         return values
 
 
-def join(link: Link, device: str) -> Group:
+def join(link: Link, device: str) -> Ranks:
     """Does the work of Ray's torch backend, whose rendezvous would listen on every interface of the machine."""
     context = ray.train.get_context()
     rank, size = context.get_world_rank(), context.get_world_size()
@@ -49,7 +49,7 @@ def join(link: Link, device: str) -> Group:
     )
     backend = "nccl" if device == "gpu" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
-    return Group()
+    return Ranks()
 
 
 def _select_gpu() -> int:

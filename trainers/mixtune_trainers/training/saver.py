@@ -7,8 +7,8 @@ from mixtune.runs.folder import RunFolder
 from mixtune_trainers.checkpoints.shards import Shard, write_shard
 from mixtune_trainers.engine.engine import Engine
 from mixtune_trainers.link import Link
-from mixtune_trainers.reports import Pulse, ShardSaved
-from mixtune_trainers.worker.state import LoopState
+from mixtune_trainers.training.messages import Pulse, ShardSaved
+from mixtune_trainers.training.state import TrainerState
 
 
 class Saver:
@@ -20,7 +20,7 @@ class Saver:
         self._writing: Future[None] | None = None
         self.last_save = time.monotonic()
 
-    def save(self, engine: Engine, state: LoopState, *, behind: bool) -> None:
+    def save(self, engine: Engine, state: TrainerState, *, behind: bool) -> None:
         """With `behind`, returns once the state is copied. Memory holds one copy at most: the last write ends first."""
         self.finish()
         self.last_save = time.monotonic()
@@ -38,7 +38,7 @@ class Saver:
             self._link.post(Pulse())
         self.check()
 
-    def _write(self, shard: Shard, state: LoopState, started: float) -> None:
+    def _write(self, shard: Shard, state: TrainerState, started: float) -> None:
         record = write_shard(shard, self._folder.checkpoint(state.step))
         saved = ShardSaved(state.step, record, None if self._rank else state, time.monotonic() - started)
         self._link.post(saved, wait=True)

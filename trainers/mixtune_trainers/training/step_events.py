@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from mixtune.runs.events import NoticeEvent, SourceStep, StepEvent
 from mixtune_data.batch import BatchInfo, Example
-from mixtune_trainers.worker.state import finite
+from mixtune_trainers.training.state import finite
 
 _ROWS_NAMED = 8
 

@@ -3,21 +3,21 @@
 from collections.abc import Mapping, Sequence
 
 from mixtune.runs.events import SourceEval
+from mixtune_data.balance import balance
 from mixtune_data.batch import Counts, Example
-from mixtune_data.deal import deal
 from mixtune_trainers.engine.engine import Engine
 from mixtune_trainers.link import Link
-from mixtune_trainers.reports import Pulse
-from mixtune_trainers.worker.group import Group
-from mixtune_trainers.worker.state import finite
+from mixtune_trainers.training.group import Ranks
+from mixtune_trainers.training.messages import Pulse
+from mixtune_trainers.training.state import finite
 
 HeldOut = Mapping[str, Sequence[Example]]
 
 
-def row_losses(held_out: HeldOut, engine: Engine, group: Group, link: Link, tokens: int) -> dict[str, list[float]]:
+def row_losses(held_out: HeldOut, engine: Engine, group: Ranks, link: Link, tokens: int) -> dict[str, list[float]]:
     """The summed loss of each example, on every rank. `tokens` is the size of a micro-batch."""
     examples = [example for source in held_out.values() for example in source]
-    hands = deal(examples, engine.data_ranks, tokens)
+    hands = balance(examples, engine.data_ranks, tokens)
     mine: list[float] = []
     for micro_batch in hands[engine.data_rank]:
         mine += engine.evaluate([micro_batch])

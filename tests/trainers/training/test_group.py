@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import ray
 
-from mixtune_trainers.worker import group
+from mixtune_trainers.training import group
 
 
 def test_ranks_meet_at_the_address_that_rank_0_publishes(monkeypatch):

@@ -2,7 +2,7 @@ import pytest
 
 from mixtune.runs.events import SourceEval
 from mixtune.spec import parse_spec
-from mixtune_trainers.worker.state import LoopState
+from mixtune_trainers.training.state import TrainerState
 
 SOURCES = [
     {"name": "a", "path": "a", "weight": 1},
@@ -13,9 +13,9 @@ SOURCES = [
 
 
 def evaluated(losses, **settings):
-    spec, state, states = parse_spec({"model": "m", "sources": SOURCES, "eval": settings}), LoopState(), []
+    spec, state, states = parse_spec({"model": "m", "sources": SOURCES, "eval": settings}), TrainerState(), []
     for step, loss in enumerate(losses):
-        state = LoopState.model_validate_json(state.model_copy(update={"step": step}).model_dump_json())
+        state = TrainerState.model_validate_json(state.model_copy(update={"step": step}).model_dump_json())
         states.append(state := state.after_evaluation(spec, {"a": SourceEval(loss=loss, loss_tokens=10)}))
     return states
 
@@ -37,10 +37,10 @@ def test_only_trained_client_sources_decide_what_is_best():
     spec = parse_spec({"model": "m", "sources": SOURCES})
     losses = {"a": (1, 30), "b": (3, 10), "replay": (50, 99), "watched": (70, 99)}
     results = {name: SourceEval(loss=loss, loss_tokens=tokens) for name, (loss, tokens) in losses.items()}
-    assert LoopState(step=1).after_evaluation(spec, results).score == pytest.approx(1.5)
+    assert TrainerState(step=1).after_evaluation(spec, results).score == pytest.approx(1.5)
 
 
 def test_a_run_is_hopeless_after_five_bad_steps_or_without_one_good_one():
-    assert not LoopState(step=9, bad_steps=4).is_hopeless
-    assert LoopState(step=9, bad_steps=5).is_hopeless
-    assert LoopState(step=2, bad_steps=2, stop_reason="steps").is_hopeless
+    assert not TrainerState(step=9, bad_steps=4).is_hopeless
+    assert TrainerState(step=9, bad_steps=5).is_hopeless
+    assert TrainerState(step=2, bad_steps=2, stop_reason="steps").is_hopeless

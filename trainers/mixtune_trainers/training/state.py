@@ -10,7 +10,7 @@ from mixtune.runs.events import SourceEval
 from mixtune.runs.summary import SourceSummary
 from mixtune.spec import JobSpec
 from mixtune_data.batch import BatchInfo
-from mixtune_data.mix.schedule import Orders
+from mixtune_data.mix.schedule import WeightChanges
 from mixtune_trainers.budget.state import BudgetState
 
 MOST_BAD_STEPS = 5
@@ -21,7 +21,7 @@ def limits_of(spec: JobSpec) -> Limits:
     return spec.train.epochs, spec.train.steps, spec.train.tokens
 
 
-class LoopState(BaseModel):
+class TrainerState(BaseModel):
     """As it is after `step`. Randomness needs no state: it is seeded from the step."""
 
     model_config = ConfigDict(frozen=True)
@@ -104,8 +104,8 @@ class LoopState(BaseModel):
         return self.budget.controls.factor if self.budget else 1.0
 
     @property
-    def orders(self) -> Orders:
-        return self.budget.orders if self.budget else ()
+    def weight_changes(self) -> WeightChanges:
+        return self.budget.weight_changes if self.budget else ()
 
     @property
     def is_best(self) -> bool:

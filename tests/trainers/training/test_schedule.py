@@ -1,7 +1,7 @@
 import pytest
 
 from mixtune.spec import parse_spec
-from mixtune_trainers.worker.schedule import is_due, learning_rate
+from mixtune_trainers.training.schedule import is_due, learning_rate
 
 
 def rates(steps, **train):

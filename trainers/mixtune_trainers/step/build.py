@@ -4,15 +4,15 @@ import torch
 from torch import nn
 
 from mixtune.errors import UserError
-from mixtune_trainers.step.check import Verdict, check_shortcuts, compile_fault, flash_fault
+from mixtune_trainers.step.check import CheckResult, check_shortcuts, compile_fault, flash_fault
 from mixtune_trainers.step.kernels import EAGER, compiled
 from mixtune_trainers.step.shortcuts import Shortcut
+from mixtune_trainers.step.step import SequenceSplit, Step, StepConfig, StepOutput
 from mixtune_trainers.step.structure import decoder_of, transformers_model
-from mixtune_trainers.step.tuned import SequenceSplit, Settings, Step, StepOutput
 
 __all__ = ["SequenceSplit", "Step", "StepOutput", "build_step"]
 
-_OWN_MODULE = Verdict(frozenset(), {Shortcut.PACKING: "the model is not a transformers model"})
+_OWN_MODULE = CheckResult(frozenset(), {Shortcut.PACKING: "the model is not a transformers model"})
 
 
 def build_step(
@@ -43,7 +43,7 @@ def build_step(
         compile, faults["compiled kernels"] = False, fault
 
     kernels = compiled() if compile else EAGER
-    settings = Settings(
+    settings = StepConfig(
         verdict.accepted, dtype, flash, kernels, activation_checkpointing, sharded, sequence, kept_layers
     )
     notices = [f"Training without {name}: {why}. This costs speed, not accuracy." for name, why in faults.items()]

@@ -1,4 +1,4 @@
-"""Deals one step's examples to ranks and micro-batches. The loss is a sum, so this decides speed and memory only."""
+"""Divides a batch among ranks and micro-batches. The loss is a sum, so this decides only speed and memory."""
 
 import heapq
 from collections.abc import Sequence
@@ -9,22 +9,22 @@ from mixtune_data.batch import Example
 ATTENTION_PARITY = 16_384
 
 
-def deal(examples: Sequence[Example], ranks: int, micro_batch_tokens: int) -> list[list[list[Example]]]:
+def balance(examples: Sequence[Example], ranks: int, micro_batch_tokens: int) -> list[list[list[Example]]]:
     """The examples as [rank][micro-batch][example], with the same number of micro-batches on each rank.
 
     A micro-batch holds at most `micro_batch_tokens`, but for a longer example, which is alone in its own.
     An empty micro-batch is a filler.
     """
-    hands = _balance(examples, ranks)
-    count = max(len(_first_fit(hand, micro_batch_tokens)) for hand in hands)
-    return [_pack(hand, count, micro_batch_tokens) for hand in hands]
+    shares = _even_groups(examples, ranks)
+    count = max(len(_first_fit(share, micro_batch_tokens)) for share in shares)
+    return [_pack(share, count, micro_batch_tokens) for share in shares]
 
 
 def _cost(example: Example) -> float:
     return example.tokens * (1 + example.tokens / ATTENTION_PARITY)
 
 
-def _balance(examples: Sequence[Example], count: int) -> list[list[Example]]:
+def _even_groups(examples: Sequence[Example], count: int) -> list[list[Example]]:
     """Longest first, each to the group with the least work so far."""
     groups: list[list[Example]] = [[] for _ in range(count)]
     loads = [(0.0, index) for index in range(count)]
@@ -49,10 +49,10 @@ def _first_fit(longest_first: Sequence[Example], capacity: int) -> list[list[Exa
     return groups
 
 
-def _pack(hand: Sequence[Example], count: int, capacity: int) -> list[list[Example]]:
+def _pack(share: Sequence[Example], count: int, capacity: int) -> list[list[Example]]:
     """Even micro-batches where they fit, since sharded ranks wait for each other in every one; else tight ones."""
-    even = _balance(hand, count)
+    even = _even_groups(share, count)
     if all(len(group) < 2 or sum(example.tokens for example in group) <= capacity for group in even):
         return even
-    tight = _first_fit(hand, capacity)
+    tight = _first_fit(share, capacity)
     return tight + [[] for _ in range(count - len(tight))]

@@ -5,8 +5,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mixtune_data.balance import balance
 from mixtune_data.batch import Example, RankBatch, batch_digest
-from mixtune_data.deal import deal
 
 
 def example(length, trained=1):
@@ -16,7 +16,7 @@ def example(length, trained=1):
 @given(st.lists(st.integers(2, 300), max_size=40), st.integers(1, 5), st.integers(1, 500))
 def test_every_example_is_dealt_once_evenly_and_within_the_micro_batch_size(lengths, ranks, size):
     examples = [example(length) for length in lengths]
-    hands = deal(examples, ranks, size)
+    hands = balance(examples, ranks, size)
     micro_batches = [micro for hand in hands for micro in hand]
     tokens = [sum(e.tokens for micro in hand for e in micro) for hand in hands]
 
@@ -28,7 +28,7 @@ def test_every_example_is_dealt_once_evenly_and_within_the_micro_batch_size(leng
 
 def test_a_rank_without_examples_gets_a_filler():
     only = example(5)
-    assert deal([only], 2, 100) == [[[only]], [[]]]
+    assert balance([only], 2, 100) == [[[only]], [[]]]
 
 
 @given(st.lists(st.lists(st.integers(2, 30), max_size=4), max_size=4))

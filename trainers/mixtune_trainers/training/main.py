@@ -19,11 +19,11 @@ from mixtune.runs.events import NoticeEvent
 from mixtune.runs.folder import RunFolder
 from mixtune_trainers.imports import heavy_imports
 from mixtune_trainers.link import Link
-from mixtune_trainers.reports import SHARED_FOLDER_ADVICE, Assignment, Failure, Joined, Loaded
+from mixtune_trainers.training.messages import SHARED_FOLDER_ADVICE, Assignment, Failure, Joined, Loaded
 
 if TYPE_CHECKING:
     from mixtune_data.feeder import Feeder
-    from mixtune_trainers.worker.loop import Loop
+    from mixtune_trainers.training.trainer import Trainer
 
 _OUT_OF_MEMORY_SIGNS = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED")
 _BROKEN_COLLECTIVE_SIGNS = ("gloo/transport", "ncclRemoteError", "communicator was aborted")
@@ -37,20 +37,20 @@ def work(assignment: Assignment, feeder: "Feeder", link: Link) -> None:
     try:
         _require_storage(assignment.folder)
         loop = _load(assignment, link)
-        loop.run(feeder.batches(loop.engine.data_rank, orders=loop.orders))
+        loop.run(feeder.batches(loop.engine.data_rank, changes=loop.weight_changes))
         link.flush()
     except Exception as error:
         link.post(_failure(error, rank, loop.shrinkable_tokens() if loop else None), wait=True)
         raise
 
 
-def _load(assignment: Assignment, link: Link) -> "Loop":
+def _load(assignment: Assignment, link: Link) -> "Trainer":
     # Imported here, so that Ray Train's controller can unpickle `work` without torch.
     with heavy_imports():
         from mixtune_trainers.engine.engine import Engine
         from mixtune_trainers.step.process import tune_process
-        from mixtune_trainers.worker.group import join
-        from mixtune_trainers.worker.loop import Loop
+        from mixtune_trainers.training.group import join
+        from mixtune_trainers.training.trainer import Trainer
 
     _install(assignment.code)
     group = join(link, assignment.layout.device)
@@ -62,7 +62,7 @@ def _load(assignment: Assignment, link: Link) -> "Loop":
         manifest = read_manifest(checkpoint)
         assert manifest, "the driver has checked this checkpoint"
         engine.restore(checkpoint, manifest)
-    loop = Loop(assignment, engine, group, link)
+    loop = Trainer(assignment, engine, group, link)
     group.gather(None)
     if group.rank == 0:
         for message in engine.notices:

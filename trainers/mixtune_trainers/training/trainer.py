@@ -6,24 +6,24 @@ from collections.abc import Iterator
 from mixtune.errors import RunError
 from mixtune.runs.events import EvalEvent, MixEvent
 from mixtune_data.batch import BatchInfo, Counts, Example, RankBatch
-from mixtune_data.mix.schedule import Orders
+from mixtune_data.mix.schedule import WeightChanges
 from mixtune_data.store import load_held_out, load_plan
 from mixtune_trainers.budget.probes import divide
 from mixtune_trainers.budget.steering import Steering
 from mixtune_trainers.engine.engine import Engine
 from mixtune_trainers.link import Link
-from mixtune_trainers.reports import Assignment, RowLosses
-from mixtune_trainers.worker import tally
-from mixtune_trainers.worker.evaluation import HeldOut, row_losses, source_losses
-from mixtune_trainers.worker.group import Group
-from mixtune_trainers.worker.saver import Saver
-from mixtune_trainers.worker.schedule import is_due, learning_rate
+from mixtune_trainers.training import step_events
+from mixtune_trainers.training.evaluation import HeldOut, row_losses, source_losses
+from mixtune_trainers.training.group import Ranks
+from mixtune_trainers.training.messages import Assignment, RowLosses
+from mixtune_trainers.training.saver import Saver
+from mixtune_trainers.training.schedule import is_due, learning_rate
 
 _SAVE_SECONDS = 600
 
 
-class Loop:
-    def __init__(self, assignment: Assignment, engine: Engine, group: Group, link: Link) -> None:
+class Trainer:
+    def __init__(self, assignment: Assignment, engine: Engine, group: Ranks, link: Link) -> None:
         self.spec = assignment.spec
         self.state = assignment.state
         self.assignment = assignment
@@ -64,7 +64,7 @@ class Loop:
             started = time.perf_counter() if evaluated or probed or saving else finished
         self.saver.finish()
 
-    def _step(self, batch: RankBatch, started: float) -> list[tally.RankTally]:
+    def _step(self, batch: RankBatch, started: float) -> list[step_events.RankTally]:
         info, self.micro_batches = batch.info, batch.micro_batches
         arrived = time.perf_counter()
         rate = learning_rate(self.spec, info.step, info.progress_before, info.progress, self.assignment.total_steps)
@@ -74,10 +74,10 @@ class Loop:
 
         examples = [example for micro_batch in batch.micro_batches for example in micro_batch]
         skipped = result.skipped is not None
-        mine = tally.RankTally(
+        mine = step_events.RankTally(
             data_rank=self.engine.data_rank,
-            losses=tally.sum_by_source(examples, result.example_losses),
-            bad_rows=tally.non_finite_rows(examples, result.example_losses),
+            losses=step_events.sum_by_source(examples, result.example_losses),
+            bad_rows=step_events.non_finite_rows(examples, result.example_losses),
             rows=[example.origin for example in examples] if skipped else [],
             data_seconds=arrived - started,
             peak_memory_bytes=self.engine.peak_memory_bytes(),
@@ -85,7 +85,7 @@ class Loop:
             overdue=time.monotonic() - self.saver.last_save > _SAVE_SECONDS,
         )
         tallies = self.group.gather(mine)
-        event = tally.step_event(info, tallies, rate, result.grad_norm, time.perf_counter() - started)
+        event = step_events.step_event(info, tallies, rate, result.grad_norm, time.perf_counter() - started)
         self.state = self.state.after_step(self.spec, info, event.seconds, event.peak_memory_bytes, skipped=skipped)
 
         if info.step == 1 or (self._weights not in (None, info.weights) and not self.steering):
@@ -94,7 +94,7 @@ class Loop:
         self._weights = info.weights
         self._report(event.model_copy(update={"skipped": skipped, "compute_seconds": computed - arrived}))
         if skipped:
-            self._report(tally.skip_notice(info.step, tallies))
+            self._report(step_events.skip_notice(info.step, tallies))
         return tallies
 
     def _evaluate(self) -> None:
@@ -123,9 +123,9 @@ class Loop:
         if self.group.rank == 0:
             self.link.post(report)
 
-    def orders(self) -> Orders:
+    def weight_changes(self) -> WeightChanges:
         """The weights that the forgetting budget has decided so far."""
-        return self.state.orders
+        return self.state.weight_changes
 
     def shrinkable_tokens(self) -> int | None:
         """The size of the current step's largest micro-batch, 0 if that is one example, `None` outside a step."""

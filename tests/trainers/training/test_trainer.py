@@ -33,14 +33,14 @@ def test_a_run_goes_on_under_any_worker_count_and_zero_stage(start, method):
     moved = start("moved", tune={"method": method})
     for workers, stage, stop_at in [(2, 3, 3), (1, 0, 5), (3, 3, 10), (2, 2, None)]:
         moved.train(layout(workers, stage, micro_batch_tokens=130), stop_at=stop_at)
-        assert moved.keeper.latest.step == (stop_at or 12)
-    assert moved.keeper.latest.sources["client"].passes > 1.2, "the last stop came in the second pass"
+        assert moved.checkpointer.latest.step == (stop_at or 12)
+    assert moved.checkpointer.latest.sources["client"].passes > 1.2, "the last stop came in the second pass"
     assert column(moved, "step") == list(range(1, 13))
     assert column(moved, "batch_digest") == column(whole, "batch_digest")
     assert column(moved, "learning_rate") == column(whole, "learning_rate")
     assert column(moved, "loss") == pytest.approx(column(whole, "loss"), abs=1e-4)
-    assert moved.keeper.latest.losses == pytest.approx(whole.keeper.latest.losses, abs=1e-4)
-    assert moved.keeper.latest.losses_before == pytest.approx(whole.keeper.latest.losses_before, abs=1e-5)
+    assert moved.checkpointer.latest.losses == pytest.approx(whole.checkpointer.latest.losses, abs=1e-4)
+    assert moved.checkpointer.latest.losses_before == pytest.approx(whole.checkpointer.latest.losses_before, abs=1e-5)
 
 
 @pytest.mark.parametrize("tune", [{"dropout": 0.2}, {"method": "full"}], ids=["lora", "full"])
@@ -91,6 +91,6 @@ def test_the_best_step_is_saved_and_kept_even_off_the_checkpoint_schedule(start)
     run = start(**settings, train={"schedule": "constant"}).train(layout(), prepare_engine=worsen_from_step_6)
     losses = [event.sources["client"].loss for event in run.events("eval")]
     assert losses.index(min(losses)) == 5
-    assert (run.keeper.latest.step, run.keeper.latest.stop_reason) == (8, "patience")
-    assert run.keeper.selected("best").step == 5
+    assert (run.checkpointer.latest.step, run.checkpointer.latest.stop_reason) == (8, "patience")
+    assert run.checkpointer.selected("best").step == 5
     assert checkpoint_steps(run.folder) == [5, 8]
