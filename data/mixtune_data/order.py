@@ -1,9 +1,22 @@
 """Seeded orders. Computed here, since a stored position must mean the same under every later version of numpy."""
 
 import hashlib
+from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class Shuffle:
+    """How a stream is shuffled. A plan stores this, and one without it has the defaults."""
+
+    method: Literal["files", "parts", "groups"] = "files"
+    """Four whole files at a time, 32 parts of files at a time, or groups of slices from all over the source."""
+    groups: int = 1
+    seeks: bool = False
+    """Whether a part may start in the middle of a file."""
 
 
 def permutation(count: int, *seed: int | str) -> NDArray[np.intp]:
