@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from mixtune.runs.events import EvalEvent, Event, SourceEval, SourceStep, StatusEvent, StepEvent
-from mixtune_service.settings import Settings
+from mixtune_service.settings import ServiceSettings
 from mixtune_service.store.records import JobRecord
 from mixtune_service.store.store import open_store
 from tests.support.browser import chromium
@@ -54,9 +54,9 @@ def spike_step(steps: int) -> int:
 
 
 def fill(home: Path, steps: int) -> None:
-    store = open_store(Settings(home=home))
+    store = open_store(ServiceSettings(home=home))
     spec = {"model": {"path": "owner/model"}, "sources": [{"name": n, "path": f"hf://datasets/a/{n}"} for n in NAMES]}
-    store.jobs.create(JobRecord(JOB, "default", spec, status="paused", wish="pause", step=steps, progress=1.0))
+    store.jobs.create(JobRecord(JOB, "default", spec, status="paused", desired_state="pause", step=steps, progress=1.0))
     store.events.append(JOB, events_of(steps))
     store.database.close()
 

@@ -28,7 +28,7 @@ import psutil
 from sqlalchemy import insert
 
 from mixtune.runs.events import SourceStep, StepEvent
-from mixtune_service.settings import Settings
+from mixtune_service.settings import ServiceSettings
 from mixtune_service.store import tables
 from mixtune_service.store.records import JobRecord, hash_secret
 from mixtune_service.store.store import open_store
@@ -61,7 +61,7 @@ class Server:
 
 def fill(home: Path, jobs: int, events_a_job: int) -> str:
     """The first `RUNNING_JOBS` jobs are running, the rest have succeeded. Returns a key."""
-    store = open_store(Settings(home=home))
+    store = open_store(ServiceSettings(home=home))
     template = STEP.model_dump_json().replace('"seq":0', '"seq":%d')
     bodies = [template % seq for seq in range(1, events_a_job + 1)]
     with store.database.write() as connection:

@@ -15,7 +15,7 @@ import httpx2
 import tenacity
 
 from mixtune.client.archive import PieceReader
-from mixtune.client.connection import ApiError, Connection, ServiceError
+from mixtune.client.connection import ApiError, ServiceConnection, ServiceError
 from mixtune.client.local_files import local_paths, open_upload
 from mixtune.client.objects import AT_REST, Checkpoint, Cluster, File, Inspection, Job, JobStatus, Metrics, Page
 from mixtune.errors import UserError
@@ -35,7 +35,7 @@ class Client:
 
     def __init__(self, url: str | None = None, api_key: str | None = None) -> None:
         url = url or os.environ.get("MIXTUNE_URL") or DEFAULT_URL
-        self._connection = Connection(url.strip(), (api_key or os.environ.get("MIXTUNE_API_KEY", "")).strip())
+        self._connection = ServiceConnection(url.strip(), (api_key or os.environ.get("MIXTUNE_API_KEY", "")).strip())
 
     def __enter__(self) -> Self:
         return self

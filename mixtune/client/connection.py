@@ -25,7 +25,7 @@ class ServiceError(RunError):
     """The service could not be reached, or could not answer. Trying again later may help."""
 
 
-class Connection:
+class ServiceConnection:
     def __init__(self, url: str, api_key: str | None) -> None:
         if not re.fullmatch(r"https?://[^\s/]+\S*", url):
             raise UserError(f"{url!r} is not the service's URL. MIXTUNE_URL looks like http://127.0.0.1:8000.")

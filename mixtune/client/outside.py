@@ -12,9 +12,9 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, Field
 
-from mixtune.client.connection import Connection, ServiceError
+from mixtune.client.connection import ServiceConnection, ServiceError
 from mixtune.client.objects import ApiObject
-from mixtune.client.rounds import Rounds
+from mixtune.client.reporter import ReportThread
 from mixtune.errors import UserError
 from mixtune.runs.event_log import read_events
 from mixtune.runs.events import Event, StatusEvent
@@ -48,13 +48,13 @@ def is_ending(event: Event) -> bool:
     return isinstance(event, StatusEvent) and event.status in ("succeeded", "failed", "stopped")
 
 
-def connect(url: str, key_file: str | None, say: Callable[[str], None]) -> Connection:
+def connect(url: str, key_file: str | None, say: Callable[[str], None]) -> ServiceConnection:
     """Refuses a wrong key at once. A service that is away is tried again later."""
     try:
         key = Location(key_file).read_bytes().decode("utf-8-sig") if key_file else os.environ.get("MIXTUNE_API_KEY", "")
     except (OSError, UnicodeDecodeError) as error:
         raise UserError(f"Cannot read --key-file {key_file}: {getattr(error, 'strerror', None) or error}.") from None
-    connection = Connection(url, key.strip())
+    connection = ServiceConnection(url, key.strip())
     try:
         connection.request("GET", "/jobs", params={"limit": 1}, timeout=10)
     except ServiceError:
@@ -69,7 +69,9 @@ def connect(url: str, key_file: str | None, say: Callable[[str], None]) -> Conne
 class OutsideReporter:
     """Says nothing before the first `send`: until then the folder may be another driver's."""
 
-    def __init__(self, connection: Connection, spec: JobSpec, folder: RunFolder, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, connection: ServiceConnection, spec: JobSpec, folder: RunFolder, say: Callable[[str], None]
+    ) -> None:
         self._connection = connection
         self._spec = spec.given()
         self._folder = folder
@@ -78,18 +80,18 @@ class OutsideReporter:
         self._receipt: RunReceipt | None = None
         self._newest: Sequence[Event] = ()
         self._failing = False
-        self._rounds = Rounds(self._try_report, _HEARTBEAT_SECONDS, connection.close)
+        self._thread = ReportThread(self._try_report, _HEARTBEAT_SECONDS, connection.close)
 
     def __enter__(self) -> Self:
-        self._rounds.start()
+        self._thread.start()
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._rounds.close(_FAREWELL_SECONDS)
+        self._thread.close(_FAREWELL_SECONDS)
 
     def send(self, events: Sequence[Event]) -> None:
         self._newest = events
-        self._rounds.wake()
+        self._thread.wake()
 
     def _try_report(self) -> None:
         try:
@@ -120,7 +122,7 @@ class OutsideReporter:
         before, receipt = self._receipt, RunReceipt.model_validate_json(answer.content)
         if before is None or before.job_id != receipt.job_id:
             self._say(f"The service shows this run as {receipt.job_id}.")
-        if receipt.stop and not (before and before.stop) and not self._rounds.closing:
+        if receipt.stop and not (before and before.stop) and not self._thread.closing:
             self._say("The job was paused or cancelled in the service.")
             os.kill(os.getpid(), signal.SIGTERM)
         self._receipt = receipt

@@ -1,13 +1,13 @@
 """Internal: pushes a run's stored events to the service. Training never waits for it, and never fails because of it."""
 
 import logging
+import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Self
 
 import httpx2
 
-from mixtune.client.rounds import Rounds
 from mixtune.runs.events import Event
 
 logger = logging.getLogger(__name__)
@@ -19,25 +19,52 @@ _RETRY_SECONDS = 2.0
 _FAREWELL_SECONDS = 5.0
 
 
+class ReportThread(threading.Thread):
+    """Calls `work` when woken or after `seconds`, and once more when closed. `finish` follows the last call."""
+
+    def __init__(self, work: Callable[[], None], seconds: float, finish: Callable[[], None]) -> None:
+        super().__init__(name="reporter", daemon=True)
+        self._work, self._seconds, self._finish = work, seconds, finish
+        self._woken = threading.Event()
+        self.closing = False
+
+    def run(self) -> None:
+        last_round = False
+        while not last_round:
+            self._woken.wait(self._seconds)
+            self._woken.clear()
+            last_round = self.closing
+            self._work()
+        self._finish()
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def close(self, patience_seconds: float) -> None:
+        self.closing = True
+        self.wake()
+        self.join(patience_seconds)
+
+
 class Reporter:
     def __init__(self, url: str, token: str) -> None:
         self._http = httpx2.Client(headers={"Authorization": f"Bearer {token}"}, timeout=10)
         self._url = url
         self._waiting: deque[Event] = deque()
-        self._rounds = Rounds(self._push_all, _RETRY_SECONDS, self._http.close)
+        self._thread = ReportThread(self._push_all, _RETRY_SECONDS, self._http.close)
         self._reachable = True
 
     def __enter__(self) -> Self:
-        self._rounds.start()
+        self._thread.start()
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._rounds.close(_FAREWELL_SECONDS)
+        self._thread.close(_FAREWELL_SECONDS)
 
     def send(self, events: Sequence[Event]) -> None:
         if len(self._waiting) < _MOST_WAITING:
             self._waiting.extend(events)
-            self._rounds.wake()
+            self._thread.wake()
 
     def _push_all(self) -> None:
         while self._waiting and self._push_some():

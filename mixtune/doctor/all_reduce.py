@@ -16,7 +16,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from mixtune.cluster.capacity import DeviceKind
 from mixtune.doctor.facts import AllReduce
-from mixtune_service.sentences import cause_in
+from mixtune_service.reasons import cause_in
 
 _BYTES = {"cpu": 16 << 20, "gpu": 512 << 20}
 _ROUNDS = 5

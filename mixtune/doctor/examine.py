@@ -9,31 +9,31 @@ from pathlib import Path
 from sqlalchemy.exc import DBAPIError
 
 from mixtune.doctor import probes, verdicts
-from mixtune.doctor.facts import MARKER, Finding, Machine, Survey
+from mixtune.doctor.facts import MARKER, ClusterSurvey, Finding, Machine
 from mixtune.errors import UserError
 from mixtune.runs.storage import Location
+from mixtune_service.reasons import cause_in
 from mixtune_service.scheduler.cluster import ClusterUnavailable, Submission
 from mixtune_service.scheduler.ray_http import Address, RayHttp, token_from_environment
-from mixtune_service.sentences import cause_in
-from mixtune_service.settings import Settings
+from mixtune_service.settings import ServiceSettings
 from mixtune_service.store.database import Database
 from mixtune_service.store.records import new_id
 
 _SURVEY_SECONDS = 600
 
 
-def examine(settings: Settings, wait: float) -> Iterator[Finding]:
+def examine(settings: ServiceSettings, wait: float) -> Iterator[Finding]:
     yield check_database(settings)
     storage = settings.storage_location
-    witness = storage / new_id("doctor") / "witness"
-    if unwritable := _write(witness, settings):
+    test_file = storage / new_id("doctor") / "witness"
+    if unwritable := _write(test_file, settings):
         yield unwritable
     try:
         here = Machine(name="This machine", versions=probes.versions(), hub=probes.hub())
-        survey = yield from _check_cluster(settings, witness, wait)
+        survey = yield from _check_cluster(settings, test_file, wait)
     finally:
         if not unwritable:
-            witness.parent.delete()
+            test_file.parent.delete()
     nodes = [node for node in survey.nodes if not node.error] if survey else []
     yield from verdicts.on_versions(here, nodes)
     if survey:
@@ -47,7 +47,7 @@ def examine(settings: Settings, wait: float) -> Iterator[Finding]:
     yield from verdicts.on_hub([here, *nodes])
 
 
-def check_database(settings: Settings) -> Finding:
+def check_database(settings: ServiceSettings) -> Finding:
     """Makes and migrates nothing."""
     fix = "Check MIXTUNE_DATABASE_URL and its password (PGPASSWORD), and that the database is up and lets this pod in."
     try:
@@ -64,26 +64,28 @@ def check_database(settings: Settings) -> Finding:
     return Finding(check="database", level="ok", message=f"{place} answers.")
 
 
-def _write(witness: Location, settings: Settings) -> Finding | None:
+def _write(test_file: Location, settings: ServiceSettings) -> Finding | None:
     storage = settings.storage_location
     try:
         if not settings.storage:
             settings.home.mkdir(mode=0o700, parents=True, exist_ok=True)  # As private as the service would make it.
-        witness.write_bytes(b"Do the nodes see this?")
+        test_file.write_bytes(b"Do the nodes see this?")
     except OSError as error:
         fix = "Check MIXTUNE_STORAGE, that the bucket or volume exists, and this machine's credentials."
         return Finding(check="storage", level="failed", message=f"Cannot write to {storage}: {error}", fix=fix)
     return None
 
 
-def _check_cluster(settings: Settings, witness: Location, wait: float) -> Generator[Finding, None, Survey | None]:
+def _check_cluster(
+    settings: ServiceSettings, test_file: Location, wait: float
+) -> Generator[Finding, None, ClusterSurvey | None]:
     if not (url := settings.ray_url):
         yield Finding(check="ray", level="skipped", message="MIXTUNE_RAY_URL is not set, so mixtune embeds its own.")
         return None
     try:
         with closing(RayHttp(lambda: Address(url, token_from_environment()), settings.python)) as cluster:
             cluster.ping()
-            log = _run_survey(cluster, witness, wait)
+            log = _run_survey(cluster, test_file, wait)
     except ClusterUnavailable as error:
         fix = "MIXTUNE_RAY_URL is the head's dashboard, port 8265. Check that the head is up and lets this pod in."
         yield Finding(
@@ -94,16 +96,16 @@ def _check_cluster(settings: Settings, witness: Location, wait: float) -> Genera
         fix = "Run the head from the API's image, or set MIXTUNE_PYTHON to the head's Python that has this mixtune."
         yield Finding(check="ray", level="failed", message=f"Its head cannot run mixtune: {cause_in(log)}", fix=fix)
         return None
-    survey = Survey.model_validate_json(printed[1])
+    survey = ClusterSurvey.model_validate_json(printed[1])
     yield Finding(check="ray", level="ok", message=f"{url} runs jobs. Nodes up: {len(survey.nodes)}.")
     return survey
 
 
-def _run_survey(cluster: RayHttp, witness: Location, wait: float) -> str:
+def _run_survey(cluster: RayHttp, test_file: Location, wait: float) -> str:
     name, deadline = new_id("mixtune-doctor"), time.monotonic() + wait + _SURVEY_SECONDS
     # The tasks ask for no GPU, so that busy nodes answer. They must still see the GPUs.
     environment = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
-    cluster.submit(Submission(name, ["-m", "mixtune.doctor.survey", str(witness), str(wait)], environment))
+    cluster.submit(Submission(name, ["-m", "mixtune.doctor.survey", str(test_file), str(wait)], environment))
     try:
         while (job := cluster.job(name)) and not job.has_ended:
             if time.monotonic() > deadline:

@@ -48,7 +48,7 @@ class AllReduce(BaseModel):
     has_rdma: bool = False
 
 
-class Survey(BaseModel):
+class ClusterSurvey(BaseModel):
     nodes: list[Machine]
     pools: list[Pool]
     all_reduce: AllReduce

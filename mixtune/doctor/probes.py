@@ -18,15 +18,15 @@ _LIBRARIES = ("ray", "torch", "transformers", "deepspeed", "peft")
 _HUB_SECONDS = 10
 
 
-def this_machine(witness: str, *, with_gpus: bool) -> Machine:
-    """`witness` is a file that the doctor has put in the storage."""
+def this_machine(test_file: str, *, with_gpus: bool) -> Machine:
+    """`test_file` is a file that the doctor has put in the storage."""
     usable, build = gpus() if with_gpus else (0, None)
     return Machine(
         name=platform.node(),
         versions=versions(),
         gpus_usable=usable,
         torch_build=build,
-        storage_error=storage_error(Location(witness)),
+        storage_error=storage_error(Location(test_file)),
         hub=hub(),
     )
 
@@ -40,12 +40,12 @@ def versions() -> dict[str, str]:
     return found
 
 
-def storage_error(witness: Location) -> str | None:
+def storage_error(test_file: Location) -> str | None:
     try:
-        if not witness.is_file():
+        if not test_file.is_file():
             return "a file that the doctor wrote is not there"
-        witness.read_bytes()
-        (own := witness.parent / uuid.uuid4().hex).write_bytes(b"Can this node write here?")
+        test_file.read_bytes()
+        (own := test_file.parent / uuid.uuid4().hex).write_bytes(b"Can this node write here?")
         own.delete()
     except OSError as error:
         return str(error)

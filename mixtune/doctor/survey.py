@@ -10,16 +10,16 @@ from mixtune.cluster import state
 from mixtune.cluster.capacity import Need, accelerators, need_of
 from mixtune.cluster.nodes import Node, live_nodes, on_each
 from mixtune.doctor import all_reduce
-from mixtune.doctor.facts import MARKER, AllReduce, Machine, Pool, Survey
+from mixtune.doctor.facts import MARKER, AllReduce, ClusterSurvey, Machine, Pool
 from mixtune.doctor.probes import this_machine
 from mixtune.spec import ComputeSpec
-from mixtune_service.sentences import cause_in
+from mixtune_service.reasons import cause_in
 
 _NODE_SECONDS = 120
 _LEAST_WAIT_SECONDS = 10
 
 
-def survey(witness: str, wait: float) -> Survey:
+def survey(test_file: str, wait: float) -> ClusterSurvey:
     """With `wait`, it asks for two nodes even if the autoscaler must start them, or a job must end first."""
     need = need_of(ComputeSpec(), state.total_resources().values(), state.node_groups())
     free = sum(need.fits(node) > 0 for node in state.free_resources())
@@ -30,12 +30,12 @@ def survey(witness: str, wait: float) -> Survey:
         if group.wait(max(wait, _LEAST_WAIT_SECONDS)):
             reduced = all_reduce.measure(need.kind, group)
     nodes = live_nodes()
-    answers = on_each(nodes, _NODE_SECONDS, _examine, witness, [node.id for node in nodes if "GPU" in node.resources])
-    return Survey(nodes=list(map(_named, nodes, answers)), pools=_pools(nodes), all_reduce=reduced)
+    answers = on_each(nodes, _NODE_SECONDS, _examine, test_file, [node.id for node in nodes if "GPU" in node.resources])
+    return ClusterSurvey(nodes=list(map(_named, nodes, answers)), pools=_pools(nodes), all_reduce=reduced)
 
 
-def _examine(witness: str, gpu_nodes: list[str]) -> Machine:
-    return this_machine(witness, with_gpus=ray.get_runtime_context().get_node_id() in gpu_nodes)
+def _examine(test_file: str, gpu_nodes: list[str]) -> Machine:
+    return this_machine(test_file, with_gpus=ray.get_runtime_context().get_node_id() in gpu_nodes)
 
 
 def _named(node: Node, answer: Machine | Exception) -> Machine:

@@ -1,1 +1,1 @@
-"""Internal: the job service. Routes write wishes into the database, and a reconciler makes Ray follow them."""
+"""Internal: the job service. Routes record each job's desired state, and a reconciler makes Ray follow it."""

@@ -10,7 +10,7 @@ from mixtune.runs.confinement import Confinement
 from mixtune.runs.storage import Location
 from mixtune.spec import JobSpec, parse_spec
 from mixtune_service.refusals import NotFound
-from mixtune_service.settings import Settings
+from mixtune_service.settings import ServiceSettings
 from mixtune_service.store.records import Caller, JobRecord
 from mixtune_service.store.store import Store
 
@@ -67,7 +67,7 @@ def confinement(needed_ids: Iterable[str], store: Store, own: Location | None = 
     return _confinement(store.settings, tuple(map(str, granted)))
 
 
-def require_readable(key: str, path: str, settings: Settings) -> None:
+def require_readable(key: str, path: str, settings: ServiceSettings) -> None:
     if key in ("model.path", "model.tokenizer") and _HUB_ID.fullmatch(path) and not path.endswith(".model"):
         return
     if re.match(r"\w+://[^/]*@", path):
@@ -79,12 +79,12 @@ def require_readable(key: str, path: str, settings: Settings) -> None:
     _confinement(settings).require(path)
 
 
-def _confinement(settings: Settings, granted: tuple[str, ...] = ()) -> Confinement:
+def _confinement(settings: ServiceSettings, granted: tuple[str, ...] = ()) -> Confinement:
     private = (str(settings.home), str(settings.storage_location))
     return Confinement((*settings.allowed_paths, *granted), private, settings.allow_code)
 
 
-def _require_no_code(spec: JobSpec, settings: Settings) -> None:
+def _require_no_code(spec: JobSpec, settings: ServiceSettings) -> None:
     for key in ("trust_remote_code", "factory"):
         if getattr(spec.model, key) and not settings.allow_code:
             raise UserError(

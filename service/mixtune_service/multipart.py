@@ -15,7 +15,7 @@ _MAX_TEXT_BYTES = 1000
 
 
 @dataclass(frozen=True)
-class Part:
+class FormPart:
     name: str
     filename: str | None
     content: Iterator[bytes]
@@ -29,7 +29,7 @@ class Part:
         return text.decode(errors="replace")
 
 
-def read_parts(content_type: str, body: Iterable[bytes]) -> Iterator[Part]:
+def read_parts(content_type: str, body: Iterable[bytes]) -> Iterator[FormPart]:
     kind, options = parse_options_header(content_type)
     if kind != b"multipart/form-data" or not options.get(b"boundary"):
         raise UnsupportedMediaType("Send multipart/form-data. With curl, that is -F file=@data.jsonl.", "file")
@@ -38,7 +38,7 @@ def read_parts(content_type: str, body: Iterable[bytes]) -> Iterator[Part]:
         if index > _MAX_PARTS:
             raise UserError("The form has too many fields. Send file and purpose.")
         names = {key: value.decode(errors="replace") for key, value in parse_options_header(disposition)[1].items()}
-        yield Part(names.get(b"name", ""), names.get(b"filename"), (piece[2] for piece in of_part))
+        yield FormPart(names.get(b"name", ""), names.get(b"filename"), (piece[2] for piece in of_part))
 
 
 class _FormReader:

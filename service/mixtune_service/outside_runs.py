@@ -11,7 +11,7 @@ from mixtune.client.objects import JobStatus
 from mixtune.client.outside import RunReport, is_ending
 from mixtune.runs.events import StatusEvent
 from mixtune.spec import parse_spec
-from mixtune_service.sentences import one_line
+from mixtune_service.reasons import one_line
 from mixtune_service.store.records import FINISHED, Caller, JobRecord, new_id
 from mixtune_service.store.store import Store
 
@@ -66,13 +66,13 @@ def give_up_silent(store: Store, listening_since: float, now: float | None = Non
 
 
 def _revived(job: JobRecord) -> JobRecord:
-    return replace(job, status="starting", wish="run", reason=None, user_error=False, finished_at=None)
+    return replace(job, status="starting", desired_state="run", reason=None, user_error=False, finished_at=None)
 
 
 def _ended(job: JobRecord, event: StatusEvent, now: float) -> JobRecord:
     status: JobStatus = "paused"
     reason: str | None = _STOPPED
-    if event.status == "succeeded" or job.wish == "cancel":
+    if event.status == "succeeded" or job.desired_state == "cancel":
         status, reason = "succeeded" if event.status == "succeeded" else "cancelled", None
     elif event.status == "failed":
         status, reason = "failed", one_line(event.reason or "Its run gave no reason.")

@@ -4,17 +4,17 @@ from dataclasses import dataclass
 
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.storage import Location
-from mixtune_service.store.records import FileRecord, JobRecord
+from mixtune_service.store.records import JobRecord, UploadRecord
 
 
 @dataclass(frozen=True)
 class Places:
     root: Location
 
-    def file_folder(self, file: FileRecord) -> Location:
+    def file_folder(self, file: UploadRecord) -> Location:
         return self.root / "files" / file.id
 
-    def content(self, file: FileRecord) -> Location:
+    def content(self, file: UploadRecord) -> Location:
         return self.file_folder(file) / file.stored_name
 
     def job_folder(self, job: JobRecord) -> Location:

@@ -16,13 +16,13 @@ import uvicorn
 from mixtune.errors import UserError
 from mixtune_service.api.app import create_app
 from mixtune_service.api.context import Service
-from mixtune_service.disposal import sweep
+from mixtune_service.deletion import sweep
 from mixtune_service.inputs import require_readable
 from mixtune_service.outside_runs import give_up_silent
-from mixtune_service.scheduler.own_ray import OwnRay
 from mixtune_service.scheduler.ray_http import Address, RayHttp, token_from_environment
+from mixtune_service.scheduler.ray_supervisor import RaySupervisor
 from mixtune_service.scheduler.reconciler import Reconciler
-from mixtune_service.settings import Settings
+from mixtune_service.settings import ServiceSettings
 from mixtune_service.store.records import new_id
 from mixtune_service.store.store import Store, open_store
 from mixtune_service.task_runner import KINDS, TaskRunner
@@ -30,7 +30,7 @@ from mixtune_service.task_runner import KINDS, TaskRunner
 log = logging.getLogger(__name__)
 
 
-def serve(settings: Settings, host: str, port: int) -> None:
+def serve(settings: ServiceSettings, host: str, port: int) -> None:
     """Returns after SIGTERM or Ctrl-C. Jobs on an outside Ray go on; those on the embedded one are saved first."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("mixtune_service").setLevel(logging.INFO)
@@ -99,17 +99,17 @@ def _repeat(action: Callable[[], None], seconds: float, stopping: threading.Even
         stopping.wait(seconds)
 
 
-def _connect(settings: Settings, stack: ExitStack) -> RayHttp:
+def _connect(settings: ServiceSettings, stack: ExitStack) -> RayHttp:
     if url := settings.ray_url:
         cluster = RayHttp(lambda: Address(url, token_from_environment()), settings.python)
     else:
-        own = stack.enter_context(OwnRay(settings.embedded_cpus))
+        own = stack.enter_context(RaySupervisor(settings.embedded_cpus))
         cluster = RayHttp(own.address, settings.python, may_autoscale=False)
     stack.callback(cluster.close)
     return cluster
 
 
-def _check(settings: Settings) -> None:
+def _check(settings: ServiceSettings) -> None:
     if settings.default_replay:
         try:
             require_readable("replay", settings.default_replay, settings)

@@ -18,7 +18,7 @@ from mixtune_service.store.keys import KEY_PREFIX
 _SECRET_VARIABLES = re.compile(r"MIXTUNE_(DATABASE_URL|API_KEY|ADMIN_KEY)|PG[A-Z]+", re.IGNORECASE)
 
 
-class Settings(BaseSettings):
+class ServiceSettings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="MIXTUNE_", env_ignore_empty=True, frozen=True)
 
     home: Path = Field(Path("~/.mixtune"), validate_default=True)
@@ -67,9 +67,9 @@ class Settings(BaseSettings):
         return Location(self.storage or self.home / "storage")
 
 
-def read_settings(home: Path | None = None) -> Settings:
+def read_settings(home: Path | None = None) -> ServiceSettings:
     try:
-        return Settings() if home is None else Settings(home=home)
+        return ServiceSettings() if home is None else ServiceSettings(home=home)
     except ValidationError as error:
         finding = error.errors()[0]
         complaint = finding["msg"].removeprefix("Value error, ").removeprefix("Input ").removeprefix("Value ")

@@ -18,7 +18,7 @@ from mixtune.errors import RunError, UserError
 from mixtune.runs.confinement import Confinement
 from mixtune.spec import JobSpec, parse_spec
 from mixtune_service.inputs import confinement, located
-from mixtune_service.sentences import cause_in, one_line
+from mixtune_service.reasons import cause_in, one_line
 from mixtune_service.settings import without_secrets
 from mixtune_service.store.records import JobRecord, TaskRecord, new_id
 from mixtune_service.store.store import Store

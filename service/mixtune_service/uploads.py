@@ -11,10 +11,10 @@ from pathlib import PurePosixPath
 from mixtune.client.archive import PIECE_BYTES, PieceReader
 from mixtune.errors import UserError
 from mixtune.runs.storage import Location
-from mixtune_service.disposal import delete_file
-from mixtune_service.multipart import Part
+from mixtune_service.deletion import delete_file
+from mixtune_service.multipart import FormPart
 from mixtune_service.refusals import TooLarge
-from mixtune_service.store.records import FileRecord, new_id
+from mixtune_service.store.records import UploadRecord, new_id
 from mixtune_service.store.store import Store
 
 PURPOSES = ("fine-tune", "user_data")
@@ -24,9 +24,9 @@ _MAX_TAR_HEADER_BYTES = 64 << 10
 _HEARTBEAT_SECONDS = 30
 
 
-def receive(parts: Iterable[Part], team: str, store: Store) -> FileRecord:
+def receive(parts: Iterable[FormPart], team: str, store: Store) -> UploadRecord:
     """The form has the field `file`, and may have `purpose`. An upload that fails leaves nothing."""
-    file = FileRecord(new_id("file"), team)
+    file = UploadRecord(new_id("file"), team)
     store.files.begin(file)
     try:
         for part in parts:
@@ -55,14 +55,14 @@ def stored_name(filename: str) -> str:
     return f"{stem.strip('_-') or 'upload'}.{endings if dot and endings not in ('', 'partial') else 'jsonl'}"
 
 
-def _purpose(part: Part) -> str:
+def _purpose(part: FormPart) -> str:
     purpose = part.short_text()
     if purpose not in PURPOSES:
         raise UserError(f"The purpose {purpose!r} is not supported. Use {' or '.join(PURPOSES)}.", "purpose")
     return purpose
 
 
-def _store_content(part: Part, file: FileRecord, store: Store) -> FileRecord:
+def _store_content(part: FormPart, file: UploadRecord, store: Store) -> UploadRecord:
     if not part.filename:
         raise UserError("The field file has no file name. With curl, send it as -F file=@data.jsonl.", "file")
     if len(part.filename.encode()) > _MAX_NAME_BYTES or re.search(r"[\x00-\x1f\x7f]", part.filename):
@@ -77,7 +77,7 @@ def _store_content(part: Part, file: FileRecord, store: Store) -> FileRecord:
     return replace(file, size=size)
 
 
-def _with_heartbeat(content: Iterable[bytes], file: FileRecord, store: Store) -> Iterator[bytes]:
+def _with_heartbeat(content: Iterable[bytes], file: UploadRecord, store: Store) -> Iterator[bytes]:
     size, beaten_at, limit = 0, time.monotonic(), store.settings.max_upload_size
     for piece in content:
         size += len(piece)

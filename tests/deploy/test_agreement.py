@@ -22,7 +22,7 @@ from mixtune import __version__
 from mixtune.cli.app import app
 from mixtune.cluster.capacity import Need, NodeGroup, need_of, never_fits
 from mixtune.spec import ComputeSpec, load_spec
-from mixtune_service.settings import Settings, read_settings, without_secrets
+from mixtune_service.settings import ServiceSettings, read_settings, without_secrets
 from mixtune_trainers.sizing.devices import of_accelerator
 from tests.deploy.image import copied, image_environment, instructions
 from tests.deploy.manifests import EVERY_BUILD, OVERLAYS, ROOT, Build, container, documented_secrets
@@ -64,7 +64,7 @@ def test_every_variable_of_the_api_is_a_setting(name, monkeypatch):
     build = Build(name)
     given = {**image_environment(), **build.environment(build.api, documented_secrets())}
     ours = {variable.removeprefix("MIXTUNE_").lower() for variable in given if variable.startswith("MIXTUNE_")}
-    assert ours <= set(Settings.model_fields)
+    assert ours <= set(ServiceSettings.model_fields)
     settings = settings_of(build, monkeypatch)
     assert settings.storage
     assert settings.admin_key
@@ -146,7 +146,7 @@ def test_ray_is_the_pinned_one_and_takes_its_options(name):
 
 @every_build
 def test_a_run_has_time_to_save(name):
-    build, seconds = Build(name), Settings.model_fields["stop_seconds"].default
+    build, seconds = Build(name), ServiceSettings.model_fields["stop_seconds"].default
     assert int(build.environment(build.head, {})["RAY_JOB_STOP_WAIT_TIME_S"]) == seconds
     python, option, module = container(build.head)["lifecycle"]["preStop"]["exec"]["command"]
     assert (python, option) == ("python", "-m")
@@ -234,7 +234,9 @@ def test_the_image_gets_exactly_the_files_that_it_copies_and_starts_the_service(
 @pytest.mark.parametrize("file", ["runtime-env.yaml", "runtime-env-install.yaml"])
 def test_ray_takes_the_shipped_runtime_environments(file):
     environment = RuntimeEnv(**yaml.safe_load((ROOT / "examples/laptop" / file).read_text()))
-    assert int(environment.env_vars()["RAY_JOB_STOP_WAIT_TIME_S"]) == Settings.model_fields["stop_seconds"].default
+    assert (
+        int(environment.env_vars()["RAY_JOB_STOP_WAIT_TIME_S"]) == ServiceSettings.model_fields["stop_seconds"].default
+    )
 
 
 def test_the_installing_environment_names_this_versions_wheel():

@@ -9,7 +9,7 @@ from mixtune.doctor.all_reduce import network_in
 from mixtune.doctor.examine import check_database, examine
 from mixtune.doctor.facts import AllReduce, Machine, Pool
 from mixtune.runs.storage import Location
-from mixtune_service.settings import Settings
+from mixtune_service.settings import ServiceSettings
 from tests.support.programs import free_port
 
 
@@ -36,7 +36,9 @@ def test_every_failure_is_named_with_its_fix_and_hides_no_other(tmp_path, monkey
     monkeypatch.setattr(constants, "ENDPOINT", f"http://{closed}")
     (tmp_path / "file").touch()
     database, storage = f"postgresql://me:secret@{closed}/db", str(tmp_path / "file/storage")
-    findings = list(examine(Settings(database_url=database, storage=storage, ray_url=f"http://{closed}"), wait=0))
+    findings = list(
+        examine(ServiceSettings(database_url=database, storage=storage, ray_url=f"http://{closed}"), wait=0)
+    )
     failed = {finding.check: finding.fix for finding in findings if finding.level == "failed"}
     settings = {
         "database": "MIXTUNE_DATABASE_URL",
@@ -50,7 +52,7 @@ def test_every_failure_is_named_with_its_fix_and_hides_no_other(tmp_path, monkey
 
 
 def test_one_machine_passes_and_is_left_as_it_was(tmp_path):
-    findings = {finding.check: finding.level for finding in examine(Settings(home=tmp_path / "home"), wait=0)}
+    findings = {finding.check: finding.level for finding in examine(ServiceSettings(home=tmp_path / "home"), wait=0)}
     assert findings.pop("ray") == "skipped"
     del findings["devices"]  # The tests hide any GPU from PyTorch.
     assert findings == dict.fromkeys(["database", "versions", "storage", "hub"], "ok")
@@ -59,7 +61,7 @@ def test_one_machine_passes_and_is_left_as_it_was(tmp_path):
 
 def test_a_damaged_database_fails(tmp_path):
     (tmp_path / "mixtune.db").write_bytes(b"no database" * 100)
-    assert check_database(Settings(home=tmp_path)).level == "failed"
+    assert check_database(ServiceSettings(home=tmp_path)).level == "failed"
 
 
 @pytest.mark.parametrize(("token", "state"), [("", "anonymous"), ("hf_good", "signed in"), ("hf_old", "refused")])

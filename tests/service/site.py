@@ -12,12 +12,12 @@ from mixtune.runs.event_log import EventLog
 from mixtune.runs.events import CheckpointEvent, SourceStep, StatusEvent, StepEvent
 from mixtune.runs.summary import Summary
 from mixtune.spec import parse_spec
-from mixtune_service import server, wishes
+from mixtune_service import actions, server
 from mixtune_service.api.app import create_app
 from mixtune_service.api.context import Service
 from mixtune_service.scheduler.cluster import Capacity, ClusterUnavailable, RayJob
 from mixtune_service.scheduler.reconciler import Reconciler
-from mixtune_service.settings import Settings
+from mixtune_service.settings import ServiceSettings
 from mixtune_service.store.records import Caller
 from mixtune_service.store.store import open_store
 from tests.support.programs import wait_until
@@ -84,7 +84,7 @@ class FakeRay:
 
 class Site:
     def __init__(self, home, **settings):
-        self.store = open_store(Settings(home=home, **settings))
+        self.store = open_store(ServiceSettings(home=home, **settings))
         self.ray = FakeRay()
         self.now = 1e9
         self.restart()
@@ -127,7 +127,7 @@ class Site:
         return {"Authorization": f"Bearer {self.store.keys.create(team, **options)[1]}"}
 
     def submit(self, **settings):
-        return wishes.submit(parse_spec(spec(**settings)), CALLER, self.store, None).id
+        return actions.submit(parse_spec(spec(**settings)), CALLER, self.store, None).id
 
     def start(self, **settings):
         job_id = self.submit(**settings)

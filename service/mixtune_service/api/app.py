@@ -15,13 +15,13 @@ from mixtune.spec import JobSpec
 from mixtune_service.api import events, files, fine_tuning, inspections, jobs, operations, results, runs, specs
 from mixtune_service.api.context import Service
 from mixtune_service.api.errors import DOCUMENTED, handle_errors
-from mixtune_service.api.gate import Gate
-from mixtune_service.api.watcher import Watcher
+from mixtune_service.api.event_poller import EventPoller
+from mixtune_service.api.local_only import LocalOnly
 from mixtune_service.history import Histories
 from mixtune_service.openai.requests import FineTuningRequest
 from mixtune_service.web import pages
 
-BODIES = (JobSpec, jobs.ResumeRequest, events.Report, RunReport, FineTuningRequest)
+BODIES = (JobSpec, jobs.ResumeRequest, events.EventReport, RunReport, FineTuningRequest)
 _UPLOADS_AT_ONCE = 64
 _DESCRIPTION = """
 Fine-tune open language models on a shared cluster.
@@ -43,12 +43,12 @@ class _App(FastAPI):
 
 
 def create_app(service: Service) -> FastAPI:
-    watcher = Watcher(service.store, service.stopping)
+    poller = EventPoller(service.store, service.stopping)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         app.state.upload_threads = anyio.CapacityLimiter(_UPLOADS_AT_ONCE)
-        watching = asyncio.create_task(watcher.run())
+        watching = asyncio.create_task(poller.run())
         yield
         watching.cancel()
 
@@ -61,12 +61,12 @@ def create_app(service: Service) -> FastAPI:
         redoc_url=None,
         generate_unique_id_function=lambda route: route.name,
     )
-    app.state.service, app.state.watcher = service, watcher
-    app.state.meters = operations.Meters(service, watcher)
+    app.state.service, app.state.poller = service, poller
+    app.state.meters = operations.PrometheusMetrics(service, poller)
     app.state.histories = Histories(service.store.events)
     for part in (files, jobs, runs, events, results, inspections, fine_tuning, operations, specs, pages):
         app.include_router(part.router)
     handle_errors(app)
-    app.add_middleware(Gate, keys=service.store.keys)
+    app.add_middleware(LocalOnly, keys=service.store.keys)
     app.add_middleware(operations.Timing, meters=app.state.meters)
     return app

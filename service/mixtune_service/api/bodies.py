@@ -16,8 +16,8 @@ from starlette.requests import ClientDisconnect
 from mixtune.errors import UserError
 from mixtune.spec.keys import join_key
 from mixtune_service.api.context import TheCaller
+from mixtune_service.reasons import one_line
 from mixtune_service.refusals import TooLarge, TooSlow
-from mixtune_service.sentences import one_line
 
 M = TypeVar("M", bound=BaseModel)
 

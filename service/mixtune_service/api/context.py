@@ -8,7 +8,7 @@ from fastapi import Depends, Header, Path, Query, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
 from mixtune_service.refusals import Unauthorized
-from mixtune_service.scheduler.cluster import Cluster
+from mixtune_service.scheduler.cluster import ClusterBackend
 from mixtune_service.scheduler.reconciler import Reconciler
 from mixtune_service.store.keys import DEFAULT_TEAM
 from mixtune_service.store.records import Caller, JobRecord
@@ -18,7 +18,7 @@ from mixtune_service.store.store import Store
 @dataclass(frozen=True)
 class Service:
     store: Store
-    cluster: Cluster
+    cluster: ClusterBackend
     reconciler: Reconciler
     stopping: threading.Event = field(default_factory=threading.Event)
 
@@ -50,7 +50,7 @@ def authenticate(store: TheStore, secret: Secret) -> Caller:
     if secret and (caller := store.keys.caller(secret)):
         return caller
     if not store.keys.any_made():
-        return Caller(DEFAULT_TEAM, admin=True)  # `gate` has made sure that the request comes from this machine
+        return Caller(DEFAULT_TEAM, admin=True)  # `local_only` has made sure that the request comes from this machine
     if secret:
         raise Unauthorized("The API key is wrong or has been revoked. Ask the operator for a new one.")
     raise Unauthorized("This service needs an API key. Set MIXTUNE_API_KEY, or send Authorization: Bearer KEY.")

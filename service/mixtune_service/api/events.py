@@ -18,7 +18,7 @@ from mixtune.spec.keys import join_key
 from mixtune_service import curves
 from mixtune_service.api.bodies import documented_body, read_body
 from mixtune_service.api.context import JobId, Limit, Secret, TheJob, TheStore, authenticate
-from mixtune_service.api.watcher import Watcher
+from mixtune_service.api.event_poller import EventPoller
 from mixtune_service.refusals import Unauthorized
 from mixtune_service.run_events import accept_report
 from mixtune_service.store.events import MAX_SEQ
@@ -37,7 +37,7 @@ class EventPage(Page[Event]):
     pass
 
 
-class Report(BaseModel):
+class EventReport(BaseModel):
     events: list[Event]
 
 
@@ -66,7 +66,7 @@ def list_events(
     """
     if _STREAM in request.headers.get("accept", ""):
         messages = _messages(
-            request.app.state.watcher, job, max(after, last_event_id), partial(authenticate, store, secret)
+            request.app.state.poller, job, max(after, last_event_id), partial(authenticate, store, secret)
         )
         headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
         return StreamingResponse(messages, media_type=_STREAM, headers=headers)
@@ -83,7 +83,7 @@ def _reporting_job(job_id: JobId, token: Secret, store: TheStore) -> JobRecord:
     return job
 
 
-@router.post("/events", openapi_extra=documented_body(Report, _REPORT_EXAMPLE))
+@router.post("/events", openapi_extra=documented_body(EventReport, _REPORT_EXAMPLE))
 async def report_events(
     request: Request, job: Annotated[JobRecord, Depends(_reporting_job)], store: TheStore
 ) -> Receipt:
@@ -105,28 +105,30 @@ def get_metrics(
 
 def _parse_report(body: bytes) -> list[Event]:
     try:
-        return Report.model_validate_json(body).events
+        return EventReport.model_validate_json(body).events
     except ValidationError as error:
         finding = error.errors()[0]
         param = join_key(finding["loc"]) or "events"
         raise UserError(f"{param}: {finding['msg']}.", param) from None
 
 
-async def _messages(watcher: Watcher, job: JobRecord, after: int, check_key: Callable[[], Any]) -> AsyncIterator[str]:
-    watcher.open_streams += 1
+async def _messages(
+    poller: EventPoller, job: JobRecord, after: int, check_key: Callable[[], Any]
+) -> AsyncIterator[str]:
+    poller.open_streams += 1
     try:
-        news, checked_at = await watcher.now((job.number, after)), time.monotonic()
+        batch, checked_at = await poller.now((job.number, after)), time.monotonic()
         while True:
-            yield "".join(f"id: {seq}\ndata: {body}\n\n" for seq, body in news.events) or ": waiting\n\n"
-            if news.is_last:
+            yield "".join(f"id: {seq}\ndata: {body}\n\n" for seq, body in batch.events) or ": waiting\n\n"
+            if batch.is_last:
                 return
-            after = news.events[-1][0] if news.events else after
+            after = batch.events[-1][0] if batch.events else after
             position = (job.number, after)
-            news = await (watcher.now(position) if news.has_more else watcher.next(position, KEEP_ALIVE_SECONDS))
+            batch = await (poller.now(position) if batch.has_more else poller.next(position, KEEP_ALIVE_SECONDS))
             if time.monotonic() >= checked_at + KEEP_ALIVE_SECONDS:
                 await to_thread.run_sync(check_key)
                 checked_at = time.monotonic()
     except Unauthorized:
         return
     finally:
-        watcher.open_streams -= 1
+        poller.open_streams -= 1

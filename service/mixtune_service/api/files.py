@@ -7,12 +7,12 @@ from fastapi import APIRouter, Depends, Path, Query, Request
 from fastapi.responses import StreamingResponse
 
 from mixtune.client.objects import Deleted, File, Page
-from mixtune_service import disposal, uploads
+from mixtune_service import deletion, uploads
 from mixtune_service.api.bodies import body_chunks
 from mixtune_service.api.context import After, TheCaller, TheStore
 from mixtune_service.api.downloads import BYTES, TAR, documented_download, file_response, folder_response
 from mixtune_service.multipart import read_parts
-from mixtune_service.store.records import FileRecord
+from mixtune_service.store.records import UploadRecord
 
 router = APIRouter(prefix="/v1/files", tags=["Files"])
 
@@ -31,11 +31,11 @@ def _file(
     file_id: Annotated[str, Path(description="The upload's id.", examples=["file-0b7d2f6a9c1e4853"])],
     caller: TheCaller,
     store: TheStore,
-) -> FileRecord:
+) -> UploadRecord:
     return store.files.get(file_id, caller)
 
 
-TheFile = Annotated[FileRecord, Depends(_file)]
+TheFile = Annotated[UploadRecord, Depends(_file)]
 
 
 @router.post(
@@ -89,11 +89,11 @@ def get_file_content(file: TheFile, store: TheStore) -> StreamingResponse:
 @router.delete("/{file_id}")
 def delete_file(file: TheFile, store: TheStore) -> Deleted:
     """Frees the upload's storage. Refused while an unfinished job needs it."""
-    disposal.delete_file(file, store)
+    deletion.delete_file(file, store)
     return Deleted(object="file", id=file.id)
 
 
-def _shown(file: FileRecord) -> File:
+def _shown(file: UploadRecord) -> File:
     return File(
         id=file.id,
         filename=file.filename,

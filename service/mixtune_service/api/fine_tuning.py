@@ -9,7 +9,7 @@ from mixtune.client.objects import Page
 from mixtune.errors import UserError
 from mixtune.runs.events import EVENT
 from mixtune.spec import parse_spec
-from mixtune_service import wishes
+from mixtune_service import actions
 from mixtune_service.api.bodies import Document, documented_body, validated
 from mixtune_service.api.context import After, IdempotencyKey, Limit, TheCaller, TheJob, TheStore
 from mixtune_service.api.results import checkpoints_page
@@ -38,7 +38,7 @@ def create_fine_tuning_job(
     request = validated(FineTuningRequest, body, "is not supported. Leave it out.")
     try:
         spec = to_spec(request, store.settings.default_replay)
-        job = wishes.submit(spec, caller, store, idempotency_key, request.model_dump(mode="json", exclude_unset=True))
+        job = actions.submit(spec, caller, store, idempotency_key, request.model_dump(mode="json", exclude_unset=True))
     except UserError as error:
         raise in_openai_terms(error) from None
     return objects.job_object(job, time.time())
@@ -67,19 +67,19 @@ def get_fine_tuning_job(job: TheJob) -> FineTuningJob:
 @router.post("/{job_id}/cancel")
 def cancel_fine_tuning_job(job: TheJob, caller: TheCaller, store: TheStore) -> FineTuningJob:
     """Ends the job for good."""
-    return objects.job_object(wishes.cancel(job, caller, store), time.time())
+    return objects.job_object(actions.cancel(job, caller, store), time.time())
 
 
 @router.post("/{job_id}/pause")
 def pause_fine_tuning_job(job: TheJob, caller: TheCaller, store: TheStore) -> FineTuningJob:
     """Saves, and frees the workers."""
-    return objects.job_object(wishes.pause(job, caller, store), time.time())
+    return objects.job_object(actions.pause(job, caller, store), time.time())
 
 
 @router.post("/{job_id}/resume")
 def resume_fine_tuning_job(job: TheJob, caller: TheCaller, store: TheStore) -> FineTuningJob:
     """Goes on from the last checkpoint."""
-    return objects.job_object(wishes.resume(job, {}, caller, store), time.time())
+    return objects.job_object(actions.resume(job, {}, caller, store), time.time())
 
 
 @router.get("/{job_id}/events")

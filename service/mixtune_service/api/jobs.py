@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from mixtune.client.objects import Deleted, Job, JobStatus, Page
 from mixtune.spec import JobSpec, parse_spec
-from mixtune_service import disposal, wishes
+from mixtune_service import actions, deletion
 from mixtune_service.api.bodies import Document, documented_body, validated
 from mixtune_service.api.context import After, IdempotencyKey, Limit, TheCaller, TheJob, TheStore
 from mixtune_service.store.records import JobRecord
@@ -39,7 +39,7 @@ def create_job(body: Document, caller: TheCaller, store: TheStore, idempotency_k
 
     A spec may read uploads (`file-...`), earlier jobs (`job:<id>`), the Hub, and the places that the operator allows.
     """
-    return _shown(wishes.submit(parse_spec(body), caller, store, idempotency_key))
+    return _shown(actions.submit(parse_spec(body), caller, store, idempotency_key))
 
 
 @router.get("")
@@ -64,7 +64,7 @@ def get_job(job: TheJob) -> Job:
 @router.post("/{job_id}/pause")
 def pause_job(job: TheJob, caller: TheCaller, store: TheStore) -> Job:
     """Finishes the step, saves, and frees the workers. The status becomes `paused` once that is done."""
-    return _shown(wishes.pause(job, caller, store))
+    return _shown(actions.pause(job, caller, store))
 
 
 @router.post(
@@ -74,19 +74,19 @@ def resume_job(job: TheJob, body: Document, caller: TheCaller, store: TheStore) 
     """Queues a paused or failed job again, or a succeeded one with a longer run. It goes on from its checkpoint."""
     unknown = "cannot change on a resume; only compute, checkpoints, and train.epochs, steps and tokens can."
     changes = validated(ResumeRequest, body, unknown).model_dump()
-    return _shown(wishes.resume(job, changes, caller, store))
+    return _shown(actions.resume(job, changes, caller, store))
 
 
 @router.post("/{job_id}/cancel")
 def cancel_job(job: TheJob, caller: TheCaller, store: TheStore) -> Job:
     """Ends the job for good. Its checkpoints stay until it is deleted."""
-    return _shown(wishes.cancel(job, caller, store))
+    return _shown(actions.cancel(job, caller, store))
 
 
 @router.delete("/{job_id}")
 def delete_job(job: TheJob, store: TheStore) -> Deleted:
     """Frees a finished job's storage: its model, checkpoints, events and logs. Its uploads stay."""
-    disposal.delete_job(job, store)
+    deletion.delete_job(job, store)
     return Deleted(object="job", id=job.id)
 
 
@@ -99,7 +99,7 @@ def _shown(job: JobRecord) -> Job:
         status=job.status,
         reason=job.reason,
         user_error=job.user_error,
-        stopping=job.wish if job.is_active and job.wish != "run" else None,
+        stopping=job.desired_state if job.is_active and job.desired_state != "run" else None,
         priority=job.spec.get("priority", 0),
         step=job.step,
         progress=job.progress,

@@ -19,7 +19,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from mixtune.client.objects import Cluster, DevicePool, JobStatus
 from mixtune.cluster.capacity import UNLIMITED, Need, accelerators
 from mixtune_service.api.context import Service, TheCaller, TheService
-from mixtune_service.api.watcher import Watcher
+from mixtune_service.api.event_poller import EventPoller
 from mixtune_service.refusals import Unavailable
 from mixtune_service.scheduler.cluster import Capacity, ClusterUnavailable
 from mixtune_service.store.records import ACTIVE
@@ -31,10 +31,10 @@ class Health(BaseModel):
     status: Literal["ok"] = "ok"
 
 
-class Meters:
+class PrometheusMetrics:
     """No label names a team or a job, since `/metrics` needs no key."""
 
-    def __init__(self, service: Service, watcher: Watcher) -> None:
+    def __init__(self, service: Service, poller: EventPoller) -> None:
         self._service = service
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
@@ -46,7 +46,7 @@ class Meters:
         )
         self._jobs = Gauge("mixtune_jobs", "Jobs by status.", ["status"], registry=registry)
         for name, meaning, read in (
-            ("mixtune_event_streams", "Open event streams.", lambda: watcher.open_streams),
+            ("mixtune_event_streams", "Open event streams.", lambda: poller.open_streams),
             ("mixtune_reconciled_timestamp_seconds", "End of the last pass.", lambda: service.reconciler.last_pass),
             ("mixtune_ray_up", "Whether Ray answers.", self._ray_answers),
         ):
@@ -67,7 +67,7 @@ class Meters:
 
 
 class Timing:
-    def __init__(self, app: ASGIApp, meters: Meters) -> None:
+    def __init__(self, app: ASGIApp, meters: PrometheusMetrics) -> None:
         self._app = app
         self._meters = meters
 

@@ -18,14 +18,14 @@ from mixtune_service.api.context import After, Limit, Service, TheJob, TheServic
 from mixtune_service.api.downloads import TAR, documented_download, folder_response
 from mixtune_service.refusals import Conflict, NotFound, Unavailable
 from mixtune_service.scheduler.cluster import ClusterUnavailable
-from mixtune_service.store.records import JobRecord, Slice, TaskRecord
+from mixtune_service.store.records import JobRecord, RecordPage, TaskRecord
 from mixtune_service.store.store import Store
 from mixtune_service.task_runner import export_task
 
 router = APIRouter(prefix="/v1/jobs/{job_id}", tags=["Results"])
 
 
-def checkpoints_page(job: JobRecord, store: Store, after: str | None, limit: int) -> Slice[Checkpoint]:
+def checkpoints_page(job: JobRecord, store: Store, after: str | None, limit: int) -> RecordPage[Checkpoint]:
     """Newest first. An old checkpoint may be deleted between two pages, so `after` need not exist any more."""
     found = [
         Checkpoint(id=f"step-{m.step}", step=m.step, bytes=m.bytes, eval_losses=m.eval_losses, created_at=m.time)
@@ -35,7 +35,7 @@ def checkpoints_page(job: JobRecord, store: Store, after: str | None, limit: int
         if not (step := after.removeprefix("step-")).isdecimal() or len(step) > 18:
             raise NotFound(f"{after!r} is no checkpoint's id; those look like step-100.", "after")
         found = [checkpoint for checkpoint in found if checkpoint.step < int(step)]
-    return Slice.of(found, limit)
+    return RecordPage.of(found, limit)
 
 
 @router.get("/checkpoints")

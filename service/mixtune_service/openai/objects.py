@@ -120,7 +120,7 @@ def checkpoint_object(checkpoint: Checkpoint, job_id: str, source: str) -> FineT
 
 
 def _status(job: JobRecord) -> Status:
-    if job.wish == "cancel":
+    if job.desired_state == "cancel":
         return "cancelled"  # at once, as OpenAI's answer to a cancel has it
     return "validating_files" if job.status == "starting" else job.status
 

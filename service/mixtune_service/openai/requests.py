@@ -18,11 +18,11 @@ _FIELDS = {
 }
 
 
-class _Part(BaseModel):
+class _RequestModel(BaseModel):
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
 
 
-class Hyperparameters(_Part):
+class Hyperparameters(_RequestModel):
     batch_size: Annotated[Count | Literal["auto"] | None, one_of("a whole number from 1, or auto")] = "auto"
     """Examples a step."""
     learning_rate_multiplier: Annotated[Positive | Literal["auto"] | None, one_of("a number above 0, or auto")] = "auto"
@@ -33,23 +33,23 @@ class Hyperparameters(_Part):
         return {name: value for name, value in self if value not in (None, "auto")}
 
 
-class Supervised(_Part):
+class Supervised(_RequestModel):
     hyperparameters: Hyperparameters | None = None
 
 
-class Method(_Part):
+class Method(_RequestModel):
     type: str = Field(examples=["supervised"])
     supervised: Supervised | None = None
 
 
-class Replay(_Part):
+class Replay(_RequestModel):
     path: Text
     """As `sources[].path` in a spec."""
     weight: Fraction | None = None
     """Its share of the mix; 0.1 unless given."""
 
 
-class FineTuningRequest(_Part):
+class FineTuningRequest(_RequestModel):
     model: Text
     """As `model` in a spec: a Hub id, or `job:<id>`, which is what `fine_tuned_model` holds."""
     training_file: Text

@@ -43,7 +43,7 @@ class Capacity:
         return need.ceiling(self.nodes, self.groups)
 
 
-class Cluster(Protocol):
+class ClusterBackend(Protocol):
     """Every method may raise `ClusterUnavailable`."""
 
     def submit(self, submission: Submission) -> None:

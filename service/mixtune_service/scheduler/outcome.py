@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 from mixtune.client.objects import JobStatus
 from mixtune.runs.events import CheckpointEvent, Event, StatusEvent
+from mixtune_service.actions import JUST_QUEUED
+from mixtune_service.reasons import cause_in, one_line
 from mixtune_service.scheduler.cluster import RayJob
-from mixtune_service.sentences import cause_in, one_line
 from mixtune_service.store.records import FINISHED, JobRecord
-from mixtune_service.wishes import JUST_QUEUED
 
-MAX_LOSSES = 3
+MAX_CRASHES = 3
 
 
 @dataclass(frozen=True)
@@ -38,20 +38,20 @@ class Ending:
 
 
 def settled(job: JobRecord, ending: Ending, now: float) -> JobRecord:
-    losses = 0 if ending.saved else job.losses
+    crashes = 0 if ending.saved else job.crashes
     if not (decided := _decided(job, ending)):
-        losses += 1
-        decided = _after_loss(losses, ending)
+        crashes += 1
+        decided = _after_crash(crashes, ending)
     status, reason = decided
     return replace(
         job,
         status=status,
         reason=reason and one_line(reason),
         user_error=status == "failed" and ending.blames_user,
-        wish="pause" if status == "paused" else "cancel" if status == "cancelled" else "run",
+        desired_state="pause" if status == "paused" else "cancel" if status == "cancelled" else "run",
         stop_requested=False,
         token_hash=None,
-        losses=losses,
+        crashes=crashes,
         progress=1.0 if status == "succeeded" else job.progress,
         eta_seconds=None,
         finished_at=now if status in FINISHED else None,
@@ -61,18 +61,18 @@ def settled(job: JobRecord, ending: Ending, now: float) -> JobRecord:
 def _decided(job: JobRecord, ending: Ending) -> tuple[JobStatus, str | None] | None:
     """None when nobody meant the attempt to end."""
     ray_job, said = ending.ray_job, ending.last_status
-    if job.wish == "cancel":
+    if job.desired_state == "cancel":
         return "cancelled", None
     if (said and said.status == "succeeded") or (ray_job and ray_job.status == "SUCCEEDED"):
         # A resume that came while it was stopping may have made the run longer.
-        if job.stop_requested and job.wish == "run":
+        if job.stop_requested and job.desired_state == "run":
             return "queued", JUST_QUEUED
         return "succeeded", said.reason if said and said.status == "succeeded" else None
     # A driver whose cluster goes away beneath it reports a failure that the next cluster will not have.
     if said and said.status == "failed" and (said.user_error or ray_job):
         return "failed", said.reason or cause_in(ending.log)
     if job.stop_requested:
-        return ("paused", None) if job.wish == "pause" else ("queued", JUST_QUEUED)
+        return ("paused", None) if job.desired_state == "pause" else ("queued", JUST_QUEUED)
     if ray_job and ending.blames_user:
         return "failed", cause_in(ending.log or ray_job.message)
     if ray_job and ray_job.status == "STOPPED":
@@ -80,7 +80,7 @@ def _decided(job: JobRecord, ending: Ending) -> tuple[JobStatus, str | None] | N
     return None
 
 
-def _after_loss(losses: int, ending: Ending) -> tuple[JobStatus, str]:
+def _after_crash(crashes: int, ending: Ending) -> tuple[JobStatus, str]:
     ray_job = ending.ray_job
     if ray_job is None:
         cause = "the Ray cluster lost it"
@@ -90,6 +90,6 @@ def _after_loss(losses: int, ending: Ending) -> tuple[JobStatus, str]:
         cause = f"its driver was ended by signal {abs(ray_job.exit_code) % 128}"
     else:
         cause = f"its driver crashed ({cause_in(ending.log or ray_job.message)})"
-    if losses > MAX_LOSSES:
-        return "failed", f"It died {losses} times in a row without saving anything new; the last time, {cause}."
+    if crashes > MAX_CRASHES:
+        return "failed", f"It died {crashes} times in a row without saving anything new; the last time, {cause}."
     return "queued", f"Going on from its last checkpoint, because {cause}."

@@ -11,7 +11,7 @@ from mixtune_service.store.records import JobRecord
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Decision:
     job: JobRecord
     action: Literal["start", "wait", "fail"]
     reason: str
@@ -20,37 +20,37 @@ class Verdict:
 
 
 @dataclass(frozen=True)
-class _Claim:
+class _Reservation:
     need: Need
     workers: int
 
 
-def judge_parent(job: JobRecord, parent: JobRecord) -> Verdict | None:
+def judge_parent(job: JobRecord, parent: JobRecord) -> Decision | None:
     """For a job that starts from another's result. None once that result is there."""
     if parent.status == "succeeded":
         return None
     if parent.status == "failed":
-        return Verdict(job, "fail", f"Job {parent.id}, whose result it starts from, failed: {parent.reason}")
+        return Decision(job, "fail", f"Job {parent.id}, whose result it starts from, failed: {parent.reason}")
     if parent.status == "cancelled":
-        return Verdict(job, "fail", f"Job {parent.id}, whose result it starts from, was cancelled.")
-    return Verdict(job, "wait", f"Waiting for job {parent.id}, whose result it starts from; it is {parent.status}.")
+        return Decision(job, "fail", f"Job {parent.id}, whose result it starts from, was cancelled.")
+    return Decision(job, "wait", f"Waiting for job {parent.id}, whose result it starts from; it is {parent.status}.")
 
 
-def judge_size(job: JobRecord, capacity: Capacity) -> Verdict | None:
+def judge_size(job: JobRecord, capacity: Capacity) -> Decision | None:
     """Fails a job that is larger than the cluster can ever be. One that has fitted before waits for its nodes."""
     reason = None if job.device else never_fits(_compute(job), capacity.nodes, capacity.groups)
-    return Verdict(job, "fail", reason, user_error=True) if reason else None
+    return Decision(job, "fail", reason, user_error=True) if reason else None
 
 
-def plan(queued: Iterable[JobRecord], active: Iterable[JobRecord], capacity: Capacity) -> list[Verdict]:
+def plan(queued: Iterable[JobRecord], active: Iterable[JobRecord], capacity: Capacity) -> list[Decision]:
     """By priority, then by age. No job passes a waiting one that needs the same devices, so a large job gets its turn.
 
     A job with `workers: [min, max]` starts once `min` are free, and then counts as `max`, since it grows by itself.
     """
-    claims = [_Claim(_need(job, capacity), _compute(job).max_workers) for job in active]
-    started: list[_Claim] = []
+    reservations = [_Reservation(_need(job, capacity), _compute(job).max_workers) for job in active]
+    started: list[_Reservation] = []
     blocked: set[Need] = set()
-    verdicts = []
+    decisions = []
     for job in sorted(queued, key=lambda job: (-job.spec.get("priority", 0), job.number)):
         compute, need = _compute(job), _need(job, capacity)
         wanted = f"{compute.min_workers} x {need}"
@@ -58,15 +58,15 @@ def plan(queued: Iterable[JobRecord], active: Iterable[JobRecord], capacity: Cap
             reason = f"Waiting for nodes to return: it needs {wanted}, and the cluster has {ceiling} now."
         elif any(_compete(need, ahead) for ahead in blocked):
             reason = "Waiting behind a job that came earlier or has a higher priority, and needs the same devices."
-        elif (free := _free(need, claims, started, capacity)) < compute.min_workers:
+        elif (free := _free(need, reservations, started, capacity)) < compute.min_workers:
             reason = f"Waiting for {wanted}: {max(free, 0)} of the cluster's {ceiling} are free."
             blocked.add(need)
         else:
-            started.append(_Claim(need, compute.max_workers))
-            verdicts.append(Verdict(job, "start", "Starting on the cluster.", need.kind))
+            started.append(_Reservation(need, compute.max_workers))
+            decisions.append(Decision(job, "start", "Starting on the cluster.", need.kind))
             continue
-        verdicts.append(Verdict(job, "wait", reason, need.kind))
-    return verdicts
+        decisions.append(Decision(job, "wait", reason, need.kind))
+    return decisions
 
 
 def _compute(job: JobRecord) -> ComputeSpec:
@@ -82,12 +82,14 @@ def _compete(one: Need, other: Need) -> bool:
     return one.kind == other.kind and len({one.accelerator, other.accelerator} - {None}) <= 1
 
 
-def _free(need: Need, claims: Sequence[_Claim], started: Sequence[_Claim], capacity: Capacity) -> int:
+def _free(need: Need, reservations: Sequence[_Reservation], started: Sequence[_Reservation], capacity: Capacity) -> int:
     def left(pool: Need) -> int:
-        def held(some: Sequence[_Claim]) -> int:
-            return sum(claim.workers for claim in some if pool in (claim.need, Need(claim.need.kind)))
+        def held(some: Sequence[_Reservation]) -> int:
+            return sum(
+                reservation.workers for reservation in some if pool in (reservation.need, Need(reservation.need.kind))
+            )
 
         # Our own count has the jobs whose workers are not up yet; Ray's has other people's runs.
-        return capacity.ceiling(pool) - max(held(claims), pool.count(capacity.taken)) - held(started)
+        return capacity.ceiling(pool) - max(held(reservations), pool.count(capacity.taken)) - held(started)
 
     return min(left(need), left(Need(need.kind)))

@@ -18,9 +18,9 @@ from typing import Any
 import httpx2
 
 from mixtune.cluster.capacity import NodeGroup, Resources
+from mixtune_service.reasons import cause_in
 from mixtune_service.scheduler import probe
 from mixtune_service.scheduler.cluster import Capacity, ClusterUnavailable, RayJob, Submission
-from mixtune_service.sentences import cause_in
 from mixtune_service.store.records import new_id
 
 _LIMITS_SECONDS = 600
@@ -35,7 +35,7 @@ class Address:
 
 
 @dataclass(frozen=True)
-class _Limits:
+class _AutoscalerLimits:
     """What the last probe of the autoscaler found."""
 
     head: str | None
@@ -65,7 +65,7 @@ class RayHttp:
         self._may_autoscale = may_autoscale
         self._http = httpx2.Client(timeout=timeout, trust_env=False)
         self._probing = threading.Lock()
-        self._limits = _Limits(None, float("-inf"), [])
+        self._limits = _AutoscalerLimits(None, float("-inf"), [])
 
     def submit(self, submission: Submission) -> None:
         # With `exec`, Ray's signals and exit codes are the driver's own and not a shell's. `-P` keeps whatever lies in
@@ -117,7 +117,7 @@ class RayHttp:
                     groups, failure = self._probe(), None
                 except ClusterUnavailable as error:
                     groups, failure = [], error.message
-                known = self._limits = _Limits(head, time.monotonic(), groups, failure)
+                known = self._limits = _AutoscalerLimits(head, time.monotonic(), groups, failure)
         if known.failure:
             raise ClusterUnavailable(known.failure)
         return known.groups

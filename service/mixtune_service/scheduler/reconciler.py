@@ -1,4 +1,4 @@
-"""Compares the wishes in the database with what Ray reports, and acts.
+"""Compares the desired states in the database with what Ray reports, and acts.
 
 Every action is safe to repeat, and is recorded only after it has happened: the service may die at any line.
 """
@@ -11,13 +11,13 @@ from dataclasses import replace
 
 from mixtune.errors import UserError
 from mixtune_service.inputs import parent_id
+from mixtune_service.reasons import one_line
 from mixtune_service.refusals import NotFound
 from mixtune_service.run_events import catch_up
 from mixtune_service.scheduler import queue
-from mixtune_service.scheduler.cluster import Cluster, ClusterUnavailable, RayJob
+from mixtune_service.scheduler.cluster import ClusterBackend, ClusterUnavailable, RayJob
 from mixtune_service.scheduler.launch import submission, write_launch_files
 from mixtune_service.scheduler.outcome import Ending, settled
-from mixtune_service.sentences import one_line
 from mixtune_service.store.jobs import Change
 from mixtune_service.store.records import ACTIVE, JobRecord
 from mixtune_service.store.store import Store
@@ -28,7 +28,9 @@ COPY_SECONDS = 15
 
 
 class Reconciler:
-    def __init__(self, store: Store, cluster: Cluster, api_url: str, clock: Callable[[], float] = time.time) -> None:
+    def __init__(
+        self, store: Store, cluster: ClusterBackend, api_url: str, clock: Callable[[], float] = time.time
+    ) -> None:
         self._store = store
         self._cluster = cluster
         self._api_url = api_url
@@ -119,44 +121,44 @@ class Reconciler:
         if not (queued := self._store.jobs.with_status("queued")):
             return
         try:
-            verdicts = self._judge(queued)
+            decisions = self._judge(queued)
         except ClusterUnavailable as error:
             self._complain("ray", "%s", error)
-            verdicts = [queue.Verdict(job, "wait", f"Waiting for the cluster. {error}") for job in queued]
-        for verdict in verdicts:
-            with self._ray_may_be_away(), self._isolated(verdict.job):
-                self._carry_out(verdict)
+            decisions = [queue.Decision(job, "wait", f"Waiting for the cluster. {error}") for job in queued]
+        for decision in decisions:
+            with self._ray_may_be_away(), self._isolated(decision.job):
+                self._carry_out(decision)
 
-    def _judge(self, queued: list[JobRecord]) -> list[queue.Verdict]:
+    def _judge(self, queued: list[JobRecord]) -> list[queue.Decision]:
         capacity = self._cluster.capacity()
         if any(queue.judge_size(job, capacity) for job in queued):
             capacity = self._cluster.capacity(fresh=True)
         held = [queue.judge_size(job, capacity) or self._judge_parent(job) for job in queued]
-        ready = [job for job, verdict in zip(queued, held, strict=True) if verdict is None]
+        ready = [job for job, decision in zip(queued, held, strict=True) if decision is None]
         planned = queue.plan(ready, self._store.jobs.with_status(*ACTIVE), capacity)
-        if any(verdict.action == "start" and verdict.job.losses for verdict in planned):
+        if any(decision.action == "start" and decision.job.crashes for decision in planned):
             # This runs a trial job. A head that is shutting down fails every job at once, which would use up the tries.
             self._cluster.capacity(fresh=True)
         return [*filter(None, held), *planned]
 
-    def _judge_parent(self, job: JobRecord) -> queue.Verdict | None:
+    def _judge_parent(self, job: JobRecord) -> queue.Decision | None:
         parent = self._store.jobs.find(earlier_id) if (earlier_id := parent_id(job.spec)) else None
         return queue.judge_parent(job, parent) if parent else None
 
-    def _carry_out(self, verdict: queue.Verdict) -> None:
-        job, reason, device = verdict.job, one_line(verdict.reason), verdict.device or verdict.job.device
+    def _carry_out(self, decision: queue.Decision) -> None:
+        job, reason, device = decision.job, one_line(decision.reason), decision.device or decision.job.device
 
         def decided(current: JobRecord) -> JobRecord:
             if current.spec != job.spec:
                 return current
-            if verdict.action == "fail":
-                return replace(self._failed(current, reason), user_error=verdict.user_error)
+            if decision.action == "fail":
+                return replace(self._failed(current, reason), user_error=decision.user_error)
             current = replace(current, reason=reason, device=device)
-            return self._started(current) if verdict.action == "start" else current
+            return self._started(current) if decision.action == "start" else current
 
-        if verdict.action == "start":
+        if decision.action == "start":
             job = catch_up(job, self._store)  # whatever an earlier driver still wrote is not this attempt's
-        if verdict.action != "wait" or (job.reason, job.device) != (reason, device):
+        if decision.action != "wait" or (job.reason, job.device) != (reason, device):
             changed = self._update(job, decided)
             if changed.status == "starting" and not changed.stop_requested:
                 self._submit(changed)

@@ -7,10 +7,10 @@ from dataclasses import replace
 from sqlalchemy import bindparam, insert, select
 
 from mixtune.runs.events import EVENT, Event, StatusEvent, StepEvent
-from mixtune_service.sentences import one_line
+from mixtune_service.reasons import one_line
 from mixtune_service.store.database import Database
 from mixtune_service.store.jobs import change_job
-from mixtune_service.store.records import JobRecord, Slice
+from mixtune_service.store.records import JobRecord, RecordPage
 from mixtune_service.store.tables import events
 
 MAX_SEQ = 2**53
@@ -43,17 +43,17 @@ class Events:
 
             return change_job(connection, job_id, extend)
 
-    def after(self, job_number: int, seq: int, limit: int) -> Slice[StoredEvent]:
+    def after(self, job_number: int, seq: int, limit: int) -> RecordPage[StoredEvent]:
         """Oldest first."""
         with self._database.read() as connection:
             rows = connection.execute(_AFTER, {"job": job_number, "seq": seq, "limit": limit + 1})
-            return Slice.of([(row[0], row[1]) for row in rows.all()], limit)
+            return RecordPage.of([(row[0], row[1]) for row in rows.all()], limit)
 
-    def before(self, job_number: int, seq: int, limit: int) -> Slice[StoredEvent]:
+    def before(self, job_number: int, seq: int, limit: int) -> RecordPage[StoredEvent]:
         """Newest first."""
         with self._database.read() as connection:
             rows = connection.execute(_BEFORE, {"job": job_number, "seq": seq, "limit": limit + 1})
-            return Slice.of([(row[0], row[1]) for row in rows.all()], limit)
+            return RecordPage.of([(row[0], row[1]) for row in rows.all()], limit)
 
     def bodies(self, job_number: int, first_seq: int, last_seq: int) -> list[tuple[str, str]]:
         """The type and the JSON of each of these events, in order."""

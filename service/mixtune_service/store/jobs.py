@@ -8,7 +8,7 @@ from sqlalchemy import ColumnElement, Connection, bindparam, delete, exists, fal
 from mixtune.client.objects import JobStatus
 from mixtune_service.refusals import Conflict, NotFound, QueueFull
 from mixtune_service.store.database import Database
-from mixtune_service.store.records import ACTIVE, UNFINISHED, Caller, JobRecord, Slice
+from mixtune_service.store.records import ACTIVE, UNFINISHED, Caller, JobRecord, RecordPage
 from mixtune_service.store.tables import files, jobs, labels, needs
 
 Change = Callable[[JobRecord], JobRecord]
@@ -65,7 +65,7 @@ class Jobs:
         after: str | None = None,
         status: JobStatus | None = None,
         metadata: Mapping[str, str] | None = None,
-    ) -> Slice[JobRecord]:
+    ) -> RecordPage[JobRecord]:
         """Newest first."""
         conditions: list[ColumnElement[bool]] = [jobs.c.deleted != true()]  # `!=` keeps planners off that index
         if not caller.admin:
@@ -80,7 +80,7 @@ class Jobs:
             )
         with self._database.read() as connection:
             rows = connection.execute(select(jobs).where(*conditions).order_by(jobs.c.number.desc()).limit(limit + 1))
-            return Slice.of([JobRecord(**row._asdict()) for row in rows], limit)
+            return RecordPage.of([JobRecord(**row._asdict()) for row in rows], limit)
 
     def with_status(self, *statuses: JobStatus) -> list[JobRecord]:
         """Of the jobs that the service runs itself; oldest first."""

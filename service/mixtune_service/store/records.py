@@ -26,13 +26,13 @@ def hash_secret(secret: str) -> str:
 
 
 @dataclass(frozen=True)
-class Slice(Generic[T]):
+class RecordPage(Generic[T]):
     items: list[T]
     has_more: bool
 
     @staticmethod
-    def of(one_too_many: list[T], limit: int) -> "Slice[T]":
-        return Slice(one_too_many[:limit], len(one_too_many) > limit)
+    def of(one_too_many: list[T], limit: int) -> "RecordPage[T]":
+        return RecordPage(one_too_many[:limit], len(one_too_many) > limit)
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class KeyRecord:
 
 
 @dataclass(frozen=True)
-class FileRecord:
+class UploadRecord:
     id: str
     team: str
     number: int = 0
@@ -86,15 +86,15 @@ class JobRecord:
     status: JobStatus = "queued"
     reason: str | None = None
     user_error: bool = False
-    wish: Literal["run", "pause", "cancel"] = "run"
-    stop_requested: bool = False  # this attempt must save and end, even if the wish has since gone back to "run"
+    desired_state: Literal["run", "pause", "cancel"] = "run"
+    stop_requested: bool = False  # this attempt must save and end, even if a resume has come since
     deleted: bool = False
     device: DeviceKind | None = None  # set once the cluster has been large enough; missing nodes are then waited for
 
     attempt: int = 0  # one attempt is one Ray job
     submitted: bool = False  # Ray has confirmed this attempt
     attempt_first_seq: int = 1
-    losses: int = 0  # attempts in a row that died without saving anything new
+    crashes: int = 0  # attempts in a row that died without saving anything new
     token_hash: str | None = None
 
     last_seq: int = 0  # every event up to this one is stored, and none after it

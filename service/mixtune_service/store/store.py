@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from mixtune.errors import UserError
 from mixtune_service.places import Places
-from mixtune_service.settings import Settings
+from mixtune_service.settings import ServiceSettings
 from mixtune_service.store.database import Database
 from mixtune_service.store.events import Events
 from mixtune_service.store.files import Files
@@ -15,7 +15,7 @@ from mixtune_service.store.tasks import Tasks
 
 @dataclass(frozen=True)
 class Store:
-    settings: Settings
+    settings: ServiceSettings
     database: Database
     places: Places
     keys: Keys
@@ -25,7 +25,7 @@ class Store:
     tasks: Tasks
 
 
-def open_store(settings: Settings) -> Store:
+def open_store(settings: ServiceSettings) -> Store:
     """Creates the database, or brings its schema up to date."""
     if settings.database_url is None:
         try:

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mixtune_service import disposal
+from mixtune_service import deletion
 from mixtune_service.multipart import read_parts
-from mixtune_service.store.records import FileRecord
+from mixtune_service.store.records import UploadRecord
 from mixtune_service.uploads import stored_name
 from tests.service.site import spec
 from tests.support.programs import wait_until
@@ -100,15 +100,15 @@ def test_an_upload_is_stored_as_it_arrives_and_removed_when_its_connection_drops
 
 
 def test_what_a_killed_service_left_half_uploaded_or_half_deleted_is_swept(site):
-    file, job_id = FileRecord("file-1", "default", stored_name="rows.jsonl"), site.start()
+    file, job_id = UploadRecord("file-1", "default", stored_name="rows.jsonl"), site.start()
     site.store.files.begin(file)
     site.store.places.content(file).write_bytes(b"half")
     site.succeed(job_id)
     site.store.jobs.mark_deleted(job_id)
 
-    disposal.sweep(site.store)
+    deletion.sweep(site.store)
     assert [path.name for path in stored(site)] == ["rows.jsonl"]
-    disposal.sweep(site.store, time.time() + 3600)
+    deletion.sweep(site.store, time.time() + 3600)
     assert stored(site) == []
 
 

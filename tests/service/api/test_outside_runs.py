@@ -96,15 +96,15 @@ def test_a_service_that_was_away_gets_every_event(site, key_file, folder):
             assert list(client.events(job.id)) == list(read_events(folder))
 
 
-@pytest.mark.parametrize(("wish", "status"), [("pause", "paused"), ("cancel", "cancelled")])
-def test_pause_and_cancel_reach_the_run(client, key_file, folder, wish, status):
+@pytest.mark.parametrize(("action", "status"), [("pause", "paused"), ("cancel", "cancelled")])
+def test_pause_and_cancel_reach_the_run(client, key_file, folder, action, status):
     received = []
     before = signal.signal(signal.SIGTERM, lambda number, frame: received.append(number))
     try:
         with driver(client.address, key_file, folder) as tell:
             tell(step(1))
             (job,) = wait_until(lambda: list(client.jobs("running")))
-            getattr(client, wish)(job.id)
+            getattr(client, action)(job.id)
             tell(step(2))
             wait_until(lambda: received, what="the signal")
             tell(StatusEvent(status="stopped"))

@@ -16,7 +16,7 @@ def job(number, priority=0, **compute):
 
 
 def started(queued, active, capacity):
-    return [verdict.job.number for verdict in plan(queued, active, capacity) if verdict.action == "start"]
+    return [decision.job.number for decision in plan(queued, active, capacity) if decision.action == "start"]
 
 
 def test_jobs_start_by_priority_and_then_in_order():
@@ -47,8 +47,8 @@ def test_an_elastic_job_starts_at_its_minimum_and_keeps_room_to_grow():
 
 def test_an_autoscaling_cluster_is_judged_by_what_it_can_grow_to():
     capacity = Capacity([{"CPU": 0}], groups=[NodeGroup(H100, max_nodes=2)])
-    (verdict,) = plan([job(1, workers=16)], [], capacity)
-    assert (verdict.action, verdict.device) == ("start", "gpu")
+    (decision,) = plan([job(1, workers=16)], [], capacity)
+    assert (decision.action, decision.device) == ("start", "gpu")
     assert judge_size(job(1, workers=16), capacity) is None
     assert "can grow to 16" in judge_size(job(1, workers=17), capacity).reason
 

@@ -7,14 +7,14 @@ import pytest
 from sqlalchemy import event as sql_event
 
 from mixtune.runs.events import StatusEvent
-from mixtune_service import wishes
+from mixtune_service import actions
 from mixtune_service.scheduler.cluster import Capacity, ClusterUnavailable
 from tests.service.site import CALLER, Site, step
 
 RUNNING = StatusEvent(status="running", step=0)
 
 
-def wish(site, action, job_id, *arguments):
+def ask(site, action, job_id, *arguments):
     return action(site.job(job_id), *arguments, CALLER, site.store)
 
 
@@ -121,17 +121,17 @@ def test_a_failed_job_resumes_with_new_compute_and_is_not_judged_by_its_old_fail
     job_id = site.start()
     site.write(job_id, StatusEvent(status="failed", reason="Out of memory."))
     site.end(job_id, "FAILED", 1)
-    wish(site, wishes.resume, job_id, {"compute": {"workers": 2}})
+    ask(site, actions.resume, job_id, {"compute": {"workers": 2}})
     site.reconcile()
     assert launched_spec(site, job_id)["compute"] == {"workers": 2}
     site.end(job_id, "FAILED", -9)
     assert (site.job(job_id).status, site.job(job_id).attempt) == ("starting", 3)
 
 
-@pytest.mark.parametrize(("action", "status"), [(wishes.cancel, "cancelled"), (wishes.pause, "paused")])
+@pytest.mark.parametrize(("action", "status"), [(actions.cancel, "cancelled"), (actions.pause, "paused")])
 def test_the_next_job_gets_the_slot_only_once_the_stopped_one_is_gone(site, action, status):
     first, second = site.start(compute={"workers": 2}), site.submit()
-    wish(site, action, first)
+    ask(site, action, first)
     site.reconcile()
     assert site.ray.stopped == {f"{first}-1"}
     assert site.job(second).reason == "Waiting for 1 x CPU: 0 of the cluster's 2 are free."
@@ -141,8 +141,8 @@ def test_the_next_job_gets_the_slot_only_once_the_stopped_one_is_gone(site, acti
 
 def test_a_resume_that_overtakes_its_pause_restarts_with_the_new_settings(site):
     job_id = site.start()
-    wish(site, wishes.pause, job_id)
-    wish(site, wishes.resume, job_id, {"checkpoints": {"keep": 9}})
+    ask(site, actions.pause, job_id)
+    ask(site, actions.resume, job_id, {"checkpoints": {"keep": 9}})
     site.reconcile()
     assert site.ray.stopped == {f"{job_id}-1"}
     site.end(job_id, "STOPPED")
@@ -160,7 +160,7 @@ def test_a_cancel_between_the_decision_and_the_start_wins(site, monkeypatch):
     job_id = site.submit()
 
     def capacity_then_cancel(**_):
-        wish(site, wishes.cancel, job_id)
+        ask(site, actions.cancel, job_id)
         return site.ray.room
 
     monkeypatch.setattr(site.ray, "capacity", capacity_then_cancel)

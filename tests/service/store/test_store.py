@@ -15,7 +15,7 @@ from mixtune.runs.events import NoticeEvent, StatusEvent
 from mixtune_service.refusals import Conflict, NotFound, QueueFull
 from mixtune_service.store import tables
 from mixtune_service.store.database import Database
-from mixtune_service.store.records import Caller, FileRecord, JobRecord, TaskRecord, new_id
+from mixtune_service.store.records import Caller, JobRecord, TaskRecord, UploadRecord, new_id
 from tests.service.site import CALLER, numbered, spec, step
 
 
@@ -112,7 +112,7 @@ def test_events_are_stored_once_and_never_past_a_gap(store):
 
 def test_a_file_is_either_deleted_or_needed_never_both(store):
     for _ in range(5):
-        file = FileRecord(new_id("file"), "default", state="ready")
+        file = UploadRecord(new_id("file"), "default", state="ready")
         store.files.begin(file)
         actions = [lambda id: store.jobs.create(job(), needed_ids=[id]), store.files.mark_deleted]
         results = at_once(2, lambda n: actions[n](file.id))  # noqa: B023

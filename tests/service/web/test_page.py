@@ -121,7 +121,7 @@ def test_a_live_job_shows_names_as_typed_and_outlives_a_restart_of_the_service(b
         visit.press("Cancel")
         visit.press("Cancel the job")
         expect(page.locator("#status")).to_have_text("Cancelling…")
-        assert site.job(job_id).wish == "cancel"
+        assert site.job(job_id).desired_state == "cancel"
         assert [trouble for trouble in visit.troubles if "net::ERR_" not in trouble] == []
 
 

@@ -20,7 +20,7 @@ from typing import Self
 from mixtune.errors import UserError
 from mixtune.runs.events import EVENT, Event
 from mixtune.runs.folder import RunFolder
-from mixtune_trainers.trackers.mailbox import FAREWELL_SECONDS, Mailbox
+from mixtune_trainers.trackers.feed_files import FAREWELL_SECONDS, FeedFiles
 
 logger = logging.getLogger(__name__)
 
@@ -56,8 +56,8 @@ class Trackers:
     def __enter__(self) -> Self:
         if self._names:
             self._scratch = tempfile.TemporaryDirectory(prefix="mixtune-trackers-", ignore_cleanup_errors=True)
-            self._mailbox = Mailbox(Path(self._scratch.name))
-            self._mailbox.events.touch()
+            self._files = FeedFiles(Path(self._scratch.name))
+            self._files.events.touch()
             self._followers = {name: self._start(name) for name in self._names}
         return self
 
@@ -80,7 +80,7 @@ class Trackers:
     def send(self, events: Sequence[Event]) -> None:
         """Takes events that are in the run folder, where a follower finds those that a full disk loses here."""
         if self._followers:
-            with suppress(OSError), self._mailbox.events.open("ab") as file:
+            with suppress(OSError), self._files.events.open("ab") as file:
                 file.write(b"".join(EVENT.dump_json(event) + b"\n" for event in events))
 
     def warnings(self) -> list[str]:
@@ -96,7 +96,7 @@ class Trackers:
 
     def _start(self, name: str) -> subprocess.Popen[bytes]:
         module = "mixtune_trainers.trackers.follower"
-        with self._mailbox.output(name).open("wb") as output:
+        with self._files.output(name).open("wb") as output:
             return subprocess.Popen(
                 [sys.executable, "-P", "-m", module, name, self._scratch.name, *self._arguments],
                 env=_ENVIRONMENT | dict(os.environ),
@@ -120,9 +120,9 @@ class Trackers:
 
     def _trouble(self, name: str) -> str | None:
         with suppress(OSError):
-            return self._mailbox.trouble(name).read_text() or None
+            return self._files.trouble(name).read_text() or None
         if code := self._followers[name].poll():
             with suppress(OSError, IndexError):
-                return self._mailbox.output(name).read_text(errors="replace").strip().splitlines()[-1]
+                return self._files.output(name).read_text(errors="replace").strip().splitlines()[-1]
             return f"its process ended with code {code}"
         return None

@@ -18,9 +18,8 @@ from mixtune.runs.events import EVENT, Event
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.storage import Location
 from mixtune.spec.keys import flatten
-from mixtune_trainers.trackers.mailbox import FAREWELL_SECONDS, Mailbox
-from mixtune_trainers.trackers.points import Position, advance, source_labels
-from mixtune_trainers.trackers.sink import Sink, TrackedRun
+from mixtune_trainers.trackers.feed_files import FAREWELL_SECONDS, FeedFiles
+from mixtune_trainers.trackers.points import Sink, TrackedRun, TrackerPosition, advance, source_labels
 
 _BATCH = 500
 _PAUSE_SECONDS = 2.0
@@ -28,13 +27,14 @@ _LONGEST_PAUSE_SECONDS = 60.0
 
 
 class Follower:
-    def __init__(self, name: str, folder: RunFolder, mailbox: Mailbox, *, new: bool) -> None:
-        self._open: type[Sink] = importlib.import_module(f"mixtune_trainers.trackers.{name}_sink").Sink
+    def __init__(self, name: str, folder: RunFolder, files: FeedFiles, *, new: bool) -> None:
+        module = importlib.import_module(f"mixtune_trainers.trackers.{name}_sink")
+        self._open: type[Sink] = getattr(module, f"{name.capitalize()}Sink")
         self._folder = folder
         self._file = folder.trackers / f"{name}.json"
-        self._handed = mailbox.events.open("rb")
+        self._handed = files.events.open("rb")
         self._new = new
-        self._position: Position | None = None
+        self._position: TrackerPosition | None = None
         self._sink: Sink | None = None
         self._labels: dict[str, str] = {}
         self._is_behind = True
@@ -59,10 +59,10 @@ class Follower:
         if self._sink and self._position:
             self._sink.close(self._position.ending or "stopped")
 
-    def _first_position(self) -> Position | None:
+    def _first_position(self) -> TrackerPosition | None:
         if not self._new and self._file.exists():
-            return Position.model_validate_json(self._file.read_bytes())
-        position = Position()
+            return TrackerPosition.model_validate_json(self._file.read_bytes())
+        position = TrackerPosition()
         if self._new:
             if not (first := next(self._handed_events(), None)):
                 return None
@@ -70,7 +70,7 @@ class Follower:
         self._save(position)
         return position
 
-    def _save(self, position: Position) -> None:
+    def _save(self, position: TrackerPosition) -> None:
         self._position = position
         self._file.write_bytes(position.model_dump_json().encode())
 
@@ -87,7 +87,7 @@ class Follower:
             yield EVENT.validate_json(line)
         self._handed.seek(-len(line), os.SEEK_CUR)
 
-    def _opened(self, position: Position) -> Sink:
+    def _opened(self, position: TrackerPosition) -> Sink:
         spec = self._folder.read_spec()
         self._labels = source_labels([source.name for source in spec.sources])
         settings = flatten(spec.model_dump(mode="json", exclude_none=True))
@@ -130,10 +130,10 @@ def _await_driver(ended: threading.Event) -> None:
 
 def main() -> None:
     name, scratch, folder, kind = sys.argv[1:]
-    mailbox, ended = Mailbox(Path(scratch)), threading.Event()
+    files, ended = FeedFiles(Path(scratch)), threading.Event()
     threading.Thread(target=_await_driver, args=(ended,), daemon=True).start()
-    follower = Follower(name, RunFolder(Location(folder)), mailbox, new=kind == "new")
-    sys.exit(0 if follow(follower, mailbox.trouble(name), ended) else 1)
+    follower = Follower(name, RunFolder(Location(folder)), files, new=kind == "new")
+    sys.exit(0 if follow(follower, files.trouble(name), ended) else 1)
 
 
 if __name__ == "__main__":

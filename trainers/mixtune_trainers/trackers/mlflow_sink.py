@@ -7,15 +7,14 @@ from collections.abc import Sequence
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param
 
-from mixtune_trainers.trackers.points import Ending, Point
-from mixtune_trainers.trackers.sink import TrackedRun
+from mixtune_trainers.trackers.points import Ending, MetricPoint, TrackedRun
 
 _ID_TAG = "mixtune_run_id"
 _STATUSES = {"succeeded": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
 _LONGEST_VALUE = 500
 
 
-class Sink:
+class MlflowSink:
     def __init__(self, run: TrackedRun) -> None:
         self._client = client = MlflowClient()
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "mixtune"
@@ -31,7 +30,7 @@ class Sink:
         fresh = [Param(key, value) for key, value in params.items() if key not in ours.data.params]
         client.log_batch(self._id, params=fresh, synchronous=True)
 
-    def write(self, points: Sequence[Point]) -> None:
+    def write(self, points: Sequence[MetricPoint]) -> None:
         metrics = [
             Metric(name, value, round(point.time * 1000), point.step)
             for point in points

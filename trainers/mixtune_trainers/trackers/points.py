@@ -1,20 +1,21 @@
-"""What every tracker is sent for a run's events. Pure."""
+"""What every tracker is sent for a run's events, and what its module provides to take that."""
 
 import math
 import re
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, Protocol
 
 from pydantic import BaseModel, Field
 
 from mixtune.runs.events import EvalEvent, Event, StatusEvent, StepEvent
+from mixtune.runs.folder import RunFolder
 
 Ending = Literal["succeeded", "failed", "stopped"]
 
 
-class Position(BaseModel):
+class TrackerPosition(BaseModel):
     """`trackers/<name>.json`: which of a tracker's runs is ours, and how much of it has been sent."""
 
     format_version: int = 1
@@ -27,10 +28,30 @@ class Position(BaseModel):
 
 
 @dataclass(frozen=True)
-class Point:
+class MetricPoint:
     step: int
     time: float
     values: dict[str, float]
+
+
+@dataclass(frozen=True)
+class TrackedRun:
+    id: str
+    """The same for every driver of this run."""
+    name: str
+    folder: RunFolder
+    settings: dict[str, Any]
+    """By keys such as `train.steps`."""
+
+
+class Sink(Protocol):
+    """Making one opens the tracker's run, or goes on with it. Any call may fail, and is then repeated."""
+
+    def __init__(self, run: TrackedRun) -> None: ...
+
+    def write(self, points: Sequence[MetricPoint]) -> None: ...
+
+    def close(self, ending: Ending) -> None: ...
 
 
 def source_labels(names: Sequence[str]) -> dict[str, str]:
@@ -44,7 +65,9 @@ def source_labels(names: Sequence[str]) -> dict[str, str]:
     return labels
 
 
-def advance(position: Position, events: Iterable[Event], labels: Mapping[str, str]) -> tuple[list[Point], Position]:
+def advance(
+    position: TrackerPosition, events: Iterable[Event], labels: Mapping[str, str]
+) -> tuple[list[MetricPoint], TrackerPosition]:
     """Trackers cannot take a value back, so a step that is redone after a restart, on the same batch, is left out."""
     position, points = position.model_copy(), []
     for event in events:
@@ -80,6 +103,6 @@ def _of_step(event: StepEvent, labels: Mapping[str, str]) -> dict[str, float | N
     return values
 
 
-def _point(event: StepEvent | EvalEvent, values: Mapping[str, float | None]) -> Point:
+def _point(event: StepEvent | EvalEvent, values: Mapping[str, float | None]) -> MetricPoint:
     finite = {name: float(value) for name, value in values.items() if value is not None and math.isfinite(value)}
-    return Point(event.step, event.time, finite)
+    return MetricPoint(event.step, event.time, finite)

@@ -8,14 +8,13 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from mixtune_trainers.trackers.points import Ending, Point
-from mixtune_trainers.trackers.sink import TrackedRun
+from mixtune_trainers.trackers.points import Ending, MetricPoint, TrackedRun
 
 # An object in a bucket cannot grow, so the newest is written anew until it has this size.
 _OBJECT_BYTES = 256 << 10
 
 
-class Sink:
+class TensorboardSink:
     def __init__(self, run: TrackedRun) -> None:
         self._folder = run.folder.tensorboard
         self._suffix = f".{run.id}"
@@ -24,7 +23,7 @@ class Sink:
                 file.delete()  # of a start that saved nothing, and was given up for other settings
         self._begin_file()
 
-    def write(self, points: Sequence[Point]) -> None:
+    def write(self, points: Sequence[MetricPoint]) -> None:
         records = _records([_event(point) for point in points])
         if (path := self._file.local) and path.exists():
             with path.open("ab") as file:
@@ -44,7 +43,7 @@ class Sink:
         self._content = _records([Event(wall_time=time.time(), file_version="brain.Event:2")])
 
 
-def _event(point: Point) -> Event:
+def _event(point: MetricPoint) -> Event:
     values = [Summary.Value(tag=name, simple_value=value) for name, value in point.values.items()]
     return Event(wall_time=point.time, step=point.step, summary=Summary(value=values))
 

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 
 import wandb
 
-from mixtune_trainers.trackers.points import Ending, Point
-from mixtune_trainers.trackers.sink import TrackedRun
+from mixtune_trainers.trackers.points import Ending, MetricPoint, TrackedRun
 
 
-class Sink:
+class WandbSink:
     def __init__(self, run: TrackedRun) -> None:
         # This process's machine, code and output say nothing about the training.
         settings = wandb.Settings(
@@ -32,7 +31,7 @@ class Sink:
         # Its own step may only rise, and a resumed run can begin with the evaluation of a step that it already has.
         self._run.define_metric("*", step_metric="step")
 
-    def write(self, points: Sequence[Point]) -> None:
+    def write(self, points: Sequence[MetricPoint]) -> None:
         for point in points:
             self._run.log({"step": point.step, **point.values})
 

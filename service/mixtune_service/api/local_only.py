@@ -15,7 +15,7 @@ from mixtune_service.store.keys import Keys
 _HOST = re.compile(r"(?:\[([0-9a-f:]+)\]|([a-z0-9.]+))(?::\d+)?", re.IGNORECASE)
 
 
-class Gate:
+class LocalOnly:
     """Until a key is made, being on this machine is the only credential; and a web page in a browser here is not it."""
 
     def __init__(self, app: ASGIApp, keys: Keys) -> None:

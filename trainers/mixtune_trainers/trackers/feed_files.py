@@ -8,7 +8,7 @@ FAREWELL_SECONDS = 30
 
 
 @dataclass(frozen=True)
-class Mailbox:
+class FeedFiles:
     folder: Path
 
     @property

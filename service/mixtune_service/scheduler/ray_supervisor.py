@@ -14,7 +14,7 @@ from mixtune_service.settings import without_secrets
 log = logging.getLogger(__name__)
 
 
-class OwnRay:
+class RaySupervisor:
     def __init__(self, cpus: int | None) -> None:
         self._cpus = cpus
         self._address: Address | None = None

@@ -3,7 +3,7 @@
 import logging
 import time
 
-from mixtune_service.store.records import FileRecord, JobRecord
+from mixtune_service.store.records import JobRecord, UploadRecord
 from mixtune_service.store.store import Store
 
 log = logging.getLogger(__name__)
@@ -16,7 +16,7 @@ def delete_job(job: JobRecord, store: Store) -> None:
     _free_job(store.jobs.mark_deleted(job.id), store)
 
 
-def delete_file(file: FileRecord, store: Store) -> None:
+def delete_file(file: UploadRecord, store: Store) -> None:
     store.files.mark_deleted(file.id)
     _free_file(file, store)
 
@@ -37,6 +37,6 @@ def _free_job(job: JobRecord, store: Store) -> None:
     log.info("job=%s deleted", job.id)
 
 
-def _free_file(file: FileRecord, store: Store) -> None:
+def _free_file(file: UploadRecord, store: Store) -> None:
     store.places.file_folder(file).delete()
     store.files.remove(file)

@@ -1,4 +1,4 @@
-"""What a caller can ask of a job. These only write the wish down; the reconciler carries it out."""
+"""What a caller can ask of a job. These only record its desired state; the reconciler acts on it."""
 
 import hashlib
 import json
@@ -59,17 +59,17 @@ def resume(job: JobRecord, changes: Changes, caller: Caller, store: Store) -> Jo
     return _logged("resume", resumed, caller)
 
 
-def _logged(wish: str, job: JobRecord, caller: Caller) -> JobRecord:
-    log.info("job=%s wish=%s status=%s team=%s key=%r", job.id, wish, job.status, caller.team, caller.name or "")
+def _logged(action: str, job: JobRecord, caller: Caller) -> JobRecord:
+    log.info("job=%s action=%s status=%s team=%s key=%r", job.id, action, job.status, caller.team, caller.name or "")
     return job
 
 
 def _paused(job: JobRecord) -> JobRecord:
-    if job.is_finished or job.wish == "cancel":
+    if job.is_finished or job.desired_state == "cancel":
         raise Conflict(f"Job {job.id} has ended, so it cannot be paused.")
     if job.is_active:
-        return replace(job, wish="pause", stop_requested=True, reason="Saving, and then pausing.")
-    return replace(job, wish="pause", status="paused", reason=None)
+        return replace(job, desired_state="pause", stop_requested=True, reason="Saving, and then pausing.")
+    return replace(job, desired_state="pause", status="paused", reason=None)
 
 
 def _cancelled(job: JobRecord) -> JobRecord:
@@ -78,14 +78,14 @@ def _cancelled(job: JobRecord) -> JobRecord:
     if job.is_finished:
         raise Conflict(f"Job {job.id} has already {job.status}, so there is nothing to cancel.")
     if job.is_active:
-        return replace(job, wish="cancel", stop_requested=True, reason="Saving, and then stopping for good.")
-    return replace(job, wish="cancel", status="cancelled", reason=None, finished_at=time.time())
+        return replace(job, desired_state="cancel", stop_requested=True, reason="Saving, and then stopping for good.")
+    return replace(job, desired_state="cancel", status="cancelled", reason=None, finished_at=time.time())
 
 
 def _resumed(job: JobRecord, changes: Changes) -> JobRecord:
     if job.output:
         raise Conflict(f"Job {job.id} was started outside the service. Its own command, run again, goes on with it.")
-    if job.wish == "cancel":
+    if job.desired_state == "cancel":
         raise Conflict(f"Job {job.id} was cancelled, which is final. Submit its spec again.")
     spec = _with_changes(job.spec, changes)
     if job.status == "succeeded" and spec.get("train") == job.spec.get("train"):
@@ -95,7 +95,7 @@ def _resumed(job: JobRecord, changes: Changes) -> JobRecord:
             raise Conflict(f"Job {job.id} is {job.status}. Pause it before you change its settings.")
         return job
     device = job.device if spec.get("compute") == job.spec.get("compute") else None
-    job = replace(job, wish="run", spec=spec, device=device, losses=0)
+    job = replace(job, desired_state="run", spec=spec, device=device, crashes=0)
     if job.is_active:
         return replace(job, reason="Saving, and then starting again.")
     return replace(job, status="queued", reason=JUST_QUEUED, user_error=False, finished_at=None)
