@@ -1,5 +1,7 @@
 """Errors that are shown as one plain message, never as a traceback."""
 
+from collections.abc import Sequence
+
 __all__ = ["RunError", "UserError"]
 
 
@@ -13,6 +15,19 @@ class UserError(Exception):
         super().__init__(message)
         self.message = message
         self.param = param
+        self._parts: list[UserError] = []
+
+    @property
+    def parts(self) -> "list[UserError]":
+        """One error for each setting at fault."""
+        return self._parts or [self]
+
+    @staticmethod
+    def of_all(errors: "Sequence[UserError]") -> "UserError":
+        """One error with a line for each of the first ten."""
+        joined = UserError("\n".join(error.message for error in errors[:10]), errors[0].param)
+        joined._parts = list(errors[:10])
+        return joined
 
 
 class RunError(Exception):

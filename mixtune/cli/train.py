@@ -12,6 +12,7 @@ from mixtune.errors import RunError, UserError
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.storage import Location
 from mixtune.spec import JobSpec, load_spec
+from mixtune.spec.limits import MAX_BYTES
 from mixtune.spec.load import spec_from_bytes
 from mixtune_trainers.driver.signals import Signals
 
@@ -40,7 +41,7 @@ def train(
     signals = Signals()
     folder = RunFolder(Location(output))
     try:
-        job = _read_spec(spec, overrides or [])
+        job = _read_spec(spec, overrides or [], folder.read_spec() if folder.holds_run() else None)
         from mixtune_trainers.driver import main
 
         with ProgressDisplay() as display, ExitStack() as stack:
@@ -67,12 +68,12 @@ def train(
     print(folder.model)
 
 
-def _read_spec(place: str, overrides: list[str]) -> JobSpec:
+def _read_spec(place: str, overrides: list[str], earlier: JobSpec | None) -> JobSpec:
     file = Location(place)
     if file.local is None:
         if not file.is_file():
             raise UserError(f"The spec {place} does not exist.")
-        return spec_from_bytes(file.read_bytes(), file.url, overrides)
+        return spec_from_bytes(file.read_bytes(0, MAX_BYTES + 1), file.url, overrides, earlier=earlier)
     # A factory's module may lie beside the spec, or in the folder that the command runs in.
     sys.path += [str(file.local.parent), str(Location("."))]
-    return load_spec(place, overrides)
+    return load_spec(place, overrides, earlier=earlier)

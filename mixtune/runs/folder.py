@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from mixtune.runs.storage import Location
 from mixtune.runs.summary import Summary
-from mixtune.spec import JobSpec, parse_spec
+from mixtune.spec import JobSpec
+from mixtune.spec.job import stored_spec
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ class RunFolder:
 
     def read_spec(self) -> JobSpec:
         """The spec with every default as it was chosen for this run."""
-        return parse_spec(json.loads(self.spec_file.read_bytes()))
+        return stored_spec(json.loads(self.spec_file.read_bytes()))
 
     def write_spec(self, spec: JobSpec) -> None:
         self.spec_file.write_bytes(spec.model_dump_json(indent=2).encode() + b"\n")

@@ -50,8 +50,8 @@ AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(valu
 
 Text = Annotated[str, Field(min_length=1), AfterValidator(_storable)]
 Texts = Annotated[list[Text], OneOrMany]
-Count = Annotated[int, Field(ge=1, le=2**53), NotAFlag]
-Whole = Annotated[int, Field(ge=0, le=2**53), NotAFlag]
+Count = Annotated[int, Field(ge=1), NotAFlag]
+Whole = Annotated[int, Field(ge=0), NotAFlag]
 Positive = Annotated[float, Field(gt=0), NotAFlag]
 NonNegative = Annotated[float, Field(ge=0), NotAFlag]
 BelowOne = Annotated[float, Field(ge=0, lt=1), NotAFlag]

@@ -8,6 +8,7 @@ from pydantic import Field, ValidationError, model_validator
 from mixtune.errors import UserError
 from mixtune.spec.fields import AnyCase, NotAFlag, OneOrMany, Section, Text, refusal
 from mixtune.spec.keys import with_values
+from mixtune.spec.limits import check_limits
 from mixtune.spec.messages import explain
 from mixtune.spec.model import ModelField, TuneSpec
 from mixtune.spec.sources import MixSpec, SourceSpec
@@ -48,7 +49,7 @@ class JobSpec(Section):
 
     def changed(self, values: Mapping[str, Any]) -> "JobSpec":
         """A validated copy with other values, keyed like `train.steps` or `sources[0].path`."""
-        return parse_spec(with_values(self.given(), values))
+        return parse_spec(with_values(self.given(), values), earlier=self)
 
     def paths(self) -> dict[str, str]:
         """Every setting that names something to read, by its key."""
@@ -83,7 +84,7 @@ class JobSpec(Section):
 
     @model_validator(mode="after")
     def _schedule_names_sources(self) -> Self:
-        names = [source.name for source in self.sources]
+        names = dict.fromkeys(source.name for source in self.sources)
         for index, phase in enumerate(self.mix.schedule):
             key = f"mix.schedule[{index}].weights"
             for name in phase.weights:
@@ -113,8 +114,18 @@ class JobSpec(Section):
         return self
 
 
-def parse_spec(settings: object) -> JobSpec:
-    """Validates a spec given as plain values. Raises `UserError` with the key and the fix."""
+def parse_spec(settings: object, *, earlier: JobSpec | None = None) -> JobSpec:
+    """Validates a spec given as plain values. Raises `UserError` with the key and the fix.
+
+    A value that is out of range passes if `earlier`, the spec that this one goes on from, has it too.
+    """
+    spec = stored_spec(settings)
+    check_limits(spec.given(), earlier.given() if earlier else {})
+    return spec
+
+
+def stored_spec(settings: object) -> JobSpec:
+    """A spec that was accepted once, perhaps under other limits."""
     if not isinstance(settings, Mapping):
         raise UserError("A spec is a mapping with at least the keys model and sources.")
     try:

@@ -29,6 +29,8 @@ def with_values(settings: Mapping[str, Any], values: Mapping[str, Any]) -> dict[
     result = copy.deepcopy(dict(settings))
     for key, value in values.items():
         *parents, last = re.findall(r"[^.\[\]]+", key) or [key]
+        if len(parents) > 32:
+            raise UserError(f"Cannot set {key[:200]}: no setting lies so deep.", key[:200])
         if parents[:1] == ["model"] and isinstance(result.get("model"), str):
             result["model"] = {"path": result["model"]}
         node: Any = result
@@ -46,7 +48,7 @@ def _slot(node: Any, part: str, key: str) -> str | int:
         return part
     if not isinstance(node, list):
         raise UserError(f"Cannot set {key}: what comes before {part!r} is a single value.", key)
-    if part.isdecimal() and int(part) < len(node):
+    if part.isdecimal() and len(part) < 10 and int(part) < len(node):
         return int(part)
     for index, entry in enumerate(node):
         if isinstance(entry, dict) and entry.get("name") == part:

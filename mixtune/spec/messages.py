@@ -16,13 +16,12 @@ _MOST_SHOWN = 10
 def explain(error: ValidationError, root: type[BaseModel]) -> UserError:
     # A misspelt key also makes the right one missing; the misspelling is the cause, so it comes first.
     findings = sorted(error.errors(), key=lambda finding: finding["type"] != "extra_forbidden")[:_MOST_SHOWN]
-    lines = [f"{_key(finding)} {_complaint(finding, root)}" for finding in findings]
-    return UserError("\n".join(lines), _key(findings[0]))
+    return UserError.of_all([UserError(f"{_key(one)} {_complaint(one, root)}", _key(one)) for one in findings])
 
 
 def _key(finding: ErrorDetails) -> str:
     below = finding.get("ctx", {}).get("key")
-    return join_key([*finding["loc"], below] if below else finding["loc"]) or "The spec"
+    return join_key([*finding["loc"], below] if below else finding["loc"])[:200] or "The spec"
 
 
 def _complaint(finding: ErrorDetails, root: type[BaseModel]) -> str:
@@ -38,13 +37,15 @@ def _complaint(finding: ErrorDetails, root: type[BaseModel]) -> str:
         case "model_type" | "dict_type":
             return f"should be a mapping of keys to values, not {shown}."
         case "string_type" if value is not None and not isinstance(value, dict | list):
-            return f"should be text, but {value} reads as another type. Put it in quotes."
+            return f"should be text, but {shown} reads as another type. Put it in quotes."
         case "string_pattern_mismatch":
             return f"should look like package.module:function, not {shown}."
         case "too_short" | "string_too_short":
             return "is empty."
         case "int_parsing" | "int_type" | "int_from_float":
             return f"should be a whole number, not {shown}."
+        case "int_parsing_size":
+            return f"is far too large: {shown}."
         case "float_parsing" | "float_type":
             return f"should be a number such as 0.5 or 1e-5, not {shown}."
         case "bool_parsing" | "bool_type":
@@ -58,7 +59,7 @@ def _suggestion(location: tuple[str | int, ...], root: type[BaseModel]) -> str:
     for part in location[:-1]:
         if isinstance(part, str):
             section = _section_in(section.model_fields[part].annotation) or section
-    typed = str(location[-1]).strip().lower()
+    typed = str(location[-1])[:200].strip().lower()
     elsewhere = [
         key for key in _all_keys(root) if key.rpartition(".")[2] == typed and typed not in section.model_fields
     ]

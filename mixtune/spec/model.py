@@ -20,6 +20,8 @@ class ModelSpec(Section):
     """A Jinja template, or a file that holds one, if not the model's own."""
     template_args: dict[str, JsonValue] = Field(default_factory=dict)
     """Passed to the chat template, and kept in the export."""
+    new_tokens: Texts = Field(default_factory=list)
+    """Texts that become one token each, with an embedding that trains by either method."""
     trust_remote_code: bool = False
     """Run the Python code that comes with the model."""
     factory: Annotated[str, Field(pattern=r"^\w+(\.\w+)*:\w+$")] | None = None
@@ -38,6 +40,10 @@ class ModelSpec(Section):
         for key in ("weights", "weights_key", "config_key"):
             if self.factory is None and getattr(self, key) is not None:
                 raise refusal("works only with model.factory. Name a transformers model with model.path", key)
+        if self.factory is not None and self.new_tokens:
+            raise refusal("cannot grow a module that model.factory builds. Add them to its own weights", "new_tokens")
+        if len(set(self.new_tokens)) < len(self.new_tokens):
+            raise refusal("names a token twice. Keep one", "new_tokens")
         return self
 
     @property

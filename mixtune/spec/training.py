@@ -31,7 +31,7 @@ class TrainSpec(Section):
     steps: Count | None = None
     tokens: Count | None = None
     """Counts all tokens, replay included."""
-    max_length: Annotated[int, Field(ge=2, le=2**31), NotAFlag] | None = None
+    max_length: Annotated[int, Field(ge=2), NotAFlag] | None = None
     """Tokens an example; the smaller of 2048 and the model's limit unless given."""
     batch_tokens: Count | None = None
     """Size of one optimizer step over all workers; chosen from the data unless given."""
@@ -121,3 +121,5 @@ class ExportSpec(Section):
 
     merge: bool = False
     """Also write LoRA merged into the base, as `merged/`."""
+    with_base: Switch = "auto"
+    """Put a copy of the base beside an adapter; `auto` does where the adapter would not load or stop without it."""

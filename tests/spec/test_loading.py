@@ -96,7 +96,7 @@ def test_a_wrong_setting_is_named_with_its_fix(load, override, param, words):
         (LEAST.replace("model: ", "model:\u00a0"), "no-break spaces"),
         (LEAST.encode("utf-16"), "Save it as UTF-8"),
         ("", "at least the keys model and sources"),
-        ("[" * 600, "cannot be parsed"),
+        ("[" * 40, "32 levels deep"),
     ],
     ids=["repeated key", "tab", "no-break space", "utf-16", "empty", "deep"],
 )

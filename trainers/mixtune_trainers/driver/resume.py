@@ -7,7 +7,8 @@ from pydantic import BaseModel
 
 from mixtune.errors import UserError
 from mixtune.runs.folder import RunFolder
-from mixtune.spec import JobSpec, parse_spec
+from mixtune.spec import JobSpec
+from mixtune.spec.job import stored_spec
 from mixtune.spec.keys import flatten, with_values
 from mixtune_trainers.training.state import TrainerState
 
@@ -59,12 +60,12 @@ def continued(given: JobSpec, stored: JobSpec, origin: Origin, state: TrainerSta
     if limits != _limits(stored):
         values |= {f"train.{key}": value for key, value in limits.items()}
     # A revision was pinned for one repository. A copy elsewhere is recognised by its content.
-    first_paths = parse_spec(origin.given).paths()
+    first_paths, stored_paths, settings = stored_spec(origin.given).paths(), stored.paths(), flatten(now)
     for key, path in given.paths().items():
-        if key.endswith(".path") and path not in (first_paths.get(key), stored.paths().get(key)):
+        if key.endswith(".path") and path not in (first_paths.get(key), stored_paths.get(key)):
             revision = key.removesuffix("path") + "revision"
-            values[revision] = flatten(now)[revision]
-    return parse_spec(with_values(stored.model_dump(mode="json"), values))
+            values[revision] = settings[revision]
+    return stored_spec(with_values(stored.model_dump(mode="json"), values))
 
 
 def _differences(given: JobSpec, stored: JobSpec, origin: Origin) -> list[str]:
