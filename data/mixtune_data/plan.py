@@ -11,6 +11,7 @@ from mixtune.errors import UserError
 from mixtune.spec import JobSpec
 from mixtune_data.batch import Counts
 from mixtune_data.examples.codec import TokenizerFacts
+from mixtune_data.examples.encoder import Recipe
 from mixtune_data.files.file import DataFile
 
 
@@ -70,7 +71,8 @@ class SourcePlan(_Stored):
 
 
 class DataPlan(_Stored):
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2
+    """A streamed source's rows are ordered and encoded during the run, by the rules of this version."""
     spec: JobSpec
     """With `max_length`, the batch size and the Hub datasets' commits filled in."""
     sources: list[SourcePlan]
@@ -84,6 +86,12 @@ class DataPlan(_Stored):
     problems: list[Problem]
     system_prompt: str | None = None
     """The one that every trained conversation outside replay opens with, if there is one."""
+
+    def recipe(self, source: SourcePlan) -> Recipe:
+        """What the source was surveyed with, so that its stream gives the same examples."""
+        settings = self.spec.sources[source.index].model_copy(update={"objective": source.objective})
+        max_length = self.spec.train.max_length or source.longest
+        return Recipe(settings, max_length, source.piece_length, self.format_version)
 
     @property
     def sizes(self) -> dict[str, Counts]:

@@ -1,4 +1,4 @@
-"""The run folder's `data/`, format version 1.
+"""The run folder's `data/`, format versions 1 and 2, which have the same files.
 
 plan.json                       written last: with it, the rest is whole
 tokenizer/                      as transformers saves it, with the training template
@@ -44,7 +44,7 @@ def load_plan(folder: RunFolder) -> DataPlan:
         stored = json.loads(file.read_bytes())
     except FileNotFoundError:
         raise _unreachable(file) from None
-    if stored["format_version"] != 1:
+    if stored["format_version"] > 2:
         raise UserError(f"{file} was written by a newer mixtune. Upgrade it.")
     return DataPlan.model_validate(stored)
 

@@ -25,7 +25,7 @@ Share = Annotated[float, Field(ge=0, le=1), NotAFlag]
 
 
 class Columns(Section):
-    """Which column plays which role, when the names are unusual."""
+    """Which column plays which role, when the names are unusual. A path such as `turns.0.text` names a nested value."""
 
     text: Text | None = None
     messages: Text | None = None
@@ -33,6 +33,10 @@ class Columns(Section):
     prompt: Text | None = None
     input: Text | None = None
     answer: Text | None = None
+    chosen: Text | None = None
+    rejected: Text | None = None
+    label: Text | None = None
+    """Says whether the row's answer is good or bad."""
 
 
 class SourceSpec(Section):
@@ -50,7 +54,15 @@ class SourceSpec(Section):
     """General data mixed in against forgetting; it does not decide the run's length."""
     stream: Switch = "auto"
     format: Annotated[Literal["auto", "text", "chat", "prompt", "completion"], AnyCase] = "auto"
+    objective: Annotated[Literal["sft", "dpo", "kto"], AnyCase] | None = None
+    """Unless given: `dpo` for chosen and rejected answers, `kto` for good and bad ones, and else `sft`."""
+    beta: Annotated[float, Field(gt=0, le=100), NotAFlag] = 0.1
+    """For `dpo` and `kto`: the higher, the closer the model stays to the one that it started from."""
     columns: Columns = Columns()
+    ignore: Texts = Field(default_factory=list)
+    """Keys of rows, messages and parts that are read as if they were not there."""
+    min_rating: Annotated[float, Field(ge=-1e9, le=1e9), NotAFlag] | None = None
+    """An answer with this rating or a higher one is good, and any other is bad."""
     system: Text | None = None
     """A system prompt for the rows that have none."""
     encoding: Text = "utf-8-sig"
@@ -61,9 +73,9 @@ class SourceSpec(Section):
     """Makes a text row from columns, which are named in braces."""
     answer_markers: Texts = Field(default_factory=list)
     """In a text row, train only what follows the earliest of these."""
-    train_on: Annotated[Literal["answers", "all"], AnyCase] = "answers"
+    train_on: Annotated[Literal["answers", "last", "all"], AnyCase] = "answers"
     overflow: Annotated[Literal["split", "truncate", "truncate_left", "drop"], AnyCase] | None = None
-    """What happens over `train.max_length`; unless given, plain text splits and the rest truncates."""
+    """What happens over `train.max_length`; unless given, plain text is split, and a chat at its turns."""
     overlap: Annotated[float, Field(ge=0, le=0.9), NotAFlag] = 0
     min_chars: Whole = 0
     max_broken: Share = 0.1
@@ -89,6 +101,14 @@ class SourceSpec(Section):
     def _one_way_to_evaluate(self) -> Self:
         if self.holdout and self.eval_path:
             raise refusal("cannot be combined with eval_path. Remove one of them", "holdout")
+        return self
+
+    @model_validator(mode="after")
+    def _preferences_are_not_replay(self) -> Self:
+        if self.objective in ("dpo", "kto") and self.replay:
+            raise refusal(f"cannot be combined with objective: {self.objective}. Remove one of them", "replay")
+        if self.objective in ("dpo", "kto") and self.train_on == "all":
+            raise refusal(f"cannot be all with objective: {self.objective}, which compares answers", "train_on")
         return self
 
 

@@ -34,6 +34,8 @@ class Recipe:
     max_length: int
     piece_length: int
     """What plain text is split into: `max_length`, or less for replay in small steps."""
+    version: int = 2
+    """The plan's `format_version`."""
 
 
 class Encoded(NamedTuple):
