@@ -9,7 +9,18 @@ with Client("http://127.0.0.1:8000") as client:
 
 from mixtune.client.api import Client
 from mixtune.client.connection import ApiError, ServiceError
-from mixtune.client.objects import Checkpoint, Cluster, Curve, DevicePool, File, Inspection, Job, JobStatus, Metrics
+from mixtune.client.objects import (
+    Checkpoint,
+    Cluster,
+    Curve,
+    DevicePool,
+    File,
+    Inspection,
+    Job,
+    JobStatus,
+    Metrics,
+    Secret,
+)
 from mixtune.runs.events import CheckpointEvent, EvalEvent, Event, MixEvent, NoticeEvent, StatusEvent, StepEvent
 from mixtune.runs.summary import Summary
 
@@ -30,6 +41,7 @@ __all__ = [
     "Metrics",
     "MixEvent",
     "NoticeEvent",
+    "Secret",
     "ServiceError",
     "StatusEvent",
     "StepEvent",

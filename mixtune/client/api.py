@@ -17,10 +17,11 @@ import tenacity
 from mixtune.client.archive import PieceReader
 from mixtune.client.connection import ApiError, ServiceConnection, ServiceError
 from mixtune.client.local_files import local_paths, open_upload
-from mixtune.client.objects import AT_REST, Checkpoint, Cluster, File, Inspection, Job, JobStatus, Metrics, Page
+from mixtune.client.objects import AT_REST, Checkpoint, Cluster, File, Inspection, Job, JobStatus, Metrics, Page, Secret
 from mixtune.errors import UserError
 from mixtune.runs.events import EVENT, Event
 from mixtune.runs.summary import Summary
+from mixtune.runs.team_secrets import SecretName
 from mixtune.spec import JobSpec, load_spec
 
 DEFAULT_URL = "http://127.0.0.1:8000"
@@ -179,6 +180,18 @@ class Client:
 
     def cluster(self) -> Cluster:
         return Cluster.model_validate(self._get("/cluster"))
+
+    def secrets(self) -> list[Secret]:
+        """Every secret that a team can have, and whose value your team's jobs get. No value is ever returned."""
+        return list(map(Secret.model_validate, self._items("/secrets", "name")))
+
+    def set_secret(self, name: SecretName, value: str) -> Secret:
+        """A job has it from its next start."""
+        response = self._connection.request("PUT", _path("secrets", name), json={"value": value})
+        return Secret.model_validate_json(response.content)
+
+    def delete_secret(self, name: SecretName) -> None:
+        self._connection.request("DELETE", _path("secrets", name))
 
     def _with_uploads(self, spec: SpecOrPath, upload: bool, send: Callable[[dict[str, Any]], Any]) -> Any:
         spec = spec if isinstance(spec, JobSpec) else load_spec(spec)

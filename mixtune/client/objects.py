@@ -4,6 +4,8 @@ from typing import Any, Generic, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
+from mixtune.runs.team_secrets import SecretName
+
 T = TypeVar("T")
 
 JobStatus = Literal["queued", "starting", "running", "paused", "succeeded", "failed", "cancelled"]
@@ -73,8 +75,20 @@ class File(ApiObject):
     created_at: int
 
 
+class Secret(ApiObject):
+    """A Hub token or tracker key, without its value."""
+
+    object: Literal["secret"] = "secret"
+    name: SecretName
+    source: Literal["team", "operator"] | None
+    """Whose value the team's jobs get. The operator may share a secret without having set it."""
+    updated_at: float | None = None
+    updated_by: str | None = None
+    """The name of the key that set it."""
+
+
 class Deleted(ApiObject):
-    object: Literal["file", "job"]
+    object: Literal["file", "job", "secret"]
     id: str
     deleted: bool = True
 
@@ -117,7 +131,8 @@ class Metrics(ApiObject):
     """`loss`, `grad_norm`, `learning_rate`, `tokens_per_second` and `peak_memory_bytes`."""
     sources: dict[str, dict[str, Curve]]
     """By source: `loss`, `eval_loss`, `weight` (asked), and as delivered, in `mix.unit`, `share` (so far) and
-    `recent_share` (over the last hundredth of the steps, and at least 5)."""
+    `recent_share` (over the last hundredth of the steps, and at least 5). What a source's objective measures is
+    `metrics.NAME` for the steps and `eval_metrics.NAME` for the held-out rows."""
     total_steps: int | None = None
     """As estimated when training last began."""
     restarts: list[Restart] = []
@@ -143,6 +158,8 @@ class SpecDocument(ApiObject):
     yaml: str
     problem: SpecProblem | None
     """Why a job with this spec would be refused."""
+    problems: list[SpecProblem] = []
+    """`problem`, and the other settings that are wrong."""
 
 
 class DevicePool(ApiObject):

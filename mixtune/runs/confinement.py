@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass
 from urllib.parse import unquote
 
 from mixtune.errors import UserError
+from mixtune.runs.team_secrets import credential_places, current_access
 
 VARIABLE = "MIXTUNE_CONFINEMENT"
 
@@ -27,7 +28,8 @@ class Confinement:
         parts = _resolved_parts(place)
         if parts is None:
             return False
-        return parts[0] == "hf" or _longest_match(parts, self.allowed) > _longest_match(parts, self.denied)
+        closed = (*self.denied, *(credential_places() if current_access() else ()))
+        return parts[0] == "hf" or _longest_match(parts, self.allowed) > _longest_match(parts, closed)
 
     def require(self, place: str, param: str | None = None) -> None:
         if not self.permits(place):

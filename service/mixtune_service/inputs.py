@@ -71,7 +71,9 @@ def require_readable(key: str, path: str, settings: ServiceSettings) -> None:
     if key in ("model.path", "model.tokenizer") and _HUB_ID.fullmatch(path) and not path.endswith(".model"):
         return
     if re.match(r"\w+://[^/]*@", path):
-        raise UserError("The URL holds a user name or password. Secrets belong in the cluster's environment.")
+        raise UserError(
+            "The URL holds a user name or password. Upload the file, or name a place that the cluster can read."
+        )
     if "://" not in path and not path.startswith("/"):
         raise UserError(f"{path!r} is no upload's id, absolute path or URL. `mixtune submit` uploads local files.")
     if glob.has_magic(path) and ".." in path.split("/"):

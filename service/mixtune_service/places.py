@@ -24,7 +24,7 @@ class Places:
         return RunFolder(self.job_folder(job) / "run")
 
     def launch_folder(self, job: JobRecord) -> Location:
-        """The spec and the token of the current attempt."""
+        """The spec, the token and the team's secrets of the current attempt."""
         return self.job_folder(job) / f"attempt-{job.attempt}"
 
     def log(self, job: JobRecord, attempt: int) -> Location:

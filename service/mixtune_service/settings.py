@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 from pydantic import ByteSize, Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
@@ -13,9 +13,10 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from mixtune.errors import UserError
 from mixtune.runs.confinement import Confinement
 from mixtune.runs.storage import Location
-from mixtune_service.store.keys import KEY_PREFIX
+from mixtune.runs.team_secrets import Provider
+from mixtune_service.store.keys import KEY_PREFIX, TEAM_NAME
 
-_SECRET_VARIABLES = re.compile(r"MIXTUNE_(DATABASE_URL|API_KEY|ADMIN_KEY)|PG[A-Z]+", re.IGNORECASE)
+_SECRET_VARIABLES = re.compile(r"MIXTUNE_(DATABASE_URL|API_KEY|ADMIN_KEY|SECRETS_KEY)|PG[A-Z]+", re.IGNORECASE)
 
 
 class ServiceSettings(BaseSettings):
@@ -29,6 +30,8 @@ class ServiceSettings(BaseSettings):
     python: str = sys.executable
     embedded_cpus: int | None = Field(None, ge=1)
     admin_key: SecretStr | None = Field(None, min_length=32)
+    secrets_key: SecretStr | None = Field(None, min_length=32)
+    shared_secrets: Annotated[tuple[str, ...], NoDecode] = ()
     allowed_paths: Annotated[tuple[str, ...], NoDecode] = ()
     allow_code: bool = False
     default_replay: str | None = None
@@ -51,12 +54,19 @@ class ServiceSettings(BaseSettings):
     @field_validator("allowed_paths", mode="before")
     @classmethod
     def _prefixes(cls, value: Any) -> tuple[str, ...]:
-        entries = value.split(",") if isinstance(value, str) else value
-        prefixes = tuple(os.path.expanduser(str(entry).strip()) for entry in entries if str(entry).strip())
+        prefixes = tuple(map(os.path.expanduser, _listed(value)))
         for prefix in prefixes:
             if not Confinement((prefix,)).permits(prefix):
                 raise ValueError(f"should be absolute paths or URLs with commas between them, which {prefix!r} is not")
         return prefixes
+
+    @field_validator("shared_secrets", mode="before")
+    @classmethod
+    def _providers(cls, value: Any) -> tuple[str, ...]:
+        pattern = f"({'|'.join(get_args(Provider))})(:{TEAM_NAME.pattern})?"
+        if not all(re.fullmatch(pattern, entry) for entry in _listed(value)):
+            raise ValueError("should list hub, wandb or mlflow, each for all teams or for one: hub,wandb:research")
+        return _listed(value)
 
     @property
     def database(self) -> str:
@@ -65,6 +75,11 @@ class ServiceSettings(BaseSettings):
     @property
     def storage_location(self) -> Location:
         return Location(self.storage or self.home / "storage")
+
+
+def _listed(value: Any) -> tuple[str, ...]:
+    entries = value.split(",") if isinstance(value, str) else value
+    return tuple(filter(None, (str(entry).strip() for entry in entries)))
 
 
 def read_settings(home: Path | None = None) -> ServiceSettings:

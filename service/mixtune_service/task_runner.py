@@ -16,6 +16,7 @@ from typing import Any
 
 from mixtune.errors import RunError, UserError
 from mixtune.runs.confinement import Confinement
+from mixtune.runs.storage import Location
 from mixtune.spec import JobSpec, parse_spec
 from mixtune_service.inputs import confinement, located
 from mixtune_service.reasons import cause_in, one_line
@@ -23,6 +24,7 @@ from mixtune_service.settings import without_secrets
 from mixtune_service.store.records import JobRecord, TaskRecord, new_id
 from mixtune_service.store.store import Store
 from mixtune_service.store.tasks import LEASE_SECONDS
+from mixtune_service.team_access import grant
 
 log = logging.getLogger(__name__)
 
@@ -96,16 +98,23 @@ class TaskRunner:
     def _run(
         self, task: TaskRecord, arguments: Sequence[str], allowed: Confinement
     ) -> subprocess.CompletedProcess[str]:
-        with subprocess.Popen(
-            [sys.executable, "-P", "-m", "mixtune", *arguments],
-            env={**without_secrets(os.environ), **allowed.as_environment()},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            encoding="utf-8",
-            errors="replace",
-            start_new_session=True,
-        ) as process:
+        with (
+            tempfile.TemporaryDirectory(prefix="mixtune-task-") as folder,
+            subprocess.Popen(
+                [sys.executable, "-P", "-m", "mixtune", *arguments],
+                env={
+                    **without_secrets(os.environ),
+                    **allowed.as_environment(),
+                    **grant(task.team, Location(folder) / "secrets", self._store),
+                },
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                encoding="utf-8",
+                errors="replace",
+                start_new_session=True,
+            ) as process,
+        ):
             try:
                 output, errors = self._wait(task, process)
             finally:

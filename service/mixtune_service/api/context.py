@@ -43,10 +43,10 @@ async def _secret(credentials: Annotated[HTTPAuthorizationCredentials | None, De
 
 TheService = Annotated[Service, Depends(_service)]
 TheStore = Annotated[Store, Depends(_store)]
-Secret = Annotated[str | None, Depends(_secret)]
+BearerToken = Annotated[str | None, Depends(_secret)]
 
 
-def authenticate(store: TheStore, secret: Secret) -> Caller:
+def authenticate(store: TheStore, secret: BearerToken) -> Caller:
     if secret and (caller := store.keys.caller(secret)):
         return caller
     if not store.keys.any_made():

@@ -17,7 +17,7 @@ from mixtune.runs.events import Event
 from mixtune.spec.keys import join_key
 from mixtune_service import curves
 from mixtune_service.api.bodies import documented_body, read_body
-from mixtune_service.api.context import JobId, Limit, Secret, TheJob, TheStore, authenticate
+from mixtune_service.api.context import BearerToken, JobId, Limit, TheJob, TheStore, authenticate
 from mixtune_service.api.event_poller import EventPoller
 from mixtune_service.refusals import Unauthorized
 from mixtune_service.run_events import accept_report
@@ -54,7 +54,7 @@ def list_events(
     request: Request,
     job: TheJob,
     store: TheStore,
-    secret: Secret,
+    secret: BearerToken,
     after: Annotated[int, Query(ge=0, le=MAX_SEQ, description="Only events with a higher `seq`.")] = 0,
     limit: Limit = 100,
     last_event_id: Annotated[int, Header(ge=0, le=MAX_SEQ, description="For a stream, the same as `after`.")] = 0,
@@ -76,7 +76,7 @@ def list_events(
     return Response(f'{{"object":"list","data":[{data}],"has_more":{has_more}}}', media_type="application/json")
 
 
-def _reporting_job(job_id: JobId, token: Secret, store: TheStore) -> JobRecord:
+def _reporting_job(job_id: JobId, token: BearerToken, store: TheStore) -> JobRecord:
     job = store.jobs.find(job_id)
     if not (job and job.token_hash and hmac.compare_digest(job.token_hash, hash_secret(token or ""))):
         raise Unauthorized("Only the driver that is running this job may report its events, with the job's own token.")

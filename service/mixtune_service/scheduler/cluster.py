@@ -18,7 +18,7 @@ class Submission:
     arguments: Sequence[str]
     """What follows `python`."""
     environment: Mapping[str, str]
-    """Anyone who can list Ray's jobs sees this, so it never holds a secret."""
+    """Anyone who can list Ray's jobs sees this, so nothing in it is of use by itself."""
 
 
 @dataclass(frozen=True)

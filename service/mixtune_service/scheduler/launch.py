@@ -8,6 +8,7 @@ from mixtune_service.inputs import confinement, located
 from mixtune_service.scheduler.cluster import Submission
 from mixtune_service.store.records import JobRecord, hash_secret
 from mixtune_service.store.store import Store
+from mixtune_service.team_access import grant
 
 
 def write_launch_files(job: JobRecord, store: Store) -> str:
@@ -21,6 +22,7 @@ def write_launch_files(job: JobRecord, store: Store) -> str:
 
 
 def submission(job: JobRecord, store: Store, api_url: str) -> Submission:
+    """Also stores the team's secrets as they are now, encrypted for this attempt."""
     folder, run = store.places.launch_folder(job), store.places.run(job)
     arguments = [
         *("-m", "mixtune", "train", str(folder / "spec.json")),
@@ -30,6 +32,7 @@ def submission(job: JobRecord, store: Store, api_url: str) -> Submission:
     ]
     environment = {
         **confinement(store.jobs.needed_ids(job), store, own=run.location).as_environment(),
+        **grant(job.team, folder / "secrets", store),
         # Ray kills a driver this long after asking it to stop; its own default of 3 seconds saves nothing.
         "RAY_JOB_STOP_WAIT_TIME_S": str(store.settings.stop_seconds),
     }

@@ -79,16 +79,18 @@ class Reconciler:
                 self._copy_log(job)
 
     def _submit(self, job: JobRecord) -> None:
-        if job.token_hash is None:
-            try:
-                token_hash = write_launch_files(job, self._store)
-            except (UserError, OSError) as error:
-                reason = f"The service could not prepare the run: {error}"
-                self._update(job, lambda job: self._failed(job, reason))
-                return
-            self._update(job, lambda job: replace(job, token_hash=token_hash))
         try:
-            self._cluster.submit(submission(job, self._store, self._api_url))
+            if job.token_hash is None:
+                token_hash = write_launch_files(job, self._store)
+                self._update(job, lambda job: replace(job, token_hash=token_hash))
+            prepared = submission(job, self._store, self._api_url)
+        except (UserError, OSError) as error:
+            self._store.places.launch_folder(job).delete()
+            cause = f"The service could not prepare the run: {error}"
+            self._update(job, lambda job: replace(self._failed(job, cause), token_hash=None))
+            return
+        try:
+            self._cluster.submit(prepared)
         except ClusterUnavailable as error:
             reason = one_line(f"Ray has not taken the job yet. {error}")
             self._update(job, lambda job: replace(job, reason=reason))

@@ -14,7 +14,7 @@ from mixtune_service.store.tables import keys
 
 DEFAULT_TEAM = "default"
 KEY_PREFIX = "mixtune-key-"
-_TEAM_NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,62}")
+TEAM_NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,62}")
 _VALID_KEY = select(keys.c.team, keys.c.name, keys.c.admin).where(
     keys.c.secret_hash == bindparam("hash"), keys.c.revoked_at.is_(None)
 )
@@ -26,7 +26,7 @@ class Keys:
 
     def create(self, team: str, name: str | None = None, *, admin: bool = False) -> tuple[KeyRecord, str]:
         """Returns the secret too, for the only time."""
-        if not _TEAM_NAME.fullmatch(team):
+        if not TEAM_NAME.fullmatch(team):
             raise UserError(f"The team name {team!r} must be 1 to 63 lower-case letters, digits, '-' or '_'.")
         secret = KEY_PREFIX + secrets.token_urlsafe(32)
         key = KeyRecord(new_id("key"), hash_secret(secret), name or team, team, admin)

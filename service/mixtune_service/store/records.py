@@ -8,6 +8,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 from mixtune.client.objects import JobStatus, TaskStatus
 from mixtune.cluster.capacity import DeviceKind
+from mixtune.runs.team_secrets import SecretName
 
 T = TypeVar("T")
 
@@ -21,7 +22,7 @@ def new_id(prefix: str) -> str:
 
 
 def hash_secret(secret: str) -> str:
-    """Secrets are long and random, so a slow password hash would add nothing."""
+    """Keys and tokens are long and random, so a slow password hash would add nothing."""
     return hashlib.sha256(secret.encode()).hexdigest()
 
 
@@ -54,6 +55,15 @@ class KeyRecord:
     admin: bool
     created_at: float = field(default_factory=time.time)
     revoked_at: float | None = None
+
+
+@dataclass(frozen=True)
+class SecretRecord:
+    team: str
+    name: SecretName
+    encrypted: str
+    updated_at: float
+    updated_by: str | None
 
 
 @dataclass(frozen=True)

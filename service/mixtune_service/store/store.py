@@ -10,6 +10,7 @@ from mixtune_service.store.events import Events
 from mixtune_service.store.files import Files
 from mixtune_service.store.jobs import Jobs
 from mixtune_service.store.keys import Keys
+from mixtune_service.store.secrets import Secrets
 from mixtune_service.store.tasks import Tasks
 
 
@@ -23,6 +24,7 @@ class Store:
     jobs: Jobs
     events: Events
     tasks: Tasks
+    secrets: Secrets
 
 
 def open_store(settings: ServiceSettings) -> Store:
@@ -35,4 +37,6 @@ def open_store(settings: ServiceSettings) -> Store:
     database = Database(settings.database)
     database.migrate()
     tables = Keys(database), Files(database), Jobs(database), Events(database), Tasks(database)
-    return Store(settings, database, Places(settings.storage_location), *tables)
+    return Store(
+        settings, database, Places(settings.storage_location), *tables, Secrets(database, settings.secrets_key)
+    )

@@ -30,6 +30,16 @@ keys = Table(
     UniqueConstraint("secret_hash", name="keys_by_hash"),
 )
 
+team_secrets = Table(
+    "team_secrets",
+    schema,
+    Column("team", Text, primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("encrypted", Text, nullable=False),
+    Column("updated_at", Double, nullable=False),
+    Column("updated_by", Text),
+)
+
 files = Table(
     "files",
     schema,

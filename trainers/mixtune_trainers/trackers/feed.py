@@ -20,6 +20,7 @@ from typing import Self
 from mixtune.errors import UserError
 from mixtune.runs.events import EVENT, Event
 from mixtune.runs.folder import RunFolder
+from mixtune.runs.team_secrets import redacted, tracker_environment
 from mixtune_trainers.trackers.feed_files import FAREWELL_SECONDS, FeedFiles
 
 logger = logging.getLogger(__name__)
@@ -51,6 +52,7 @@ class Trackers:
         self._names = list(dict.fromkeys(names))
         self._arguments = [str(folder), "new" if new else "continued"]
         self._followers: dict[str, subprocess.Popen[bytes]] = {}
+        self._environments = {name: _ENVIRONMENT | tracker_environment(name) for name in self._names}
         self._told: set[str] = set()
 
     def __enter__(self) -> Self:
@@ -99,7 +101,7 @@ class Trackers:
         with self._files.output(name).open("wb") as output:
             return subprocess.Popen(
                 [sys.executable, "-P", "-m", module, name, self._scratch.name, *self._arguments],
-                env=_ENVIRONMENT | dict(os.environ),
+                env=self._environments[name],
                 stdin=subprocess.PIPE,  # It closes when the driver ends, in whatever way.
                 stdout=output,
                 stderr=output,
@@ -123,6 +125,7 @@ class Trackers:
             return self._files.trouble(name).read_text() or None
         if code := self._followers[name].poll():
             with suppress(OSError, IndexError):
-                return self._files.output(name).read_text(errors="replace").strip().splitlines()[-1]
+                output = self._files.output(name).read_text(errors="replace")
+                return redacted(output, self._environments[name]).strip().splitlines()[-1]
             return f"its process ended with code {code}"
         return None

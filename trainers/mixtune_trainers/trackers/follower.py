@@ -17,6 +17,7 @@ from mixtune.runs.event_log import read_events
 from mixtune.runs.events import EVENT, Event
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.storage import Location
+from mixtune.runs.team_secrets import redacted, withholds
 from mixtune.spec.keys import flatten
 from mixtune_trainers.trackers.feed_files import FAREWELL_SECONDS, FeedFiles
 from mixtune_trainers.trackers.points import Sink, TrackedRun, TrackerPosition, advance, source_labels
@@ -28,8 +29,8 @@ _LONGEST_PAUSE_SECONDS = 60.0
 
 class Follower:
     def __init__(self, name: str, folder: RunFolder, files: FeedFiles, *, new: bool) -> None:
-        module = importlib.import_module(f"mixtune_trainers.trackers.{name}_sink")
-        self._open: type[Sink] = getattr(module, f"{name.capitalize()}Sink")
+        self._name = name
+        self._scratch = files.folder
         self._folder = folder
         self._file = folder.trackers / f"{name}.json"
         self._handed = files.events.open("rb")
@@ -94,7 +95,12 @@ class Follower:
         # The service calls every run's folder `run`, inside one that is named for the job.
         place = self._folder.location
         name = spec.name or (place.parent if place.name == "run" else place).name
-        return self._open(TrackedRun(position.run_id, name, self._folder, settings))
+        if withholds(self._name):
+            # The libraries also look for keys in the home folder. The storage has found its own there by now.
+            os.environ["HOME"] = os.environ["XDG_CONFIG_HOME"] = str(self._scratch)
+        module = importlib.import_module(f"mixtune_trainers.trackers.{self._name}_sink")
+        open_sink: type[Sink] = getattr(module, f"{self._name.capitalize()}Sink")
+        return open_sink(TrackedRun(position.run_id, name, self._folder, settings))
 
 
 def follow(follower: Follower, trouble: Path, ended: threading.Event) -> bool:
@@ -107,7 +113,7 @@ def follow(follower: Follower, trouble: Path, ended: threading.Event) -> bool:
             if is_last:
                 follower.close()
         except Exception as error:
-            cause = " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
+            cause = " ".join(redacted(str(error), os.environ).split())[:300].rstrip(".") or type(error).__name__
             with suppress(OSError):
                 trouble.write_text(cause)
             if is_last:

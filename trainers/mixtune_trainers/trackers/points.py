@@ -78,8 +78,7 @@ def advance(
                 points.append(_point(event, _of_step(event, labels)))
             case EvalEvent() if event.step > position.eval_step:
                 position.eval_step = event.step
-                losses = {f"eval/loss/{labels.get(name, name)}": one.loss for name, one in event.sources.items()}
-                points.append(_point(event, losses))
+                points.append(_point(event, _of_evaluation(event, labels)))
             case StatusEvent(status="succeeded" | "failed" | "stopped" as ending):
                 position.ending = ending
     return points, position
@@ -100,7 +99,16 @@ def _of_step(event: StepEvent, labels: Mapping[str, str]) -> dict[str, float | N
         values[f"train/source_loss/{label}"] = source.loss
         values[f"mix/asked/{label}"] = source.weight
         values[f"mix/loss_tokens/{label}"] = source.loss_tokens
+        values |= {f"train/{metric}/{label}": value for metric, value in source.metrics.items()}
     return values
+
+
+def _of_evaluation(event: EvalEvent, labels: Mapping[str, str]) -> dict[str, float | None]:
+    return {
+        f"eval/{metric}/{labels.get(name, name)}": value
+        for name, source in event.sources.items()
+        for metric, value in {"loss": source.loss, **source.metrics}.items()
+    }
 
 
 def _point(event: StepEvent | EvalEvent, values: Mapping[str, float | None]) -> MetricPoint:

@@ -1,6 +1,7 @@
 """Event files in the run folder's `tensorboard/`, wherever that is stored."""
 
 import io
+import re
 import time
 from collections.abc import Sequence
 
@@ -12,6 +13,7 @@ from mixtune_trainers.trackers.points import Ending, MetricPoint, TrackedRun
 
 # An object in a bucket cannot grow, so the newest is written anew until it has this size.
 _OBJECT_BYTES = 256 << 10
+_OUR_NAME = re.compile(r"events\.out\.tfevents\.\d+\.\d{6}\.[0-9a-f]{16}")
 
 
 class TensorboardSink:
@@ -19,7 +21,7 @@ class TensorboardSink:
         self._folder = run.folder.tensorboard
         self._suffix = f".{run.id}"
         for file in self._folder.children():
-            if file.name.startswith("events.out.tfevents.") and not file.name.endswith(self._suffix):
+            if _OUR_NAME.fullmatch(file.name) and not file.name.endswith(self._suffix):
                 file.delete()  # of a start that saved nothing, and was given up for other settings
         self._begin_file()
 

@@ -1,6 +1,7 @@
-"""Plain names for two columns."""
+"""Teams' secrets, and plain names for two columns."""
 
 from alembic import op
+from sqlalchemy import Column, Double, Text
 
 revision = "0003"
 down_revision = "0002"
@@ -9,3 +10,11 @@ down_revision = "0002"
 def upgrade() -> None:
     op.alter_column("jobs", "wish", new_column_name="desired_state")
     op.alter_column("jobs", "losses", new_column_name="crashes")
+    op.create_table(
+        "team_secrets",
+        Column("team", Text, primary_key=True),
+        Column("name", Text, primary_key=True),
+        Column("encrypted", Text, nullable=False),
+        Column("updated_at", Double, nullable=False),
+        Column("updated_by", Text),
+    )
