@@ -7,15 +7,18 @@ number of workers can read what any other number wrote.
 import hashlib
 import re
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 
 from pydantic import BaseModel, Field, JsonValue, ValidationError
 
 from mixtune.errors import UserError
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.storage import Location, retried
+from mixtune.runs.written import tidy
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+_SHARD = re.compile(r"rank-[0-9]+(-[0-9]+\.safetensors)?")
 
 
 class FileRecord(BaseModel):
@@ -78,28 +81,46 @@ def read_manifest(checkpoint: Location) -> Manifest | None:
     """`None` if the manifest is missing or damaged."""
     try:
         manifest = Manifest.model_validate_json((checkpoint / MANIFEST).read_bytes())
-    except (FileNotFoundError, ValidationError):
+    except (FileNotFoundError, NotADirectoryError, ValidationError):
         return None
     if manifest.format_version > FORMAT_VERSION:
         raise UserError(f"{checkpoint} was written by a newer mixtune (format {manifest.format_version}). Upgrade.")
     return manifest
 
 
-def checkpoint_steps(folder: RunFolder) -> list[int]:
-    """The steps that have a folder, whole or not, in order."""
-    names = (re.fullmatch(r"step-(\d+)", child.name) for child in folder.checkpoints.children())
+def _step_folders(folder: RunFolder) -> list[int]:
+    names = (re.fullmatch(r"step-(0|[1-9][0-9]*)", child.name) for child in folder.checkpoints.children())
     return sorted(int(name[1]) for name in names if name)
+
+
+def checkpoint_steps(folder: RunFolder) -> list[int]:
+    """The steps of which anything was saved, whole or not, in order."""
+    return [step for step in _step_folders(folder) if _own_files(folder.checkpoint(step))]
 
 
 def list_checkpoints(folder: RunFolder) -> list[Manifest]:
     """The checkpoints that have a manifest, oldest first."""
-    manifests = (read_manifest(folder.checkpoint(step)) for step in checkpoint_steps(folder))
+    manifests = (read_manifest(folder.checkpoint(step)) for step in _step_folders(folder))
     return [manifest for manifest in manifests if manifest]
 
 
 def delete_checkpoint(folder: RunFolder, step: int) -> None:
-    (folder.checkpoint(step) / MANIFEST).delete()
-    folder.checkpoint(step).delete()
+    """What a user has put beside its files stays."""
+    with ThreadPoolExecutor(16) as pool:
+        files = _own_files(folder.checkpoint(step))
+        for together in (files[:1], files[1:]):
+            list(pool.map(Location.delete, together))
+    tidy(folder.checkpoint(step))
+
+
+def _own_files(checkpoint: Location) -> list[Location]:
+    """The manifest first. Without a sound one, the ranks' files are known by the names that only they get."""
+    if checkpoint.is_file():
+        return []
+    if manifest := read_manifest(checkpoint):
+        return [checkpoint / name for name in (MANIFEST, *manifest.files) if "/" not in name and name.strip(".")]
+    shards = [child for child in checkpoint.children() if _SHARD.fullmatch(child.name)]
+    return [checkpoint / MANIFEST, *shards] if shards else []
 
 
 @retried

@@ -15,6 +15,7 @@ from pydantic import BaseModel, ValidationError
 
 from mixtune.errors import UserError
 from mixtune.runs.folder import RunFolder
+from mixtune.runs.written import in_the_way
 
 LEASE_SECONDS = 30.0
 _RENEWALS_A_LEASE = 6
@@ -34,6 +35,8 @@ def claimed(
     folder: RunFolder, on_wait: Callable[[str], None], on_lost: Callable[[], None], lease: float = LEASE_SECONDS
 ) -> Iterator[None]:
     """Holds the folder. `on_lost` is called on another thread if a second driver took over while we were stalled."""
+    if folder.claim_file.name in folder.foreign_files():
+        raise in_the_way(folder.location, [folder.claim_file.name])
     _wait_out(folder, on_wait, lease)
     mine = _Claim(owner=uuid.uuid4().hex, host=socket.gethostname(), pid=os.getpid(), pid_space=_pid_space())
     _write(folder, mine)

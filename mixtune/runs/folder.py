@@ -8,6 +8,17 @@ from mixtune.runs.summary import Summary
 from mixtune.spec import JobSpec
 from mixtune.spec.job import stored_spec
 
+# Each file has all of these keys whenever mixtune wrote it.
+_OUR_KEYS = {
+    "run.json": {"format_version", "given", "model_fingerprint"},
+    "spec.json": {"name", "seed", "priority", "model", "sources", "mix", "tune", "train", "eval", "compute", "export"},
+    "summary.json": {"format_version", "status", "stop_reason"},
+    "claim.json": {"owner", "host", "pid", "pid_space"},
+    "written.json": {"written_by", "files"},
+    "events.jsonl": {"seq", "time", "type"},
+}
+_MOST_BYTES = 16 << 20
+
 
 @dataclass(frozen=True)
 class RunFolder:
@@ -39,6 +50,14 @@ class RunFolder:
     @property
     def claim_file(self) -> Location:
         return self.location / "claim.json"
+
+    @property
+    def written_file(self) -> Location:
+        return self.location / "written.json"
+
+    @property
+    def staged(self) -> Location:
+        return self.location / "staged"
 
     @property
     def events(self) -> Location:
@@ -79,16 +98,25 @@ class RunFolder:
         """The summed loss of each held-out example at that step, by source."""
         return self.location / "evals" / f"step-{step}.json"
 
-    def foreign_files(self) -> list[str]:
-        """What a new run would overwrite."""
-        ours = [self.spec_file, self.summary_file, self.events, self.events_file, self.data, self.checkpoints]
-        ours += [self.model, self.merged, self.origin_file, self.row_losses(0).parent]
-        ours += [self.report_file, self.predictions_file]
-        ours += [self.trackers, self.tensorboard]
-        return [child.name for child in self.location.children() if child in ours]
+    def is_ours(self) -> bool:
+        """Whether `mixtune train` made this a run folder. A file's name never tells: its content does."""
+        return _has_our_keys(self.origin_file)
 
     def holds_run(self) -> bool:
-        return self.spec_file.exists()
+        """Whether a run got as far as choosing its settings."""
+        return _has_our_keys(self.spec_file)
+
+    def foreign_files(self) -> list[str]:
+        """What a run would write over, and did not write. `written` knows the same of a run's data and model."""
+        taken = [self.events, self.data, self.checkpoints, self.model, self.merged, self.row_losses(0).parent]
+        taken += [self.report_file, self.predictions_file, self.trackers, self.tensorboard, self.staged]
+        taken += [self.spec_file, self.summary_file, self.events_file]
+        taken = [] if self.is_ours() else taken
+        return [
+            child.name
+            for child in self.location.children()
+            if child in taken or (child.name in _OUR_KEYS and not _has_our_keys(child) and child.exists())
+        ]
 
     def read_spec(self) -> JobSpec:
         """The spec with every default as it was chosen for this run."""
@@ -105,3 +133,14 @@ class RunFolder:
 
     def write_summary(self, summary: Summary) -> None:
         self.summary_file.write_bytes(summary.model_dump_json(indent=2).encode() + b"\n")
+
+
+def _has_our_keys(file: Location) -> bool:
+    if not file.is_file():
+        return False
+    try:
+        content = file.read_bytes(0, _MOST_BYTES)
+        value = json.loads(content.partition(b"\n")[0] if file.name.endswith(".jsonl") else content)
+    except (FileNotFoundError, ValueError, RecursionError):
+        return False
+    return isinstance(value, dict) and _OUR_KEYS[file.name] <= value.keys()

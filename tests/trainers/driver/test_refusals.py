@@ -8,6 +8,8 @@ import pytest
 from mixtune.errors import UserError
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.storage import Location
+from mixtune.spec import parse_spec
+from mixtune_trainers.driver.resume import Origin, write_origin
 from mixtune_trainers.driver.start import check_folder
 from tests.support.runs import mixed_spec, train
 
@@ -51,12 +53,13 @@ def test_resume_never_and_must_mean_what_they_say(tmp_path):
     folder = RunFolder(Location(tmp_path))
     with pytest.raises(UserError, match="holds no checkpoint"):
         check_folder(folder, "must")
-    for file in (folder.origin_file, folder.spec_file, folder.checkpoint(1) / "manifest.json"):
-        file.write_bytes(b"{}")
+    write_origin(folder, Origin())
+    folder.write_spec(parse_spec({"model": "m", "sources": [{"name": "a", "path": "a"}]}))
+    (folder.checkpoint(1) / "manifest.json").write_bytes(b"{}")
     check_folder(folder, "must")
     with pytest.raises(UserError, match="already holds a run"):
         check_folder(folder, "never")
-    assert len(folder.location.files()) == 3
+    assert len(folder.location.files()) == 4
 
 
 def test_help_imports_neither_torch_nor_ray():

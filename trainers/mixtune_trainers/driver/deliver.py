@@ -1,5 +1,6 @@
 """What follows the last step: the exported model and the report."""
 
+from mixtune.runs import written
 from mixtune.runs.events import StatusEvent
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.summary import Summary
@@ -19,9 +20,11 @@ def deliver(spec: JobSpec, folder: RunFolder, journal: Journal, summary: Summary
         if name in judged_sources(spec) and before is not None and (after is None or after >= before):
             journal.warn(f"Held-out loss on {name} did not fall: the model has not learned it.")
     for output, merge in ((folder.model, False), (folder.merged, True)):
-        output.delete()
+        written.files_of(folder).remove(output.name)
         if not merge or spec.export.merge:
-            export_run(folder, selected.step, output, merge=merge, summary=summary)
+            with written.replacing(folder, [f"{output.name}/*"]):
+                export_run(folder, selected.step, output, merge=merge, summary=summary)
     journal.emit(StatusEvent(status="exporting", reason="the report."))
     journal.flush()
-    return report.write(summary)
+    with written.replacing(folder, written.REPORT):
+        return report.write(summary)

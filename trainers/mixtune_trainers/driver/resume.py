@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from mixtune.errors import UserError
 from mixtune.runs.folder import RunFolder
+from mixtune.runs.written import files_of
 from mixtune.spec import JobSpec
 from mixtune.spec.job import stored_spec
 from mixtune.spec.keys import flatten, with_values
@@ -27,7 +28,7 @@ class Origin(BaseModel):
 
 
 def read_origin(folder: RunFolder) -> Origin | None:
-    if not folder.origin_file.exists():
+    if not folder.is_ours():
         return None
     origin = Origin.model_validate_json(folder.origin_file.read_bytes())
     if origin.format_version > FORMAT_VERSION:
@@ -36,6 +37,8 @@ def read_origin(folder: RunFolder) -> Origin | None:
 
 
 def write_origin(folder: RunFolder, origin: Origin) -> None:
+    if not folder.is_ours():
+        files_of(folder).save()  # Empty. Without a list, this would be taken for a folder from before there were any.
     folder.origin_file.write_bytes(origin.model_dump_json(indent=2).encode() + b"\n")
 
 

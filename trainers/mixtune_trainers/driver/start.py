@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from mixtune.errors import UserError
-from mixtune.runs import base_model
+from mixtune.runs import base_model, written
 from mixtune.runs.folder import RunFolder
+from mixtune.runs.model_files import ADAPTER_CONFIG, CONFIG
+from mixtune.runs.storage import Location
 from mixtune.runs.summary import Summary
 from mixtune.spec import JobSpec
 from mixtune_data.prepare import check_unchanged
@@ -31,7 +33,9 @@ def check_folder(folder: RunFolder, resume: Resume) -> None:
     """The refusals that need no claim on the folder."""
     if folder.location.is_file():
         raise UserError(f"--output {folder} is a file. Give a folder.")
-    if not folder.origin_file.exists() and (foreign := folder.foreign_files()):
+    if foreign := folder.foreign_files():
+        if folder.is_ours():
+            raise written.in_the_way(folder.location, foreign)
         raise UserError(
             f"{folder} is no run folder, and a run would overwrite its {', '.join(foreign)}. Choose another --output."
         )
@@ -43,6 +47,15 @@ def check_folder(folder: RunFolder, resume: Resume) -> None:
 
 def decide(given: JobSpec, folder: RunFolder) -> Start:
     """Reads the folder, and writes nothing."""
+    start = _decided(given, folder)
+    if not start.finished:  # Now, and not after hours of training.
+        models = ("model", "merged") if start.spec.export.merge else ("model",)
+        outputs = [f"{part}/{name}" for part in models for name in written.MODEL_FILES]
+        written.files_of(folder).require_free([*outputs, *written.REPORT, *(written.DATA if start.new else ())])
+    return start
+
+
+def _decided(given: JobSpec, folder: RunFolder) -> Start:
     origin = read_origin(folder)
     if origin is None or not folder.holds_run():
         return _new(given)
@@ -77,6 +90,10 @@ def _continued(given: JobSpec, folder: RunFolder, origin: Origin, state: Trainer
             "model",
         )
     check_unchanged(spec, folder)
-    delivered = folder.model.exists() and (folder.merged.exists() or not spec.export.merge)
+    delivered = _holds_model(folder.model) and (_holds_model(folder.merged) or not spec.export.merge)
     same_length = limits_of(spec) == limits_of(stored)
     return Start(spec, origin, new=False, finished=done if delivered and same_length else None)
+
+
+def _holds_model(place: Location) -> bool:
+    return (place / CONFIG).exists() or (place / ADAPTER_CONFIG).exists()

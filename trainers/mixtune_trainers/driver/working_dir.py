@@ -4,10 +4,12 @@ Ray unpacks that folder into a temporary one, whose path differs between nodes a
 when it likes. So what the spec reads there is copied into the run folder, and the run reads the copy.
 """
 
+import glob
 import os
 from pathlib import Path
 
 from mixtune.errors import UserError
+from mixtune.runs import written
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.storage import Location
 from mixtune.spec import JobSpec
@@ -34,15 +36,18 @@ def check_places(spec: JobSpec, folder: RunFolder) -> None:
 
 def staged(spec: JobSpec, folder: RunFolder, *, new: bool) -> JobSpec:
     """The spec with lasting copies in place of temporary files. A run that goes on has had their content checked."""
-    places = {}
+    copies: dict[str, Location] = {}
+    places, stale = {}, new
     for key, path in _temporary(spec).items():
         root, sizes = _files(path)
-        copy = folder.location / "staged" / key.replace("[", "-").replace("]", "")
-        if new or copy.files() != sizes:
-            copy.delete()
-            for name in sizes:
-                Location(root / name).copy_to(copy / name)
+        copy = folder.staged / key.replace("[", "-").replace("]", "")
+        copies |= {f"{folder.staged.name}/{copy.name}/{name}": Location(root / name) for name in sizes}
+        stale = stale or copy.files() != sizes
         places[key] = str(copy) + path.removeprefix(str(root))
+    if copies and stale:
+        with written.replacing(folder, map(glob.escape, copies)):
+            for name, original in copies.items():
+                original.copy_to(folder.location / name)
     return spec.changed(places) if places else spec
 
 

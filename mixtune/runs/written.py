@@ -1,0 +1,178 @@
+"""mixtune deletes and overwrites only what it wrote. A list says which files those are.
+
+A file is listed before it is written, so that what a crash leaves is known, and gets a digest once it is whole, so
+that a user's later edit is known too.
+"""
+
+import glob
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from fnmatch import fnmatchcase
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from mixtune.errors import UserError
+from mixtune.runs.folder import RunFolder
+from mixtune.runs.model_files import sampled_digest
+from mixtune.runs.storage import Location
+
+DATA = (
+    "data/plan.json",
+    "data/tokenizer/*",
+    *(f"data/sources/[0-9]*/{part}.{kind}" for part in ("train", "eval") for kind in ("tokens", "index")),
+)
+REPORT = ("report.html", "predictions.jsonl")
+MODEL_FILES = (
+    *("config.json", "generation_config.json", "adapter_config.json", "mixtune.json", "README.md"),
+    *("adapter_model.safetensors", "model.safetensors", "model-?????-of-?????.safetensors"),
+    *("model.safetensors.index.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
+)
+"""What decides which model a folder is."""
+
+_CARRIED_OVER = (
+    *("tokenizer.model", "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"),
+    *("additional_chat_templates/*.jinja", "*processor_config.json"),
+    *("modeling_*.py", "configuration_*.py", "tokenization_*.py"),
+)
+_UPDATED_IN_PLACE = "data/plan.json"
+_PARTIAL = re.compile(r"\.[0-9a-f]{32}\.partial")
+
+
+class _Stored(BaseModel):
+    written_by: Literal["mixtune"]
+    files: dict[str, str | None]
+    """Digests by relative path. An entry without one is a glob."""
+
+
+class FileList:
+    """The files that mixtune wrote below `root`, kept in `file`."""
+
+    def __init__(self, root: Location, file: Location, assumed: Iterable[str] = ()) -> None:
+        """`assumed` are the globs that count while there is no list."""
+        self._root, self._file = root, file
+        stored = _read(file)
+        self._files = stored.files if stored else dict.fromkeys(assumed)
+
+    def foreign(self, globs: Iterable[str]) -> list[str]:
+        """The files that match, and that someone else wrote or changed."""
+        return [name for name in self._matching(globs) if not self._is_ours(name)]
+
+    def require_free(self, globs: Iterable[str]) -> None:
+        if foreign := self.foreign(globs):
+            raise in_the_way(self._root, foreign)
+
+    def remove(self, *parts: str) -> None:
+        """Deletes our own files at or below these relative paths."""
+        listed = [name for name in self._files if any(f"{name}/".startswith(f"{part}/") for part in parts)]
+        globs = [name if self._files[name] is None else glob.escape(name) for name in listed]
+        for name in self._matching(globs):
+            if self._is_ours(name):
+                (self._root / name).delete()
+        for part in parts:
+            tidy(self._root / part)
+        if listed:
+            for name in listed:
+                del self._files[name]
+            self.save()
+
+    @contextmanager
+    def replacing(self, globs: Iterable[str]) -> Iterator[None]:
+        """The block writes files that match `globs`, in place of all our own in the same top-level folders.
+
+        If it fails, none of them is left.
+        """
+        globs = list(globs)
+        parts = {pattern.partition("/")[0] for pattern in globs}
+        self.require_free(globs)
+        self.remove(*parts)
+        self._files |= dict.fromkeys(globs)
+        self.save()
+        try:
+            yield
+            digests = {name: self._digest(name) for name in self._matching(globs)}
+        except BaseException:
+            with suppress(OSError):
+                self.remove(*parts)
+            raise
+        self._files = {name: digest for name, digest in self._files.items() if name not in globs} | digests
+        self.save()
+
+    def save(self) -> None:
+        self._file.write_bytes(_Stored(written_by="mixtune", files=self._files).model_dump_json(indent=1).encode())
+
+    def _digest(self, name: str) -> str | None:
+        return None if name == _UPDATED_IN_PLACE else sampled_digest(self._root / name)
+
+    def _is_ours(self, name: str) -> bool:
+        if digest := self._files.get(name):
+            return digest == self._digest(name)
+        return any(fnmatchcase(name, pattern) for pattern, digest in self._files.items() if digest is None)
+
+    def _matching(self, globs: Iterable[str]) -> list[str]:
+        globs, found = list(globs), []
+        for top in sorted({pattern.partition("/")[0] for pattern in globs}):
+            place = self._root / top
+            found += [top] if place.is_file() else [f"{top}/{name}" for name in place.files()]
+        return [name for name in found if any(fnmatchcase(name, pattern) for pattern in globs)]
+
+
+def files_of(folder: RunFolder) -> FileList:
+    """A run folder from before there was a list is taken to hold what a run wrote then, as far as that run came."""
+    assumed: list[str] = []
+    if not folder.written_file.exists() and folder.is_ours():
+        assumed += ["staged/*", *DATA]
+        if folder.checkpoints.children() or folder.summary_file.exists():
+            names = (*MODEL_FILES, *_CARRIED_OVER)
+            assumed += [*REPORT, *(f"{part}/{name}" for part in ("model", "merged") for name in names)]
+    return FileList(folder.location, folder.written_file, assumed)
+
+
+def replacing(folder: RunFolder, globs: Iterable[str]) -> AbstractContextManager[None]:
+    return files_of(folder).replacing(globs)
+
+
+def forget_start(folder: RunFolder) -> None:
+    """Removes what a start left that saved no step."""
+    if foreign := folder.foreign_files():
+        raise in_the_way(folder.location, foreign)
+    folder.spec_file.delete()
+    folder.summary_file.delete()
+    files_of(folder).remove("data")
+
+
+def forget_ending(folder: RunFolder) -> None:
+    """Removes what says how the run ended, since it goes on."""
+    files_of(folder).remove(*REPORT)
+    if folder.summary_file.name not in folder.foreign_files():
+        folder.summary_file.delete()
+
+
+def in_the_way(root: Location, names: list[str]) -> UserError:
+    shown = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+    return UserError(
+        f"mixtune would overwrite {shown} in {root}, which it did not write, or which was changed since. "
+        "Move that elsewhere, then run the same command again."
+    )
+
+
+def tidy(place: Location) -> None:
+    """Removes what killed writers left in a folder, and the folders in it that are empty, itself included."""
+    if place.local is None:
+        if not place.is_file() and not place.files():
+            place.delete()
+    elif place.local.is_dir() and not place.local.is_symlink():
+        for child in place.local.iterdir():
+            if _PARTIAL.fullmatch(child.name):
+                child.unlink(missing_ok=True)
+            tidy(Location(child))
+        with suppress(OSError):
+            place.local.rmdir()
+
+
+def _read(file: Location) -> _Stored | None:
+    try:
+        return _Stored.model_validate_json(file.read_bytes())
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValidationError):
+        return None
