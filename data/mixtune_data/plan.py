@@ -13,6 +13,7 @@ from mixtune_data.batch import Counts
 from mixtune_data.examples.codec import TokenizerFacts
 from mixtune_data.examples.encoder import Recipe
 from mixtune_data.files.file import DataFile
+from mixtune_data.order import Shuffle
 
 
 class _Stored(BaseModel):
@@ -64,6 +65,8 @@ class SourcePlan(_Stored):
     """As the spec gives it, or as the rows' shape shows."""
     good_share: float = 1.0
     """For KTO: the share of the trained rows whose answer is marked as good."""
+    shuffle: Shuffle = Shuffle()
+    """Of a streamed source."""
 
     @property
     def file_names(self) -> list[str]:
