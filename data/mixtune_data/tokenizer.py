@@ -1,10 +1,13 @@
 """The tokenizer and chat template that a run trains with, and exports."""
 
 import datetime
+import functools
 import json
 import logging
 from pathlib import Path
 from typing import Any
+
+from tokenizers import AddedToken
 
 from mixtune.errors import UserError
 from mixtune.runs import base_model, model_files
@@ -28,11 +31,28 @@ PLAIN_TEMPLATE = """\
 """
 """For a model that has none. It ends an answer with the token at which a base model already stops."""
 
+TokenPieces = dict[int, list[int]]
+"""For the id of each of `model.new_tokens`, the ids that its text had before."""
+
 _VOCABULARY_FILES = ("tokenizer.json", "*.model", "*.tiktoken", "vocab.json", "vocab.txt", "tekken.json")
 
 
 def load_tokenizer(model: ModelSpec) -> Any:
     """A transformers tokenizer whose chat template is the one that is trained, with `template_args` built in."""
+    return _extended(model)[0]
+
+
+def token_pieces(model: ModelSpec) -> TokenPieces:
+    return _token_pieces(model.model_dump_json()) if model.new_tokens else {}
+
+
+@functools.lru_cache(maxsize=1)
+def _token_pieces(model: str) -> TokenPieces:
+    """Building a model asks several times."""
+    return _extended(ModelSpec.model_validate_json(model))[1]
+
+
+def _extended(model: ModelSpec) -> tuple[Any, TokenPieces]:
     tokenizer, folder = _load(model)
     if not getattr(tokenizer, "is_fast", False):
         raise UserError(
@@ -48,7 +68,29 @@ def load_tokenizer(model: ModelSpec) -> Any:
         tokenizer.chat_template = {name: _checked(defaults + text) for name, text in template.items()}
     else:
         tokenizer.chat_template = _checked(defaults + template)
-    return tokenizer
+    return tokenizer, _add_tokens(tokenizer, model.new_tokens) if model.new_tokens else {}
+
+
+def _add_tokens(tokenizer: Any, texts: list[str]) -> TokenPieces:
+    """A tag that the chat template writes becomes a control token. Any other is text, which rows may hold."""
+    known, added = tokenizer.get_vocab(), {token.content: token for token in tokenizer.added_tokens_decoder.values()}
+    structure = f"{tokenizer.chat_template} {tokenizer.eos_token}"
+    pieces = [[known[text]] if text in known else tokenizer.encode(text, add_special_tokens=False) for text in texts]
+    for text in texts:
+        if text in added and added[text].special and text not in structure:
+            raise UserError(
+                f"model.new_tokens: {text!r} is one of the tokenizer's control tokens, which rows cannot write. "
+                "Choose another text.",
+                "model.new_tokens",
+            )
+    tokenizer.add_tokens(
+        [
+            AddedToken(text, special=text.startswith(("<", "[")) and text in structure, normalized=False)
+            for text in texts
+            if text not in added
+        ]
+    )
+    return dict(zip(tokenizer.convert_tokens_to_ids(texts), pieces, strict=True))
 
 
 def _load(model: ModelSpec) -> tuple[Any, Path | None]:

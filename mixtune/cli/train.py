@@ -14,6 +14,7 @@ from mixtune.runs.storage import Location
 from mixtune.spec import JobSpec, load_spec
 from mixtune.spec.limits import MAX_BYTES
 from mixtune.spec.load import spec_from_bytes
+from mixtune.terminal import printable
 from mixtune_trainers.driver.signals import Signals
 
 
@@ -64,8 +65,8 @@ def train(
         raise RunError(str(error)) from None
     print_outcome(summary)
     if folder.report_file.exists():
-        print(f"The report: {folder.report_file}", file=sys.stderr)
-    print(folder.model)
+        print(printable(f"The report: {folder.report_file}"), file=sys.stderr)
+    print(printable(str(folder.model)))
 
 
 def _read_spec(place: str, overrides: list[str], earlier: JobSpec | None) -> JobSpec:

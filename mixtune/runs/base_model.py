@@ -3,18 +3,22 @@
 import functools
 import hashlib
 import os
+import re
 import time
 from pathlib import Path
 from typing import Any
 
 from mixtune.errors import UserError
 from mixtune.runs import model_files
-from mixtune.runs.confinement import code_allowed, require_allowed
+from mixtune.runs.confinement import Confinement, code_allowed, current, require_allowed
 from mixtune.runs.factory_config import factory_config
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.model_files import ADAPTER_CONFIG, CONFIG, read_json, small_files, weight_files
 from mixtune.runs.storage import Location
 from mixtune.spec import ModelSpec
+
+BASE_FOLDER, BASE_INDEX = "base", "base.safetensors.index.json"
+"""Where an exported adapter keeps a copy of its base, and what its `config.json` finds those weights by."""
 
 _LIMIT_KEYS = (
     "max_position_embeddings",
@@ -102,9 +106,15 @@ def fetch_weights_file(model: ModelSpec) -> Path:
 def adapter_base(model: ModelSpec) -> ModelSpec | None:
     """If `model` is a LoRA adapter, the model that it was trained on."""
     folder = None if model.weights else fetch(model, weights=False)
-    if folder is None or (folder / CONFIG).exists() or not (folder / ADAPTER_CONFIG).exists():
+    if folder is None or not (folder / ADAPTER_CONFIG).exists():
+        return None
+    if (folder / CONFIG).exists() and read_json(folder / CONFIG).get("transformers_weights") != BASE_INDEX:
         return None
     adapter = read_json(folder / ADAPTER_CONFIG)
+    if not on_hub(model):
+        beside = model_folder(model) / BASE_FOLDER
+        if (folder / CONFIG).exists() or adapter.get("base_model_name_or_path") == f"./{BASE_FOLDER}":
+            adapter = {"base_model_name_or_path": str(beside)}
     if not adapter.get("base_model_name_or_path"):
         raise UserError(f"The adapter {model.path} does not name its base model in {ADAPTER_CONFIG}.", "model")
     base = ModelSpec(
@@ -148,6 +158,14 @@ def fingerprint(model: ModelSpec) -> str:
     folder = model_folder(model)
     configs = [CONFIG] if (folder / CONFIG).exists() else []
     return model_files.content_digest(folder, configs + _present_weights(folder))
+
+
+def service_id(place: str) -> str | None:
+    """For a place in the service's own storage, which no caller can reach: the id of its upload or job."""
+    for private in confinement.denied if (confinement := current()) else ():
+        if Confinement((private,)).permits(place) and (ids := re.findall(r"/(?:files|jobs)/([^/]+)", place)):
+            return str(ids[-1])
+    return None
 
 
 def _place(model: ModelSpec) -> Location:

@@ -6,7 +6,7 @@ that a user's later edit is known too.
 
 import glob
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from fnmatch import fnmatchcase
 from typing import Literal
@@ -27,7 +27,7 @@ REPORT = ("report.html", "predictions.jsonl")
 MODEL_FILES = (
     *("config.json", "generation_config.json", "adapter_config.json", "mixtune.json", "README.md"),
     *("adapter_model.safetensors", "model.safetensors", "model-?????-of-?????.safetensors"),
-    *("model.safetensors.index.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
+    *("*.safetensors.index.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
 )
 """What decides which model a folder is."""
 
@@ -55,6 +55,19 @@ class FileList:
         stored = _read(file)
         self._files = stored.files if stored else dict.fromkeys(assumed)
 
+    @property
+    def parts(self) -> set[str]:
+        """The names directly below the root that are listed, with the list's own if there is one."""
+        own = {self._file.name} if _read(self._file) else set()
+        return own | {name.partition("/")[0] for name in self._files}
+
+    def discard(self) -> None:
+        """Deletes our own files, and the list."""
+        if _read(self._file):
+            self._delete(self.parts)
+            _delete_partial_files(self._root)
+            self._file.delete()
+
     def foreign(self, globs: Iterable[str]) -> list[str]:
         """The files that match, and that someone else wrote or changed."""
         return [name for name in self._matching(globs) if not self._is_ours(name)]
@@ -65,6 +78,12 @@ class FileList:
 
     def remove(self, *parts: str) -> None:
         """Deletes our own files at or below these relative paths."""
+        if listed := self._delete(parts):
+            for name in listed:
+                del self._files[name]
+            self.save()
+
+    def _delete(self, parts: Collection[str]) -> list[str]:
         listed = [name for name in self._files if any(f"{name}/".startswith(f"{part}/") for part in parts)]
         globs = [name if self._files[name] is None else glob.escape(name) for name in listed]
         for name in self._matching(globs):
@@ -72,10 +91,7 @@ class FileList:
                 (self._root / name).delete()
         for part in parts:
             tidy(self._root / part)
-        if listed:
-            for name in listed:
-                del self._files[name]
-            self.save()
+        return listed
 
     @contextmanager
     def replacing(self, globs: Iterable[str]) -> Iterator[None]:
@@ -163,12 +179,17 @@ def tidy(place: Location) -> None:
         if not place.is_file() and not place.files():
             place.delete()
     elif place.local.is_dir() and not place.local.is_symlink():
+        _delete_partial_files(place)
         for child in place.local.iterdir():
-            if _PARTIAL.fullmatch(child.name):
-                child.unlink(missing_ok=True)
             tidy(Location(child))
         with suppress(OSError):
             place.local.rmdir()
+
+
+def _delete_partial_files(place: Location) -> None:
+    for child in place.local.iterdir() if place.local else ():
+        if _PARTIAL.fullmatch(child.name):
+            child.unlink(missing_ok=True)
 
 
 def _read(file: Location) -> _Stored | None:

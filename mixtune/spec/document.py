@@ -74,9 +74,14 @@ def _from_yaml(text: str) -> Any:
     try:
         return reader.load(text)
     except MarkedYAMLError as error:
-        mark = error.problem_mark or error.context_mark
+        mark, problem = error.problem_mark or error.context_mark, str(error.problem)[:200]
+        # The parser notices what was left open only where the text ends.
+        if error.context_mark and "stream end" in problem.replace("end of stream", "stream end"):
+            mark, problem = error.context_mark, "a quote or bracket that opens here is not closed"
+        elif error.context_mark and re.search("flow (mapping|sequence)|simple key", str(error.context)):
+            mark = error.context_mark
         hints = "".join(hint for character, hint in _INVISIBLE.items() if character in text)
-        raise UserError(f"line {mark.line + 1} is not valid YAML: {str(error.problem)[:200]}.{hints}") from None
+        raise UserError(f"line {mark.line + 1} is not valid YAML: {problem}.{hints}") from None
     # ruamel asserts on an unknown %YAML version, and lets through what a tag's conversion raises.
     except (YAMLError, ValueError, TypeError, LookupError, AssertionError) as error:
         cause = str(error).partition("\n")[0][:200]

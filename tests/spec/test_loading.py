@@ -93,12 +93,14 @@ def test_a_wrong_setting_is_named_with_its_fix(load, override, param, words):
     [
         (LEAST + "seed: 1\nseed: 2\n", "line 5"),
         (LEAST + "train:\n\tsteps: 1\n", "line 5.*not tabs"),
+        ('name: "open\n' + LEAST, "line 1 .*not closed"),
+        (LEAST + "train: {steps: 1\nseed: 1\neval: {}\n", "line 4"),
         (LEAST.replace("model: ", "model:\u00a0"), "no-break spaces"),
         (LEAST.encode("utf-16"), "Save it as UTF-8"),
         ("", "at least the keys model and sources"),
         ("[" * 40, "32 levels deep"),
     ],
-    ids=["repeated key", "tab", "no-break space", "utf-16", "empty", "deep"],
+    ids=["repeated key", "tab", "open quote", "open bracket", "no-break space", "utf-16", "empty", "deep"],
 )
 def test_a_file_that_is_no_spec_is_refused_with_the_cause(load, text, words):
     with pytest.raises(UserError, match=words):

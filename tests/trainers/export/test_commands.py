@@ -1,10 +1,15 @@
+import errno
+import os
+import shutil
+from unittest.mock import patch
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
-from mixtune.cli.app import app
-from mixtune.errors import UserError
+from mixtune.cli.app import app, main
+from mixtune.errors import RunError, UserError
 from mixtune.runs import base_model
 from mixtune.runs.summary import Summary
 from mixtune.spec import ModelSpec
@@ -48,6 +53,52 @@ def test_export_refuses_what_would_give_a_wrong_model_or_overwrite_files(run_of,
     save_tiny_model(base, seed=1)
     refused("no longer the model that was trained", run.folder, "--output", tmp_path / "new")
     assert not (tmp_path / "new").exists()
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_an_export_onto_a_full_disk_says_so_leaves_nothing_and_can_be_run_again(saved, run_of, tmp_path, exists):
+    run, output = run_of(saved()), tmp_path / "out"
+    if exists:
+        output.mkdir()
+    sync = os.fsync
+
+    def until_full(descriptor):
+        if os.fstat(descriptor).st_size > 100_000:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        sync(descriptor)
+
+    with patch("os.fsync", until_full), pytest.raises(RunError, match=r"export to .*out failed\. The disk is full\."):
+        mixtune("export", run.folder, "--merge", "--output", output)
+    assert (output.exists(), list(output.glob("*"))) == (exists, [])
+    mixtune("export", run.folder, "--merge", "--output", output)
+    assert sorted(file.name for file in output.iterdir()) == sorted(file.name for file in run.export(True).iterdir())
+
+
+def test_an_export_that_was_killed_is_run_again_unless_the_user_has_added_a_file(saved, run_of, tmp_path):
+    run, output, killed = run_of(saved()), tmp_path / "out", tmp_path / "killed"
+    sync = os.fsync
+
+    def copy_midway(descriptor):
+        if os.fstat(descriptor).st_size > 100_000:
+            shutil.copytree(output, killed)
+        sync(descriptor)
+
+    with patch("os.fsync", copy_midway):
+        mixtune("export", run.folder, "--merge", "--output", output)
+    assert not (killed / "config.json").exists()
+    (killed / "notes.txt").write_text("mine")
+    with pytest.raises(UserError, match="is not empty"):
+        mixtune("export", run.folder, "--output", killed)
+    (killed / "notes.txt").unlink()
+    mixtune("export", run.folder, "--output", killed)
+    assert sorted(file.name for file in killed.iterdir()) == sorted(file.name for file in run.export().iterdir())
+
+
+def test_the_error_line_cannot_steer_the_terminal(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["mixtune", "export", "a\x1b]0;b\x07\x9bc", "--output", "out"])
+    with pytest.raises(SystemExit):
+        main()
+    assert capsys.readouterr().err.startswith("Error: a\\x1b]0;b\\x07\\x9bc is no run folder")
 
 
 def test_chat_answers_each_line_as_the_trained_model_would_and_remembers(saved, run_of):

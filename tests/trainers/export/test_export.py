@@ -12,12 +12,11 @@ from transformers.integrations.bitnet import AutoBitLinear
 from mixtune.errors import UserError
 from mixtune.runs import base_model
 from mixtune.runs.storage import Location
-from mixtune.runs.summary import SourceSummary, Summary
 from mixtune.spec import ModelSpec
 from mixtune_trainers.export.export import check_export, export_run
 from tests.support import own_model
 from tests.support.models import ARCHITECTURES, END_OF_TURN_ID, save_tiny_model, tiny_model
-from tests.support.saved_models import built, edit_json, logits, store, stored
+from tests.support.saved_models import TOKENS, built, edit_json, logits, store, stored
 
 MERGEABLE = [arch for arch in ARCHITECTURES if arch != "bitnet"]
 
@@ -101,20 +100,27 @@ def test_a_tie_that_only_the_config_claimed_is_in_neither_export(tmp_path, run_o
     assert config_of(run.export(merge=True))["tie_word_embeddings"] is False
 
 
-def test_an_adapter_from_a_4bit_base_merges_into_the_unquantised_weights(saved, run_of):
-    run = run_of(saved(), quantize="4bit")
+@pytest.mark.parametrize("arch", ["llama", "gpt2"])
+def test_an_adapter_from_a_4bit_base_is_delivered_on_the_weights_that_it_was_trained_on(saved, run_of, arch):
+    run = run_of(saved(arch), quantize="4bit")
     folder = run.export(merge=True)
     assert "quantization_config" not in config_of(folder)
-    layer, name = run.model.get_base_model().model.layers[0].mlp.up_proj, "model.layers.0.mlp.up_proj.weight"
-    expected = stored(saved())[name] + 2 * layer.lora_B.default.weight @ layer.lora_A.default.weight
-    torch.testing.assert_close(stored(folder)[name], expected, atol=1e-6, rtol=0)
+    expected = run.model.train()(TOKENS).logits  # Evaluation may repack the weights.
+    torch.testing.assert_close(logits(loaded(folder)), expected, atol=1e-4, rtol=0)
+
+
+def test_the_card_of_such_an_adapter_loads_its_base_in_four_bits(saved, run_of, run_card):
+    run = run_of(saved(hidden_size=64, head_dim=16), quantize="4bit")
+    layer = run_card(run.export())["model"].get_base_model().model.layers[0].mlp.up_proj.base_layer
+    assert layer.weight.quant_type == "nf4"
 
 
 def test_frozen_and_unknown_tensors_are_passed_on_bit_for_bit_in_the_bases_dtype(tmp_path, run_of):
     base = save_tiny_model(tmp_path / "base", "deepseek_v4", dtype=torch.bfloat16)
     before = {name: tensor.clone() for name, tensor in stored(base).items()} | {"mtp.0.weight": torch.rand(3)}
     store(base, before)
-    after = stored(run_of(base, method="full", freeze=["experts", "router"]).export())
+    run = run_of(base, method="full", freeze=["experts", "router"], settings={"compute.precision": "bf16"})
+    after = stored(run.export())
     assert {name: t.dtype for name, t in after.items()} == {name: t.dtype for name, t in before.items()}
     unchanged = {name for name in before if torch.equal(before[name], after[name])}
     assert unchanged == {name for name in before if re.search(r"ffn\.(experts|gate)\.|^mtp", name)}
@@ -145,7 +151,7 @@ def test_the_stop_token_is_the_trained_one_whatever_the_base_said(tmp_path, run_
     base = save_tiny_model(tmp_path / "base", eos_token_id=77, use_cache=False)
     edit_json(base / "generation_config.json", eos_token_id=[77, 0], temperature=0.6, do_sample=False)
     run = run_of(base)
-    for folder in (run.export(), run.export(merge=True)):
+    for folder in (run.export(with_base=False), run.export(merge=True)):
         settings = GenerationConfig.from_pretrained(folder)
         assert settings.eos_token_id == [END_OF_TURN_ID, 0]
         settings.validate(strict=True)
@@ -196,17 +202,3 @@ def test_exporting_again_leaves_no_shard_of_the_earlier_export(saved, run_of):
     run.export()
     run.save(2)
     assert_same_logits(loaded(run.export(shard_bytes=50_000)), run.model)
-
-
-@pytest.mark.parametrize("kind", ["adapter", "merged", "own"])
-def test_the_cards_example_runs(saved, own, run_of, monkeypatch, kind):
-    run = run_of(own[0].model_copy(update={"tokenizer": str(saved())}) if kind == "own" else saved())
-    source = SourceSummary(requested_share=0.45, realized_share=0.451, passes=1, skipped={}, eval_loss_after=1.25)
-    summary = Summary(status="succeeded", stop_reason="steps", selected_step=1, sources={"a|b": source})
-    folder = run.export(merge=kind == "merged", summary=summary)
-    card = (folder / "README.md").read_text()
-    assert "| a\\|b | 45.0% | 45.1% | 1.00 | none held out | 1.2500 |" in card
-    assert ("vllm serve" in card, "convert_hf_to_gguf" in card) == (kind != "own",) * 2
-    monkeypatch.chdir(folder)
-    exec(re.search(r"```python\n(.*?)```", card, re.DOTALL)[1], names := {})
-    assert_same_logits(names["model"], run.model)

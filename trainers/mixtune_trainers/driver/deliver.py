@@ -21,9 +21,10 @@ def deliver(spec: JobSpec, folder: RunFolder, journal: Journal, summary: Summary
             journal.warn(f"Held-out loss on {name} did not fall: the model has not learned it.")
     for output, merge in ((folder.model, False), (folder.merged, True)):
         written.files_of(folder).remove(output.name)
+        if left := list(output.files()):
+            journal.warn(f"{output} holds {left[0]}, which mixtune did not write. It stays, and is not of this model.")
         if not merge or spec.export.merge:
-            with written.replacing(folder, [f"{output.name}/*"]):
-                export_run(folder, selected.step, output, merge=merge, summary=summary)
+            export_run(folder, selected.step, output, merge=merge, summary=summary)
     journal.emit(StatusEvent(status="exporting", reason="the report."))
     journal.flush()
     with written.replacing(folder, written.REPORT):

@@ -1,14 +1,19 @@
 """The JSON files of an export, derived from the base's own so that nothing we do not know about is lost."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
-from mixtune_trainers.export.tokens import Tokens
+from mixtune_trainers.export.tokenizer import TrainedTokenizer
 
 Json = dict[str, Any]
 
 
-def generation_config(base: Mapping[str, Any], tokens: Tokens) -> Json:
+def encoded(content: Json) -> bytes:
+    return json.dumps(content, indent=2).encode() + b"\n"
+
+
+def generation_config(base: Mapping[str, Any], tokens: TrainedTokenizer) -> Json:
     config = {key: value for key, value in base.items() if key not in ("_from_model_config", "use_cache")}
     stops = tokens.stops_with(base.get("eos_token_id"))
     config["eos_token_id"] = stops[0] if len(stops) == 1 else stops or None
@@ -18,17 +23,20 @@ def generation_config(base: Mapping[str, Any], tokens: Tokens) -> Json:
     return {key: value for key, value in config.items() if value is not None}
 
 
-def model_config(base: Mapping[str, Any], tokens: Tokens, *, tied: bool) -> Json:
-    config = {key: value for key, value in base.items() if key != "_name_or_path"}
+def model_config(base: Mapping[str, Any], tokens: TrainedTokenizer, changes: Json, vocabulary: int | None) -> Json:
+    config = {key: value for key, value in base.items() if key not in ("_name_or_path", "transformers_weights")}
     if (config.get("quantization_config") or {}).get("quant_method") == "fp8":
         config = {k: v for k, v in config.items() if k not in ("quantization_config", "expert_dtype", "torch_dtype")}
         config["dtype"] = "bfloat16"
-    changes: Json = {"tie_word_embeddings": tied}
     if tokens.stops:
         # One id, which every config class accepts. The generation config has them all.
-        changes["eos_token_id"] = tokens.stops[0]
+        changes = changes | {"eos_token_id": tokens.stops[0]}
     for part in [config, *([config["text_config"]] if isinstance(config.get("text_config"), dict) else [])]:
         part.update(changes, **({"use_cache": True} if part.get("use_cache") is False else {}))
+        if "dtype" in changes and "torch_dtype" in part:
+            part["torch_dtype"] = changes["dtype"]
+        if vocabulary and ("vocab_size" in part or "text_config" not in part):
+            part["vocab_size"] = vocabulary
     return config
 
 

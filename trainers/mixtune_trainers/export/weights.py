@@ -2,7 +2,8 @@
 
 import json
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 
 import torch
 
@@ -14,21 +15,23 @@ SHARD_BYTES = 5 * 10**9
 _DTYPE_NAMES = {dtype: name for name, dtype in SAFETENSORS_DTYPES.items()}
 
 
-def write_weights(tensors: Mapping[str, Stored], output: Location, shard_bytes: int = SHARD_BYTES) -> None:
-    shards = _divided(tensors, shard_bytes)
-    if len(shards) == 1:
-        write_safetensors(tensors, output / WEIGHTS)
-        return
-    files: dict[str, str] = {}
-    for number, shard in enumerate(shards, 1):
-        file = f"model-{number:05}-of-{len(shards):05}.safetensors"
-        write_safetensors(shard, output / file)
-        files |= dict.fromkeys(shard, file)
-    index = {"metadata": {"total_size": sum(tensor.bytes for tensor in tensors.values())}, "weight_map": files}
-    (output / (WEIGHTS + INDEX)).write_bytes(json.dumps(index, indent=2).encode())
+Files = dict[str, bytes | Callable[[Location], None]]
+"""By name, the content or what writes it."""
 
 
-def _divided(tensors: Mapping[str, Stored], shard_bytes: int) -> list[dict[str, Stored]]:
+def weight_files(tensors: Mapping[str, Stored], shard_bytes: int) -> Files:
+    shards = _shards(tensors, shard_bytes)
+    files: Files = {name: partial(write_safetensors, shard) for name, shard in shards.items()}
+    return files if len(shards) == 1 else files | {WEIGHTS + INDEX: index_file(tensors, shard_bytes)}
+
+
+def index_file(tensors: Mapping[str, Stored], shard_bytes: int, folder: str = "") -> bytes:
+    places = {name: folder + file for file, shard in _shards(tensors, shard_bytes).items() for name in shard}
+    index = {"metadata": {"total_size": sum(tensor.bytes for tensor in tensors.values())}, "weight_map": places}
+    return json.dumps(index, indent=2).encode()
+
+
+def _shards(tensors: Mapping[str, Stored], shard_bytes: int) -> dict[str, dict[str, Stored]]:
     shards: list[dict[str, Stored]] = [{}]
     size = 0
     for name, tensor in tensors.items():
@@ -37,7 +40,9 @@ def _divided(tensors: Mapping[str, Stored], shard_bytes: int) -> list[dict[str, 
             size = 0
         shards[-1][name] = tensor
         size += tensor.bytes
-    return shards
+    if len(shards) == 1:
+        return {WEIGHTS: shards[0]}
+    return {f"model-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}
 
 
 @retried

@@ -2,7 +2,7 @@
 
 import hashlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,8 +15,11 @@ from mixtune.spec import TuneSpec
 from mixtune_trainers.imports import peft_without_bitsandbytes
 from mixtune_trainers.models.structure import changes_its_weight
 
+TokenRows = Mapping[str, Sequence[int]]
+"""By layer, the tokens whose rows train."""
 
-def lora_settings(model: nn.Module, layers: Sequence[str], tune: TuneSpec) -> dict[str, Any]:
+
+def lora_settings(model: nn.Module, layers: Sequence[str], tune: TuneSpec, rows: TokenRows) -> dict[str, Any]:
     """The arguments of `peft.LoraConfig`, which are also the keys of `adapter_config.json`."""
     return {
         "task_type": "CAUSAL_LM" if isinstance(model, PreTrainedModel) else None,
@@ -26,7 +29,7 @@ def lora_settings(model: nn.Module, layers: Sequence[str], tune: TuneSpec) -> di
         "use_dora": tune.dora,
         "target_modules": _shortest_names(model, layers),
         "fan_in_fan_out": all(isinstance(model.get_submodule(name), Conv1D) for name in layers),
-    }
+    } | ({"trainable_token_indices": {layer: list(ids) for layer, ids in rows.items()}} if rows else {})
 
 
 def _shortest_names(model: nn.Module, layers: Sequence[str]) -> list[str]:
@@ -36,13 +39,13 @@ def _shortest_names(model: nn.Module, layers: Sequence[str]) -> list[str]:
     return sorted(short) if {name for name in names if name.rpartition(".")[2] in short} == set(layers) else [*layers]
 
 
-def add_adapters(model: nn.Module, layers: Sequence[str], tune: TuneSpec) -> nn.Module:
+def add_adapters(model: nn.Module, layers: Sequence[str], tune: TuneSpec, rows: TokenRows) -> nn.Module:
     """Wraps a model that has no weights yet; the adapters have none either."""
     from peft import LoraConfig, get_peft_model
 
     if tune.dora and (odd := [name for name in layers if changes_its_weight(model.get_submodule(name))]):
         raise UserError(f"DoRA rescales a layer's weight, which {odd[0]} does not use as it is.", "tune.dora")
-    config = LoraConfig(**lora_settings(model, layers, tune))
+    config = LoraConfig(**lora_settings(model, layers, tune, rows))
     # PEFT takes any `config` attribute for a transformers config.
     hidden = (
         {}

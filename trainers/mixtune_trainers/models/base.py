@@ -13,9 +13,11 @@ from mixtune.runs import base_model
 from mixtune.runs.model_files import weight_files
 from mixtune.runs.storage import Location
 from mixtune.spec import ModelSpec
+from mixtune_data.tokenizer import token_pieces
 from mixtune_trainers.models import architecture
 from mixtune_trainers.models.dequantize import dequantized
 from mixtune_trainers.models.naming import Group, aliases, described, group_tensors
+from mixtune_trainers.models.new_tokens import with_new_rows
 from mixtune_trainers.models.stored import Stored, stored_tensors, without_wrappers
 from mixtune_trainers.models.tuned import read_adapter, tuned_tensors
 
@@ -35,9 +37,11 @@ def empty_module(model: ModelSpec, dtype: torch.dtype, *, buffers: bool, untied:
     """Needs only the config. Without `buffers` nothing is allocated, not even for a moment."""
     if model.factory is not None:
         return architecture.factory_module(model.factory, base_model.read_config(model))
-    model = base_model.adapter_base(model) or model
+    new_ids, model = token_pieces(model), base_model.adapter_base(model) or model
     trust, name = model.trust_remote_code, str(model.path)
     config = architecture.transformers_config(base_model.fetch(model, weights=False), name, trust_remote_code=trust)
+    if new_ids:
+        config.get_text_config().vocab_size = max(config.get_text_config().vocab_size, max(new_ids) + 1)
     if untied:
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     with nullcontext() if buffers else torch.device("meta"):
@@ -51,6 +55,8 @@ def open_base(model: ModelSpec, dtype: torch.dtype = torch.float32, *, buffers: 
     """
     module = empty_module(model, dtype, buffers=buffers)
     folder, tensors = _stored(model, module)
+    if model.new_tokens:
+        tensors = with_new_rows(module, tensors, token_pieces(model))
     base = Base(module, tensors, group_tensors(module, tensors), folder)
     if model.factory is None and _tie_is_false(base):
         module = empty_module(model, dtype, buffers=buffers, untied=True)

@@ -15,11 +15,13 @@ from mixtune.errors import UserError
 from mixtune.runs import base_model
 from mixtune.runs.model_files import weight_files
 from mixtune.spec import ModelSpec, TuneSpec
+from mixtune_data.tokenizer import token_pieces
 from mixtune_trainers.models import quantize
 from mixtune_trainers.models.adapters import add_adapters, starting_values
 from mixtune_trainers.models.base import empty_module, open_base
+from mixtune_trainers.models.new_tokens import layers_with_trained_rows
 from mixtune_trainers.models.selection import Selection, matches, select
-from mixtune_trainers.models.tuned import check_mergeable, plain_name
+from mixtune_trainers.models.tuned import TOKEN_ROWS, check_mergeable, plain_name
 
 
 class Sharding(Protocol):
@@ -60,6 +62,8 @@ def build_model(
                 flipped = isinstance(plain.get_submodule(f"{adapted}.base_layer"), Conv1D)
                 for part, value in starting_values(adapted, weight.T if flipped else weight, tune, seed).items():
                     filler.put(part, value)
+            for tokens in filler.layers_of(name):
+                filler.put_token_rows(tokens, weight)
     for module in plain.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.to(device))
@@ -91,10 +95,14 @@ def _prepared(plain: nn.Module, model: ModelSpec, tune: TuneSpec) -> tuple[nn.Mo
     selection = select(plain, tune)
     if model.factory is not None or base_model.adapter_base(model):  # These are always exported merged.
         check_mergeable(plain, list(selection.adapted), "tune.targets")
-    wrapped = add_adapters(plain, selection.adapted, tune) if selection.adapted else plain
+    token_layers = layers_with_trained_rows(plain, selection) if model.new_tokens else []
+    rows = dict.fromkeys(token_layers, tuple(token_pieces(model)))
+    wrapped = add_adapters(plain, selection.adapted, tune, rows) if selection.adapted else plain
     for name, parameter in plain.named_parameters():
         adapter = bool(selection.adapted) and ".lora_" in name and name.endswith(".default.weight")
-        parameter.requires_grad_(adapter or plain_name(name) in selection.whole)
+        parameter.requires_grad_(
+            adapter or plain_name(name).endswith(TOKEN_ROWS) or plain_name(name) in selection.whole
+        )
     if tune.quantize == "4bit":
         quantize.check_quantizable(plain)
     return wrapped, selection
@@ -114,6 +122,7 @@ class _Filler:
         self, module: nn.Module, tune: TuneSpec, dtype: torch.dtype, device: torch.device, sharding: Sharding | None
     ) -> None:
         self._lora, self._dtype, self._device, self._sharding = tune.method == "lora", dtype, device, sharding
+        self._module = module
         self._in_fp32 = getattr(module, "_keep_in_fp32_modules_strict", None) or ()
         self._filled: set[str] = set()
         self._slots: dict[str, list[_Slot]] = {}  # Tied names share one list.
@@ -143,6 +152,14 @@ class _Filler:
         if self._sharding is not None and isinstance(filled, nn.Parameter):
             self._sharding.partition(filled)
         return value
+
+    def put_token_rows(self, layer: str, weight: Tensor) -> None:
+        """If single rows of this layer train, they start as they are."""
+        for slot in self._slots.get(layer + TOKEN_ROWS, [])[:1]:
+            holder = self._module.get_submodule(f"{layer}.token_adapter")
+            rows = weight[holder.token_indices[slot.attribute]]  # type: ignore[index]
+            holder.trainable_tokens_original[slot.attribute] = rows  # type: ignore[index,operator]
+            self.put(layer + TOKEN_ROWS, rows.clone())
 
     def _dtype_of(self, name: str, empty: Tensor) -> torch.dtype:
         if not empty.is_floating_point():

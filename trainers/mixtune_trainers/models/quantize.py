@@ -15,6 +15,7 @@ def quantizable(model: nn.Module) -> list[str]:
     """The layers that `tune.quantize` shrinks, by their names without adapters, once `requires_grad` is set."""
     model = model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
     head = structure.find_head(model)
+    head = getattr(head, "token_adapter", head)
     head = getattr(head, "base_layer", head)
     kept = structure.find_groups(model)["router"] | structure.tower_parameters(model)
     return [
@@ -48,6 +49,14 @@ def swap_in_4bit(model: nn.Module, name: str, dtype: torch.dtype) -> bool:
         if hasattr(part, "fan_in_fan_out"):
             part.fan_in_fan_out = False  # type: ignore[assignment]
     return transposed
+
+
+def through_4bit(weight: Tensor) -> Tensor:
+    """The values that a layer filled with `weight` stands for."""
+    functional = importlib.import_module("bitsandbytes").functional
+    packed = functional.quantize_4bit(weight.contiguous(), quant_type="nf4", compress_statistics=True)
+    values: Tensor = functional.dequantize_4bit(*packed)
+    return values
 
 
 def fill_4bit(layer: nn.Module, weight: Tensor) -> Tensor:

@@ -19,6 +19,8 @@ from mixtune_trainers.models.stored import Stored, stored_tensors
 from mixtune_trainers.models.structure import changes_its_weight
 
 PEFT_PREFIX = "base_model.model."
+TOKEN_ROWS = ".trainable_tokens_delta"
+"""Despite its name, it holds the rows themselves."""
 _A, _B, _MAGNITUDE = ".lora_A.weight", ".lora_B.weight", ".lora_magnitude_vector.weight"
 
 
@@ -27,6 +29,12 @@ class Tuning:
     tensors: Mapping[str, Stored]
     """Whole parameters by their names in the plain model, and adapters as `<layer>.lora_A.weight` and so on."""
     lora_scale: float
+    token_ids: tuple[int, ...] = ()
+    """Whose rows are in `<layer>.trainable_tokens_delta`."""
+
+    @property
+    def token_layers(self) -> list[str]:
+        return [name.removesuffix(TOKEN_ROWS) for name in self.tensors if name.endswith(TOKEN_ROWS)]
 
     @property
     def adapted_layers(self) -> list[str]:
@@ -34,12 +42,13 @@ class Tuning:
 
     @property
     def whole_parameters(self) -> list[str]:
-        return [name for name in self.tensors if not name.endswith((_A, _B, _MAGNITUDE))]
+        return [name for name in self.tensors if not name.endswith((_A, _B, _MAGNITUDE, TOKEN_ROWS))]
 
 
 def plain_name(name: str) -> str:
     """A name from a PEFT model, or from its saved adapter, as `Tuning` has it."""
-    name = name.removeprefix(PEFT_PREFIX).replace(".base_layer.", ".")
+    name = name.removeprefix(PEFT_PREFIX).replace(".token_adapter.", ".").replace(".base_layer.", ".")
+    name = name.replace(f"{TOKEN_ROWS}.default", TOKEN_ROWS)
     name = re.sub(r"(\.lora_\w+)\.default\.weight$", r"\1.weight", name)
     return f"{name}.weight" if name.endswith(".lora_magnitude_vector") else name  # As PEFT itself saves DoRA.
 
@@ -47,13 +56,16 @@ def plain_name(name: str) -> str:
 def read_adapter(folder: Path) -> Tuning:
     config = read_json(folder / ADAPTER_CONFIG)
     unusual = [key for key in ("rank_pattern", "alpha_pattern", "target_parameters", "lora_bias") if config.get(key)]
-    if config.get("peft_type") != "LORA" or unusual or not (folder / ADAPTER_WEIGHTS).exists():
+    rows = config.get("trainable_token_indices") or []
+    token_ids = {tuple(ids) for ids in (rows.values() if isinstance(rows, dict) else [rows])}
+    if config.get("peft_type") != "LORA" or unusual or len(token_ids) > 1 or not (folder / ADAPTER_WEIGHTS).exists():
         raise UserError(
             f"{folder} is not a plain LoRA adapter in safetensors. Merge it with peft, and start from the result.",
             "model",
         )
     tensors = {plain_name(name): tensor for name, tensor in stored_tensors([folder / ADAPTER_WEIGHTS]).items()}
-    return Tuning(tensors, config["lora_alpha"] / (math.sqrt(config["r"]) if config.get("use_rslora") else config["r"]))
+    scale = config["lora_alpha"] / (math.sqrt(config["r"]) if config.get("use_rslora") else config["r"])
+    return Tuning(tensors, scale, token_ids.pop())
 
 
 def check_mergeable(module: nn.Module, layers: list[str], param: str) -> None:
@@ -73,17 +85,20 @@ def check_mergeable(module: nn.Module, layers: list[str], param: str) -> None:
             )
 
 
-def tuned_tensors(module: nn.Module, base: Mapping[str, Stored], tuning: Tuning) -> dict[str, Stored]:
+def tuned_tensors(
+    module: nn.Module, base: Mapping[str, Stored], tuning: Tuning, *, exact: bool = False
+) -> dict[str, Stored]:
     """The base's tensors after training, with its names and dtypes. Those that did not train are passed on as they are.
 
-    An adapter on a tied head gives the head a tensor of its own.
+    With `exact`, those that trained are fp32. An adapter on a tied head gives the head a tensor of its own.
     """
     tied = aliases(module)
     adapted = {f"{layer}.weight" for layer in tuning.adapted_layers}
-    if unknown := sorted({*adapted, *tuning.whole_parameters} - tied.keys()):
+    in_place = [*tuning.whole_parameters, *(f"{layer}.weight" for layer in tuning.token_layers)]
+    if unknown := sorted({*adapted, *in_place} - tied.keys()):
         raise UserError(f"The trained tensor {unknown[0]} has no place in the base model.", "model")
     check_mergeable(module, tuning.adapted_layers, "model")
-    changed = adapted | {alias for name in tuning.whole_parameters for alias in tied[name]}
+    changed = adapted | {alias for name in in_place for alias in tied[name]}
     base = _with_own_heads(module, base, adapted)
 
     result = {}
@@ -91,8 +106,9 @@ def tuned_tensors(module: nn.Module, base: Mapping[str, Stored], tuning: Tuning)
     for group in group_tensors(module, base):
         trained = not changed.isdisjoint(described(group, base))
         for name in group.stored_names:
+            dtype = torch.promote_types(base[name].dtype, torch.float32) if exact and trained else base[name].dtype
             result[name] = (
-                Stored(base[name].shape, base[name].dtype, partial(latest.read, group, name)) if trained else base[name]
+                Stored(base[name].shape, dtype, partial(latest.read, group, name, dtype)) if trained else base[name]
             )
     return result | {name: tensor for name, tensor in base.items() if name not in result}
 
@@ -112,10 +128,10 @@ class _LatestGroup:
         self._compute = compute
         self._unread: dict[str, Tensor] = {}
 
-    def read(self, group: Group, name: str) -> Tensor:
+    def read(self, group: Group, name: str, dtype: torch.dtype) -> Tensor:
         if name not in self._unread:
             self._unread = self._compute(group)
-        return self._unread.pop(name)
+        return self._unread.pop(name).to(dtype)
 
 
 def _tuned_group(
@@ -128,9 +144,21 @@ def _tuned_group(
     for name in names:
         layer = name.removesuffix(".weight")
         if layer + _A in tuning.tensors:
-            transposed = isinstance(module.get_submodule(layer), Conv1D)
+            linear = module.get_submodule(layer)  # By now it may have the next run's adapter around it.
+            transposed = isinstance(getattr(linear, "base_layer", linear), Conv1D)
             parameters[name] = _merged(parameters[name], layer, tuning, transposed=transposed)
-    return {name: tensor.to(base[name].dtype) for name, tensor in group.to_stored(parameters).items()}
+        for alias in tied[name]:
+            if alias.endswith(".weight") and (rows := tuning.tensors.get(alias.removesuffix(".weight") + TOKEN_ROWS)):
+                parameters[name] = _with_rows(parameters[name], tuning.token_ids, rows.read())
+    return group.to_stored(parameters)
+
+
+def _with_rows(weight: Tensor, token_ids: tuple[int, ...], rows: Tensor) -> Tensor:
+    if max(token_ids) >= len(weight):
+        raise UserError(
+            "The adapter has new tokens that its base has no room for. Export it with --with-base or --merge.", "model"
+        )
+    return weight.float().index_copy(0, torch.tensor(token_ids), rows.float())
 
 
 def _merged(weight: Tensor, layer: str, tuning: Tuning, *, transposed: bool) -> Tensor:
