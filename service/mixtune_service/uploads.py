@@ -8,8 +8,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import PurePosixPath
 
-from mixtune.client.archive import PIECE_BYTES, PieceReader
+from mixtune.client.archive import PIECE_BYTES
 from mixtune.errors import UserError
+from mixtune.runs import tar
 from mixtune.runs.storage import Location
 from mixtune_service.deletion import delete_file
 from mixtune_service.multipart import FormPart
@@ -20,7 +21,6 @@ from mixtune_service.store.store import Store
 PURPOSES = ("fine-tune", "user_data")
 MAX_ARCHIVE_MEMBERS = 10_000
 _MAX_NAME_BYTES = 255
-_MAX_TAR_HEADER_BYTES = 64 << 10
 _HEARTBEAT_SECONDS = 30
 
 
@@ -101,27 +101,16 @@ def _write(content: Iterable[bytes], target: Location) -> int:
         return sum(stored.write(piece) for piece in content)
 
 
-class _PlainMember(tarfile.TarInfo):
-    """Refuses the headers that `tarfile` would read into memory whole, however long they claim to be."""
-
-    def _proc_member(self, archive: tarfile.TarFile) -> tarfile.TarInfo:
-        if self.type == tarfile.GNUTYPE_SPARSE or (not self.isreg() and self.size > _MAX_TAR_HEADER_BYTES):
-            raise tarfile.ReadError("it has a sparse file or an oversized header")
-        return super()._proc_member(archive)  # type: ignore[misc, no-any-return]
-
-
 def _unpack(content: Iterable[bytes], folder: Location) -> int:
     sizes: dict[PurePosixPath, int] = {}
     try:
-        with tarfile.open(fileobj=PieceReader(content), mode="r|", bufsize=1 << 20, tarinfo=_PlainMember) as archive:
-            for count, member in enumerate(iter(archive.next, None), 1):
-                archive.members.clear()  # type: ignore[attr-defined]
-                if count > MAX_ARCHIVE_MEMBERS:
-                    raise TooLarge(f"An archive may hold {MAX_ARCHIVE_MEMBERS:,} files at most.", "file")
-                if (name := _member_name(member)) and (source := archive.extractfile(member)):
-                    with (folder / str(name)).open_write() as stored:
-                        shutil.copyfileobj(source, stored, PIECE_BYTES)
-                    sizes[name] = member.size
+        for count, (member, source) in enumerate(tar.members(content), 1):
+            if count > MAX_ARCHIVE_MEMBERS:
+                raise TooLarge(f"An archive may hold {MAX_ARCHIVE_MEMBERS:,} files at most.", "file")
+            if (name := _member_name(member)) and source:
+                with (folder / str(name)).open_write() as stored:
+                    shutil.copyfileobj(source, stored, PIECE_BYTES)
+                sizes[name] = member.size
     except (
         tarfile.TarError,
         ValueError,
@@ -132,7 +121,8 @@ def _unpack(content: Iterable[bytes], folder: Location) -> int:
     ) as error:
         cause = "a name is both a file and a folder" if isinstance(error, OSError) else error
         raise UserError(
-            f"The archive cannot be unpacked: {cause}. Make it with tar -C FOLDER -cf x.tar .", "file"
+            f"The archive cannot be unpacked: {cause}. Make it with `tar -C FOLDER -cf x.tar .`, and send it again.",
+            "file",
         ) from None
     return sum(sizes.values())
 
