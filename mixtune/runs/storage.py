@@ -3,6 +3,7 @@
 A bucket cannot append or rename, so nothing here does: a file is written once, and appears whole or not at all.
 """
 
+import datetime
 import errno
 import functools
 import io
@@ -26,6 +27,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 OUTAGE_SECONDS = 300.0
+_GCS_RETRY_SECONDS = 5
 _COPY_BYTES = 8 << 20
 _PARTIAL = ".partial"
 _OUTAGE_SIGNS = (
@@ -37,6 +39,9 @@ _OUTAGE_SIGNS = (
     "REQUEST_TIMEOUT",
     "HTTP status 5",
     "UNAVAILABLE",
+    "DEADLINE_EXCEEDED",
+    "RESOURCE_EXHAUSTED",
+    "Retry policy exhausted",
     "curlCode",
 )
 _reached: set[str] = set()
@@ -78,17 +83,39 @@ def _filesystem(scheme: str, bucket: str, endpoint: str | None) -> "FileSystem":
     from pyarrow import fs
 
     if scheme == "gs":
-        return fs.GcsFileSystem()
+        # Left to itself it would try for 15 minutes. `retried` decides how long an outage may last.
+        limit = datetime.timedelta(seconds=_GCS_RETRY_SECONDS)
+        if not endpoint:
+            return fs.GcsFileSystem(retry_time_limit=limit)
+        protocol, _, host = endpoint.rstrip("/").rpartition("://")
+        return fs.GcsFileSystem(
+            anonymous=True, scheme=protocol or "http", endpoint_override=host, retry_time_limit=limit
+        )
     if scheme != "s3":
         return fs.LocalFileSystem()
-    region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
-    region = region or ("us-east-1" if endpoint else fs.resolve_s3_region(bucket))
+    region = _s3_region(bucket, endpoint)
     return fs.S3FileSystem(region=region, endpoint_override=endpoint, allow_delayed_open=True, request_timeout=60)
+
+
+def _s3_region(bucket: str, endpoint: str | None) -> str:
+    """S3 names a bucket's region in every answer, even in a refusal. `AWS_REGION` is for a server that does not."""
+    import httpx2
+
+    usual = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") or "us-east-1"
+    server = endpoint or f"s3.{usual}.amazonaws.com" + ".cn" * usual.startswith("cn-")
+    try:
+        answer = httpx2.head(f"{server.rstrip('/') if '://' in server else 'https://' + server}/{bucket}", timeout=10)
+    except (httpx2.HTTPError, httpx2.InvalidURL):
+        return usual
+    return str(answer.headers.get("x-amz-bucket-region") or usual)
 
 
 @dataclass(frozen=True, init=False)
 class Location:
-    """An absolute local path, or an `s3://` or `gs://` URL. `AWS_ENDPOINT_URL` selects another S3 server."""
+    """An absolute local path, or an `s3://` or `gs://` URL.
+
+    `AWS_ENDPOINT_URL` selects another S3 server, and `STORAGE_EMULATOR_HOST` a GCS emulator.
+    """
 
     url: str
 
@@ -123,10 +150,15 @@ class Location:
         return self.url if self.local else self.url.partition("://")[2]
 
     @property
+    def _is_on_gcs(self) -> bool:
+        return self.url.startswith("gs://")
+
+    @property
     def _store(self) -> "FileSystem":
         if self.local:
             return _filesystem("", "", None)
         endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+        endpoint = os.environ.get("STORAGE_EMULATOR_HOST") if self._is_on_gcs else endpoint
         return _filesystem(self.url.partition("://")[0], self._path.partition("/")[0], endpoint)
 
     @retried
@@ -157,7 +189,9 @@ class Location:
 
     def children(self) -> "list[Location]":
         """The files and folders directly below, by name; none if this does not exist."""
-        return [self / info.base_name for info in self._list(recursive=False)]
+        # pyarrow's listing of GCS leaves out the folders that exist only as a part of their files' names.
+        below = (info.path[len(self._path) + 1 :] for info in self._list(recursive=self._is_on_gcs))
+        return [self / name for name in sorted({path.partition("/")[0] for path in below} - {""})]
 
     def files(self) -> dict[str, int]:
         """The size of every file below, by its relative path."""
