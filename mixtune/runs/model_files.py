@@ -14,6 +14,7 @@ from filelock import FileLock
 from mixtune.errors import UserError
 from mixtune.runs.confinement import require_allowed
 from mixtune.runs.storage import Location, retried
+from mixtune.runs.team_secrets import token_advice, use_team_secrets
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -115,6 +116,7 @@ def _snapshot(repository: str, revision: str | None, patterns: Iterable[str]) ->
     from huggingface_hub import errors, snapshot_download
     from huggingface_hub.utils import disable_progress_bars, logging  # type: ignore[attr-defined]
 
+    use_team_secrets()
     logging.get_logger("huggingface_hub._snapshot_download").setLevel("ERROR")  # It warns when a pattern finds nothing.
     page = f"https://huggingface.co/{repository}"
     try:
@@ -124,14 +126,14 @@ def _snapshot(repository: str, revision: str | None, patterns: Iterable[str]) ->
                 snapshot_download(repository, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
             )
     except errors.GatedRepoError:
-        fix = "check that HF_TOKEN is that account's" if os.environ.get("HF_TOKEN") else "set HF_TOKEN"
+        fix = "check that HF_TOKEN is that account's" if os.environ.get("HF_TOKEN") else token_advice()
         raise UserError(f"{repository} is a gated model. Ask for access at {page}, and {fix}.", "model") from None
     except errors.RevisionNotFoundError:
         raise UserError(f"{repository} has no revision {revision!r}. See {page}.", "model.revision") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise UserError(
             f"The model {repository} is neither a folder nor a model on the Hub. Check the spelling; "
-            "for a private model, set HF_TOKEN.",
+            f"for a private model, {token_advice()}.",
             "model",
         ) from None
     except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
