@@ -5,6 +5,7 @@ import datetime
 import gzip
 import io
 import json
+import pickle
 
 import openpyxl
 import pyarrow
@@ -18,7 +19,8 @@ from hypothesis import strategies as st
 from mixtune.errors import UserError
 from mixtune.spec import SourceSpec
 from mixtune_data.files.listing import list_files
-from mixtune_data.rows.reading import parse_row, read_records
+from mixtune_data.rows.reading import parse_row, read_records, read_slices
+from tests.data.expanding import EXPANDING
 from tests.data.jobs import encode, jsonl, read, write_rows
 
 ROWS = [
@@ -27,6 +29,8 @@ ROWS = [
     {"question": "Last\\", "answer": "1.10"},
 ]
 TABLE = [["question", "answer"], *(list(row.values()) for row in ROWS)]
+
+POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'ab' * 32}\nsize 52\n"
 
 
 def as_csv(table, **dialect):
@@ -65,6 +69,14 @@ SAME_ROWS = {
     "array-by-the-wrong-name.jsonl": json.dumps(ROWS, indent=1),
     "lines-by-the-wrong-name.json": jsonl(ROWS),
     "indented-objects.json": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "wrapped.json": json.dumps({"version": 2, "authors": [{"name": "x"}] * 9, "examples": ROWS}),
+    "wrapped-twice.json": json.dumps({"ok": True, "result": {"count": 3, "items": ROWS}}, indent=2),
+    "wrapped-with-a-row-a-line.json": '{"data": [\n' + ",\n".join(map(json.dumps, ROWS)) + "\n]}",
+    "viewer.json": json.dumps({"rows": [{"row_idx": i, "row": r, "truncated_cells": []} for i, r in enumerate(ROWS)]}),
+    "keyed.json": json.dumps({f"ticket-{i}": row for i, row in enumerate(ROWS)}, indent=1),
+    "by-split.json": json.dumps({"test": ROWS[:1], "train": ROWS}),
+    "pandas.json": json.dumps({name: {i: row[name] for i, row in enumerate(ROWS)} for name in ROWS[0]}),
+    "pandas-split.json": json.dumps({"columns": TABLE[0], "index": [0, 1, 2], "data": TABLE[1:]}),
     "keys.jsonl": jsonl({"Question ": row["question"], "ANSWER": row["answer"], "id": 1} for row in ROWS),
     "no-suffix": jsonl(ROWS),
     "rows.JSONL.gz": gzip.compress(jsonl(ROWS[:1]).encode()) + gzip.compress(jsonl(ROWS[1:]).encode()),
@@ -129,15 +141,54 @@ def test_a_text_file_is_one_document(tmp_path):
     assert read(tmp_path, eos=False).texts == ["One.\n\nTwo.\n", "# Three"]
 
 
+@pytest.mark.parametrize("block", [5, 1000])
+def test_an_end_of_text_mark_parts_documents(tmp_path, monkeypatch, block):
+    monkeypatch.setattr("mixtune_data.rows.documents._BLOCK_BYTES", block)
+    path = save(
+        tmp_path, "tales.txt", "One.\n<|endoftext|>\nTwo\nlines.<|endoftext|>On `<|endoftext|>`.<|endoftext|>\n"
+    )
+    assert parsed(path) == [{"text": "One."}, {"text": "Two\nlines."}, {"text": "On `<|endoftext|>`."}]
+    assert read(path).lines == [1, 3, 4]
+
+
+def test_a_file_with_one_conversation_is_one_row(tmp_path):
+    row = {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]}
+    assert parsed(save(tmp_path, "chat.json", json.dumps(row, indent=2))) == [row]
+
+
+def test_classes_are_read_as_their_names(tmp_path):
+    from datasets import ClassLabel, Dataset, Features, List, Value
+
+    mood = ClassLabel(names=["calm", "cross"])
+    features = Features(question=Value("string"), answer=mood, more={"earlier": List(mood)})
+    columns = {"question": ["a", "b"], "answer": [1, -1], "more": [{"earlier": [0, 1]}, {"earlier": []}]}
+    dataset = Dataset.from_dict(columns, features)
+    dataset.to_parquet(tmp_path / "rows.parquet")
+    dataset.save_to_disk(tmp_path / "saved")
+    assert (
+        parsed(tmp_path / "rows.parquet")
+        == parsed(tmp_path / "saved")
+        == [
+            {"question": "a", "answer": "cross", "more": {"earlier": ["calm", "cross"]}},
+            {"question": "b", "answer": None, "more": {"earlier": []}},
+        ]
+    )
+
+
 def test_values_are_never_retyped(tmp_path):
     written = ['"four"', "4", "0", "false", '{"k": 1}', "1.10", "1e3", '[1.50, null, "é"]', "12345678901234567890123"]
     path = save(tmp_path, "rows.jsonl", "".join(f'{{"question": "q", "answer": {value}}}\n' for value in written))
     assert read(path).trained == [[value.strip('"') + "<|im_end|>"] for value in written]
 
 
-def test_a_workbooks_cells_read_as_they_are_shown(tmp_path):
+@pytest.mark.parametrize("stray_cell", [None, "ZZ900000"])
+def test_a_workbooks_cells_read_as_they_are_shown(tmp_path, stray_cell):
     values = [4, 0, 0.1 + 0.2, True, datetime.date(2026, 1, 2), "007"]
     book = save_workbook(tmp_path, notes=[["nothing here"]], Rows=[TABLE[0], *(["q", value] for value in values)])
+    if stray_cell:
+        loaded = openpyxl.load_workbook(book)
+        loaded["Rows"][stray_cell] = "a note"
+        loaded.save(book)
     shown = ["4", "0", "0.3", "TRUE", "2026-01-02", "007"]
     assert read(book, sheet="rows").trained == [[f"{text}<|im_end|>"] for text in shown]
     with pytest.raises(UserError, match=r"sheet setting picks another: 'Rows'"):
@@ -161,6 +212,8 @@ def parsed(path):
     records = list(read_records(file, source))
     for index, record in enumerate(records):  # from every mark, the rest follows
         assert list(read_records(file, source, record.end)) == records[index + 1 :]
+    sliced = [record for rows in read_slices(file, source) for record in pickle.loads(pickle.dumps(rows))()]
+    assert [record[:2] for record in sliced] == [record[:2] for record in records]
     return [parse_row(record.content, source) for record in records]
 
 
@@ -189,6 +242,8 @@ def test_any_rows_come_back_unchanged_and_from_any_mark(tmp_path_factory, rows, 
     }
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("mixtune_data.rows.json_files._BLOCK_BYTES", block)
+        for module in ("json_files", "csv_files", "arrow_files"):
+            patch.setattr(f"mixtune_data.rows.{module}.SLICE_BYTES", block - 36)
         assert parsed(save(path.parent, path.name, content[form])) == rows
 
 
@@ -256,6 +311,24 @@ def test_files_of_a_folder_that_are_not_read_are_named(tmp_path):
     assert read(tmp_path / "**").tally.rows_kept == 6
 
 
+@pytest.mark.parametrize(
+    ("names", "trained", "validation"),
+    [
+        ("sft_train.jsonl sft_dev.jsonl run_7.json", "sft_train.jsonl", "sft_dev.jsonl"),
+        ("train.json valid.json stats.json more.json", "more.json train.json", "valid.json"),
+        ("rows.csv metadata.json DATASHEET.md requirements.txt", "rows.csv", ""),
+        ("datasheet.md prices.md", "datasheet.md prices.md", ""),
+        ("blood-test.csv faq.jsonl staff-training.csv", "blood-test.csv faq.jsonl staff-training.csv", ""),
+    ],
+)
+def test_files_beside_the_data_are_not_trained_and_leave_the_splits_on(tmp_path, names, trained, validation):
+    for name in names.split():
+        save(tmp_path, name, "content")
+    listing = list_files(str(tmp_path), SourceSpec(name="s", path="."))
+    assert [file.name for file in listing.files] == trained.split()
+    assert [file.name for file in listing.validation] == validation.split()
+
+
 def test_documents_are_all_read_though_one_has_training_in_its_name(tmp_path):
     for name in ("staff-training.md", "timetable.md"):
         save(tmp_path, name, f"In {name}, with a stray \0")
@@ -274,6 +347,8 @@ def test_documents_are_all_read_though_one_has_training_in_its_name(tmp_path):
         ("rows.xlsx", "a,b", "rows.xlsx is damaged"),
         ("rows.jsonl.gz", jsonl(ROWS), "rows.jsonl.gz is damaged, cut short or not gzip"),
         ("rows.docx", "", "rows.docx is in no format"),
+        ("rows.json", json.dumps({"a": ROWS, "b": ROWS}), "several lists of rows: 'a', 'b'"),
+        *((f"rows.{suffix}", POINTER, "is a Git LFS pointer") for suffix in ("txt", "csv", "parquet", "jsonl.gz")),
         ("rows.jsonl", "<!DOCTYPE html><html>", "is a web page"),
         ("rows.csv", "Frage;Antwort\nWo?;Hier\n", "`columns: {prompt: Frage, answer: Antwort}`"),
         ("rows.csv", "question,answer,answer\nq,a,b\n", "two columns named 'answer'"),
@@ -291,12 +366,9 @@ def test_a_row_over_the_size_limit_is_passed_over(tmp_path, monkeypatch):
     assert (result.ids, result.skipped) == (encode(ROWS).ids, {"too_large": [2]})
 
 
-def test_input_that_expands_without_end_is_refused(tmp_path):
-    with pytest.raises(UserError, match="expands to more than 500 times"):
-        read(save(tmp_path, "rows.jsonl.zst", zstandard.compress(b"a" * (1 << 20)) * 1000))
-
-    book = openpyxl.Workbook()
-    book.active["A1"], book.active["XFD1000000"] = "text", "stray"
-    book.save(tmp_path / "rows.xlsx")
-    with pytest.raises(UserError, match="spans 1,000,000 rows and 16,384 columns"):
-        read(tmp_path / "rows.xlsx")
+@pytest.mark.parametrize("make", EXPANDING, ids=lambda make: make.__name__)
+def test_input_that_expands_too_far_is_refused_before_its_first_row(tmp_path, make):
+    source = SourceSpec(name="s", path=str(make(tmp_path, text_bytes=70 << 20)))
+    (file,) = list_files(source.path, source).files
+    with pytest.raises(UserError, match="expands to"):
+        next(read_records(file, source))

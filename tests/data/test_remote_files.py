@@ -1,3 +1,7 @@
+import time
+
+import datasets
+import pyarrow.parquet
 import pytest
 import zstandard
 from huggingface_hub import constants
@@ -5,6 +9,8 @@ from huggingface_hub import constants
 from mixtune.errors import RunError, UserError
 from mixtune.runs.confinement import Confinement
 from mixtune.runs.storage import Location
+from mixtune.spec import SourceSpec
+from mixtune_data.files.listing import list_eval_files
 from tests.data.file_server import COMMIT, DATASET, FileServer
 from tests.data.jobs import Run, documents, jsonl, questions, read, write_rows
 
@@ -18,7 +24,7 @@ def server(tmp_path, monkeypatch):
             constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
         )
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr("mixtune_data.files.web.OUTAGE_WAITS", (0, 0))
+        monkeypatch.setattr(datasets.config, "HF_ENDPOINT", server.url)
         yield server
 
 
@@ -68,10 +74,82 @@ def test_subsets_and_splits_come_from_the_dataset_card(server):
         read(DATASET)
 
 
+def declare(server, **splits):
+    files = [{"split": split, "path": path} for split, path in splits.items()]
+    server.card = {"configs": [{"config_name": "default", "data_files": files}]}
+
+
+def test_a_split_is_taken_by_its_own_name_before_any_other(server):
+    for name in ("validation", "dev", "test"):
+        put(server, f"{name}.jsonl", f"in {name}")
+    declare(server, validation="validation.jsonl", dev="dev.jsonl", test="test.jsonl")
+    assert [texts(DATASET, split=split) for split in ("validation", "dev", "val")] == [
+        ["in validation"],
+        ["in dev"],
+        ["in validation"],
+    ]
+
+
+def test_a_broken_validation_split_is_not_replaced_by_another(server):
+    put(server, "test.jsonl", "in test")
+    (server.folder / "val.jsonl.zst").touch()
+    declare(server, validation="val.jsonl.zst", test="test.jsonl")
+    with pytest.raises(UserError, match=r"val\.jsonl\.zst is cut short"):
+        list_eval_files(DATASET, SourceSpec(name="s", path=DATASET))
+
+
+def test_only_the_folders_that_are_needed_are_listed(server):
+    for name in ("en/a", "de/a", "de/b"):
+        put(server, f"{name}.jsonl", f"in {name}")
+    assert texts(f"{DATASET}@refs/convert/parquet/de/b.jsonl") == ["in de/b"]
+    assert server.listed == {"de/b.jsonl"}
+    declare(server, train="en/*.jsonl", test="de/*.jsonl")
+    assert texts(DATASET) == texts(f"{DATASET}/en") == ["in en/a"]
+    assert "de/a.jsonl" not in server.listed
+
+
+def test_a_repository_without_a_card_gives_each_row_once_and_no_notes(server):
+    put(server, "rows.jsonl", "the row")
+    pyarrow.parquet.write_table(pyarrow.table({"text": ["the row"]}), server.folder / "rows.parquet")
+    for name in ("DATASHEET.md", "method.md", "requirements.txt", "build.py"):
+        (server.folder / name).write_text("About the rows")
+    assert texts(DATASET) == ["the row"]
+
+
+def test_a_saved_dataset_on_the_hub_is_read_by_its_split(server):
+    splits = {name: datasets.Dataset.from_dict({"text": [f"in {name}"]}) for name in ("train", "test")}
+    datasets.DatasetDict(splits).save_to_disk(server.folder)
+    assert texts(DATASET, split="test") == texts(f"{DATASET}/test") == ["in test"]
+
+
+@pytest.mark.parametrize("content", ["question,answer\nIs it late?,1\n", '{"question": "Is it late?", "answer": 1}'])
+def test_classes_get_the_names_that_the_card_gives_them(server, content):
+    (server.folder / ("train.jsonl" if content.startswith("{") else "train.csv")).write_text(content)
+    classes = {"class_label": {"names": {"0": "early", "1": "late"}}}
+    features = [{"name": "question", "dtype": "string"}, {"name": "answer", "dtype": classes}]
+    server.card = {"dataset_info": {"features": features}}
+    assert read(DATASET).trained == [["late<|im_end|>"]]
+
+
+@pytest.mark.parametrize("request_path", ["/api/datasets/owner/name", "/revision/", "/tree/", "/resolve/"])
+def test_the_hubs_rate_limit_is_waited_out(pile, monkeypatch, request_path):
+    waits = []
+    monkeypatch.setattr(time, "sleep", waits.append)
+    pile.limited = {request_path: 1}
+    assert texts(DATASET) == ["in train/00", "in train/01"]
+    assert 299 <= sum(waits) <= 301
+
+
+def test_a_card_cannot_name_files_outside_its_dataset(server, tmp_path):
+    declare(server, train=write_rows(tmp_path / "private.jsonl", questions(1)))
+    with pytest.raises(UserError, match="outside the dataset"):
+        read(DATASET)
+
+
 @pytest.mark.parametrize(
     ("path", "settings", "message"),
     [
-        (DATASET, {"split": "dev2"}, "no split dev2.*test, train, validation"),
+        (DATASET, {"split": "dev2"}, "no split dev2.*train, test, validation"),
         (DATASET, {"revision": "v9"}, "no revision v9"),
         (DATASET, {"subset": "books"}, "no subset books"),
         ("hf://datasets/owner/other", {}, "datasets/owner/other does not exist, or needs access"),
@@ -106,7 +184,8 @@ def test_a_server_that_ignores_ranges_repeats_no_row(server):
     assert texts(f"{server.url}/rows.jsonl") == rows
 
 
-def test_a_server_that_stays_away_is_named_and_not_taken_for_the_end_of_the_file(server):
+def test_a_server_that_stays_away_is_named_and_not_taken_for_the_end_of_the_file(server, monkeypatch):
+    monkeypatch.setattr("mixtune_data.files.web.OUTAGE_SECONDS", 0.1)
     put(server, "rows.jsonl.zst", *(row["text"] for row in documents(300)))
     server.honours_range, server.drop_after, server.drops = False, 1000, 10**6
     with pytest.raises(RunError, match=r"rows\.jsonl\.zst stopped answering at byte 1000"):

@@ -19,6 +19,9 @@ KINDS: dict[str, Kind] = {
     ".txt": "document",
     ".md": "document",
 }
+READER_VERSION = 2
+ClassNames = tuple[tuple[tuple[str, ...], tuple[str, ...]], ...]
+"""For each column of class numbers, its path in the row and the names."""
 COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 
 
@@ -30,6 +33,10 @@ class DataFile:
     size: int
     """Bytes as stored. Nothing past them is read, so a file may grow during a run."""
     digest: str = ""
+    class_names: ClassNames = ()
+    """From the dataset's card."""
+    reader_version: int = 1
+    """A stored run reads its files as it began to. Version 2 names classes, and splits a text at its separators."""
 
     @property
     def compression(self) -> str | None:
@@ -40,6 +47,10 @@ class DataFile:
         """The suffix that names the format, such as `.jsonl` in `00.jsonl.zst`."""
         path = PurePosixPath(self.name.lower())
         return PurePosixPath(path.stem).suffix if self.compression else path.suffix
+
+    @property
+    def is_on_web(self) -> bool:
+        return self.url.startswith(("http://", "https://", "hf://"))
 
     @property
     def kind(self) -> Kind:

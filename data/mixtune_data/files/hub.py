@@ -1,86 +1,159 @@
-"""Datasets on the Hugging Face Hub: the files of a subset and split, at one commit."""
+"""Datasets on the Hugging Face Hub, at one commit. `datasets` says which files make up a subset and a split."""
 
-import re
-from collections.abc import Collection
-from dataclasses import dataclass
-from typing import Any
-from urllib.parse import unquote
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import PurePosixPath
+from typing import Any, TypeVar
 
 import httpx2
-from huggingface_hub import HfApi, RepoFile, constants, hf_hub_url
-from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled, RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub import HfApi, HfFileSystem, HfUri, RepoFile, constants, hf_hub_url, parse_hf_uri
+from huggingface_hub.errors import OfflineModeIsEnabled, RepositoryNotFoundError, RevisionNotFoundError
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from mixtune.errors import UserError
-from mixtune_data.files.file import DataFile
-from mixtune_data.files.splits import matches, standard_split
+from mixtune.runs.team_secrets import token_advice, use_team_secrets
+from mixtune_data.files.class_names import class_names_in
+from mixtune_data.files.file import KINDS, ClassNames, DataFile
+from mixtune_data.files.sidecars import is_clutter, without_sidecars
+from mixtune_data.files.splits import chosen_split, group_by_split
+from mixtune_data.files.web import patiently
 
-_URL = re.compile(r"hf://datasets/(?P<repository>[\w.-]+/[\w.-]+)(?:@(?P<revision>[^/]+))?/?(?P<path>.*)")
-
-
-@dataclass(frozen=True)
-class HubDataset:
-    commit: str
-    path: str
-    """What the URL names inside the repository: nothing, a folder, a file or a glob."""
-    files: list[DataFile]
-    configs: list[dict[str, Any]]
-    """The subsets that the dataset's card declares."""
+T = TypeVar("T")
 
 
-def _parse(url: str) -> re.Match[str]:
-    parts = _URL.fullmatch(url)
-    if parts is None or ".." in url.split("/"):
+def _parse(url: str) -> HfUri:
+    try:
+        uri = parse_hf_uri(url)
+    except ValueError:
+        uri = None
+    if uri is None or uri.type != "dataset" or ".." in url.split("/") or "::" in url:
         raise UserError(f"{url} is no dataset on the Hub. Write hf://datasets/OWNER/NAME.")
-    return parts
+    return uri
 
 
 def download_request(url: str) -> tuple[str, dict[str, str]]:
     """The https URL and the headers that fetch one file of a listing."""
-    parts = _parse(url)
-    address = hf_hub_url(parts["repository"], parts["path"], repo_type="dataset", revision=parts["revision"])
+    use_team_secrets()
+    uri = _parse(url)
+    address = hf_hub_url(uri.id, uri.path_in_repo, repo_type="dataset", revision=uri.revision)
     return address, build_hf_headers(library_name="mixtune")
 
 
-def hub_dataset(url: str, revision: str | None) -> HubDataset:
-    parts = _parse(url)
-    repository, revision = parts["repository"], revision or unquote(parts["revision"] or "") or None
-    page = f"{constants.ENDPOINT}/datasets/{repository}"
-    try:
-        info = HfApi().dataset_info(repository, revision=revision)
-        tree = list(HfApi().list_repo_tree(repository, recursive=True, revision=info.sha, repo_type="dataset"))
-    except RevisionNotFoundError:
-        raise UserError(f"The dataset {repository} has no revision {revision}. See {page}.") from None
-    except RepositoryNotFoundError:
-        raise UserError(f"{page} does not exist, or needs access. Check the name, and set HF_TOKEN.") from None
-    except (HfHubHTTPError, OfflineModeIsEnabled, httpx2.TransportError, ValueError) as error:
-        raise UserError(f"{page} cannot be listed: {' '.join(str(error).split())}") from None
-    root = f"hf://datasets/{repository}@{info.sha}"
-    files = [DataFile(f"{root}/{entry.path}", entry.path, entry.size) for entry in tree if isinstance(entry, RepoFile)]
-    configs = info.card_data.get("configs") if info.card_data else None
-    return HubDataset(str(info.sha), parts["path"].strip("/"), files, configs or [])
+class HubDataset:
+    def __init__(self, url: str, revision: str | None) -> None:
+        use_team_secrets()
+        uri = _parse(url)
+        self.path = uri.path_in_repo.strip("/")
+        """What the URL names inside the repository: nothing, a folder, a file or a glob."""
+        self._name, self._revision, self.commit = uri.id, revision or uri.revision, ""
+        info = self._ask(lambda: HfApi().dataset_info(uri.id, revision=self._revision))
+        self.commit = str(info.sha)
+        self._card: Any = info.card_data.to_dict() if info.card_data else {}  # type: ignore[no-untyped-call]
+        self._root = f"hf://datasets/{uri.id}@{self.commit}"
+
+    @property
+    def has_subsets(self) -> bool:
+        return bool(self._card.get("configs"))
+
+    def _ask(self, request: Callable[[], T]) -> T:
+        page = f"{constants.ENDPOINT}/datasets/{self._name}"
+        try:
+            return patiently(request, answered_before=bool(self.commit))
+        except RevisionNotFoundError:
+            raise UserError(f"The dataset {self._name} has no revision {self._revision}. See {page}.") from None
+        except RepositoryNotFoundError:
+            raise UserError(f"{page} does not exist, or needs access. Check the name, and {token_advice()}.") from None
+        except UserError:
+            raise
+        except (httpx2.HTTPError, OfflineModeIsEnabled, OSError, ValueError, TypeError, LookupError) as error:
+            raise UserError(f"{page} cannot be listed: {' '.join(str(error).split())}") from None
+
+    def _file(self, path: str, size: int) -> DataFile:
+        return DataFile(f"{self._root}/{path}", path, size)
+
+    def files_at(self, *paths: str) -> list[DataFile]:
+        """Those of these paths that are files."""
+        found = self._ask(
+            lambda: HfApi().get_paths_info(self._name, list(paths), revision=self.commit, repo_type="dataset")
+        )
+        return [self._file(entry.path, entry.size) for entry in found if isinstance(entry, RepoFile)]
+
+    def matching(self, patterns: list[str], folder: str = "") -> list[DataFile]:
+        """Only the folders that the patterns reach into are listed."""
+        from datasets.data_files import resolve_pattern
+
+        def resolve(pattern: str) -> list[DataFile]:
+            if (
+                "://" in pattern
+                or "::" in pattern
+                or pattern.startswith("/")
+                or ".." in f"{folder}/{pattern}".split("/")
+            ):
+                raise UserError(f"The card of {self._name} names {pattern}, which is outside the dataset.")
+            try:
+                urls = resolve_pattern(pattern.removeprefix("./"), f"{self._root}/{folder}".rstrip("/"))
+            except FileNotFoundError:
+                return []
+            hub = HfFileSystem(endpoint=constants.ENDPOINT, token=None)  # The one that has just listed them.
+            return [self._file(_parse(url).path_in_repo, hub.info(url)["size"]) for url in urls]
+
+        return self._ask(lambda: list(dict.fromkeys(file for pattern in patterns for file in resolve(pattern))))
+
+    def split(self, subset: str | None, split: str) -> list[DataFile]:
+        from datasets.data_files import EmptyDatasetError, get_data_patterns, sanitize_patterns
+
+        subset, config = self._ask(lambda: self._config(subset))
+        folder = str(config.get("data_dir") or "").strip("/")
+
+        def patterns() -> dict[str, list[str]]:
+            if config.get("data_files"):
+                return dict(sanitize_patterns(config["data_files"]))
+            try:
+                splits = dict(sanitize_patterns(get_data_patterns(f"{self._root}/{folder}".rstrip("/"))))
+            except EmptyDatasetError:
+                return {"train": []}
+            # Beside a folder `train/`, as in the Pile, `datasets` overlooks a file `val.jsonl.zst`.
+            beside = group_by_split([PurePosixPath(file.name).name for file in self.matching(["*"], folder)])
+            return splits | {name: files for name, files in beside.items() if name not in splits and name != "train"}
+
+        files = self.matching(chosen_split(self._ask(patterns), split, f"hf://datasets/{self._name}"), folder)
+        return self.with_class_names(files if config.get("data_files") else of_one_format(files), subset)
+
+    def _config(self, subset: str | None) -> tuple[str | None, dict[str, Any]]:
+        from datasets.utils.metadata import MetadataConfigs
+
+        configs = MetadataConfigs.from_dataset_card_data(self._card)
+        if not configs:
+            return None, {}
+        subset = subset or configs.get_default_config_name()
+        if subset not in configs:
+            problem = f"has no subset {subset}" if subset else "has several subsets"
+            raise UserError(f"The dataset {problem}. Set the source's subset to one of: {', '.join(configs)}.")
+        return subset, configs[subset]
+
+    def with_class_names(self, files: list[DataFile], subset: str | None) -> list[DataFile]:
+        if "class_label" not in str(self._card):
+            return files
+        names = self._ask(lambda: self._class_names(subset))
+        return [replace(file, class_names=names) for file in files]
+
+    def _class_names(self, subset: str | None) -> ClassNames:
+        from datasets.info import DatasetInfosDict
+
+        infos = DatasetInfosDict.from_dataset_card_data(self._card)
+        info = next(iter(infos.values())) if subset is None and len(infos) == 1 else infos.get(subset or "default")
+        features = info.features if info else self._config(subset)[1].get("features") if subset else None
+        return class_names_in(features.to_dict()) if features else ()
 
 
-def choose_config(configs: list[dict[str, Any]], subset: str | None) -> dict[str, Any]:
-    by_name = {str(config.get("config_name", "default")): config for config in configs}
-    if subset is None:
-        defaults = (name for name, config in by_name.items() if config.get("default") or name == "default")
-        subset = next(iter(by_name)) if len(by_name) == 1 else next(defaults, None)
-    if subset not in by_name:
-        problem = f"has no subset {subset}" if subset else "has several subsets"
-        raise UserError(f"The dataset {problem}. Set the source's subset to one of: {', '.join(by_name)}.")
-    return by_name[subset]
+def of_one_format(files: list[DataFile]) -> list[DataFile]:
+    """A repository often holds its rows twice, and notes beside them. `datasets` reads the commonest format."""
+    from datasets.load import infer_module_for_data_files_list
 
+    def module(some: list[DataFile]) -> Any:
+        return infer_module_for_data_files_list([PurePosixPath(file.name).name for file in some])
 
-def declared_splits(config: dict[str, Any], names: Collection[str]) -> dict[str, list[str]] | None:
-    """The files of each split, or None when the card leaves that to the files' names."""
-    declared = config.get("data_files")
-    if not declared:
-        return None
-    entries = declared if isinstance(declared, list) and isinstance(declared[0], dict) else [{"path": declared}]
-    splits = {}
-    for entry in entries:
-        patterns = [entry["path"]] if isinstance(entry["path"], str) else entry["path"]
-        found = [name for name in names if any(matches(name, pattern) for pattern in patterns)]
-        splits[standard_split(entry.get("split", "train"))] = found
-    return splits
+    candidates = without_sidecars([file for file in files if file.suffix in KINDS and not is_clutter(file.name)])
+    candidates = [file for file in candidates if file.kind != "document"] or candidates
+    commonest, _ = module(candidates)
+    return [file for file in candidates if module([file])[0] == commonest] or files

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from urllib.parse import unquote, urlsplit
 
@@ -12,12 +13,13 @@ from mixtune.errors import RunError, UserError
 from mixtune.runs.confinement import require_allowed
 from mixtune.runs.storage import Location
 from mixtune.spec import SourceSpec
-from mixtune_data.files.file import KINDS, DataFile
+from mixtune_data.files.file import KINDS, READER_VERSION, DataFile
 from mixtune_data.files.opening import open_stored
-from mixtune_data.files.splits import group_by_split, matches, standard_split
+from mixtune_data.files.sidecars import is_clutter, without_sidecars
+from mixtune_data.files.splits import NoSuchSplitError, are_splits, chosen_split, group_by_split, matches
 
-_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|changelog)(\.\w+)?|dataset_(infos?|dict)\.json|config\.json|_success")
 _FORMATS = ", ".join(KINDS)
+_MAX_VALIDATION_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,10 @@ class Listing:
     revision: str | None = None
     """The commit, for a dataset on the Hub."""
     warnings: list[str] = field(default_factory=list)
+    left_out: list[DataFile] = field(default_factory=list)
+    """The other splits' files, and those that describe the data."""
+    validation: list[DataFile] = field(default_factory=list)
+    """A folder's validation split, if it is small and the source names no other rows to evaluate on."""
 
 
 def list_files(path: str, source: SourceSpec) -> Listing:
@@ -38,9 +44,31 @@ def list_files(path: str, source: SourceSpec) -> Listing:
         listing = _on_web(path, source)
     else:
         listing = _in_storage(path, source)
-    for file in listing.files:
+    for file in (*listing.files, *listing.validation):
         require_allowed(file.url)
-    return listing
+    files, validation = (
+        [replace(file, reader_version=READER_VERSION) for file in some] for some in (listing.files, listing.validation)
+    )
+    return replace(listing, files=files, validation=validation)
+
+
+def list_eval_files(path: str, source: SourceSpec) -> Listing:
+    """A folder or dataset with splits gives its validation split, or else its test split."""
+    same_dataset = path.split("/")[:5] == source.path.split("/")[:5] and path.startswith("hf://")
+    settings = {
+        "subset": source.subset if path.rstrip("/") == source.path.rstrip("/") else None,
+        "revision": source.revision if same_dataset else None,
+    }
+    for split in ("validation", "test"):
+        with suppress(NoSuchSplitError):
+            return list_files(path, source.model_copy(update=settings | {"split": split}))
+    return list_files(path, source.model_copy(update=settings | {"split": "train"}))
+
+
+def with_earlier(listing: Listing, earlier: list[DataFile]) -> list[DataFile]:
+    """A run goes on with the files that it started with, also those that a listing now leaves out."""
+    names = {file.name for file in earlier}
+    return listing.files + [file for file in listing.left_out if file.name in names]
 
 
 def _in_storage(path: str, source: SourceSpec) -> Listing:
@@ -98,24 +126,22 @@ def _on_web(url: str, source: SourceSpec) -> Listing:
 
 
 def _on_hub(url: str, source: SourceSpec) -> Listing:
-    from mixtune_data.files.hub import choose_config, declared_splits, hub_dataset
+    from mixtune_data.files.hub import HubDataset, of_one_format
 
-    dataset = hub_dataset(url, source.revision)
-    by_name = {file.name: file for file in dataset.files}
-    if dataset.path in by_name:
-        listing = _one_file(by_name[dataset.path], source)
-    elif _split_glob(dataset.path)[1]:
-        listing = _matching(dataset.files, dataset.path, url)
-    elif dataset.path or not dataset.configs:
-        listing = _in_folder(_below(dataset.files, dataset.path), url, source, on_hub=True)
+    dataset = HubDataset(url, source.revision)
+    path = dataset.path
+    if path and (named := dataset.files_at(path)):
+        listing = _one_file(named[0], source)
+    elif _split_glob(path)[1]:
+        listing = _matching(dataset.matching([path]), path, url)
+    elif path or (not dataset.has_subsets and (source.subset or dataset.files_at("dataset_dict.json", "state.json"))):
+        folder = "/".join(filter(None, (path, source.subset)))
+        files = dataset.matching(["**", "dataset_dict.json", "dataset_info.json"], folder)
+        listing = _in_folder(_below(files, path), url, source)
+        listing = replace(listing, files=of_one_format(listing.files))
     else:
-        config = choose_config(dataset.configs, source.subset)
-        files = {file.name: file for file in _below(dataset.files, config.get("data_dir") or "")}
-        if (splits := declared_splits(config, files)) is None:
-            listing = _in_folder(list(files.values()), url, source.model_copy(update={"subset": None}), on_hub=True)
-        else:
-            listing = _readable([files[name] for name in _chosen(splits, source, url)], url)
-    return replace(listing, revision=dataset.commit)
+        return replace(_readable(dataset.split(source.subset, source.split), url), revision=dataset.commit)
+    return replace(listing, files=dataset.with_class_names(listing.files, source.subset), revision=dataset.commit)
 
 
 def _split_glob(path: str) -> tuple[str, str]:
@@ -135,7 +161,7 @@ def _one_file(file: DataFile, source: SourceSpec) -> Listing:
     if file.suffix and file.suffix not in KINDS:
         raise UserError(f"{file.name} is in no format that mixtune reads. Save it as one of: {_FORMATS}.")
     if source.subset is not None or source.split != "train":
-        raise UserError(f"{file.name} is one file, so it has no splits or subsets. Remove split and subset.")
+        raise NoSuchSplitError(f"{file.name} is one file, so it has no splits or subsets. Remove split and subset.")
     return Listing([file])
 
 
@@ -146,33 +172,38 @@ def _matching(files: Iterable[DataFile], pattern: str, path: str) -> Listing:
     return _readable(found, path)
 
 
-def _in_folder(files: list[DataFile], path: str, source: SourceSpec, *, on_hub: bool = False) -> Listing:
+def _in_folder(files: list[DataFile], path: str, source: SourceSpec) -> Listing:
     if source.subset is not None and not (files := _below(files, source.subset)):
         raise UserError(f"{path} has no subset {source.subset}.")
     if saved := _saved_dataset(files, path, source):
         return Listing(saved)
     listing = _readable(files, path)
-    names = [file.name for file in listing.files]
-    splits = group_by_split(names)
-    # Elsewhere than on the Hub, a `staff-training.md` among other documents must not make them a dataset with splits.
-    has_splits = bool(splits) if on_hub else "train" in splits and sum(map(len, splits.values())) == len(names)
-    if source.split == "train" and not has_splits:
+    rows = without_sidecars(listing.files)
+    splits = group_by_split(names := [file.name for file in rows])
+    warnings = listing.warnings
+    if source.split == "train" and not are_splits(splits, names):
         if "train" in splits and (others := [*splits.get("validation", []), *splits.get("test", [])]):
-            listing.warnings.append(f"All files are trained, also {some_of(others)}. A glob as the path picks fewer.")
-        return listing
-    chosen = set(_chosen(splits or {"train": names}, source, path))
-    left_out = [name for name in names if name not in chosen and not on_hub]
-    warning = f"Only the {source.split} split is read, so not {some_of(left_out)}. To read all, end the path in /**."
-    return Listing(
-        [file for file in listing.files if file.name in chosen], None, listing.warnings + [warning] * bool(left_out)
-    )
+            warnings.append(f"All files are trained, also {some_of(others)}. A glob as the path picks fewer.")
+        chosen, splits = set(names), {}
+    else:
+        chosen = set(chosen_split(splits or {"train": names}, source.split, path))
+    if source.split == "train":  # A file that names no split is trained too, if it is like those that are.
+        suffixes, in_splits = {file.suffix for file in rows if file.name in chosen}, set().union(*splits.values())
+        chosen |= {file.name for file in rows if file.name not in in_splits and file.suffix in suffixes}
+    left_out = [file for file in listing.files if file.name not in chosen]
+    validation = _validation(left_out, splits, source)
+    if unread := [file.name for file in left_out if file not in validation]:
+        what = f"Only the {source.split} split is read, so not" if splits else "Not read, since they describe the data:"
+        warnings.append(f"{what} {some_of(unread)}. To read all, end the path in /**.")
+    return Listing([file for file in rows if file.name in chosen], None, warnings, left_out, validation)
 
 
-def _chosen(splits: dict[str, list[str]], source: SourceSpec, path: str) -> list[str]:
-    names = splits.get(source.split, splits.get(standard_split(source.split)))
-    if names is None:
-        raise UserError(f"{path} has no split {source.split}. Set the source's split to one of: {', '.join(splits)}.")
-    return names
+def _validation(left_out: list[DataFile], splits: dict[str, list[str]], source: SourceSpec) -> list[DataFile]:
+    if source.split != "train" or source.replay or source.holdout is not None or source.eval_path is not None:
+        return []
+    names = set(splits.get("validation", ()))
+    files = [file for file in left_out if file.name in names]
+    return files if 0 < sum(file.size for file in files) <= _MAX_VALIDATION_BYTES else []
 
 
 def _saved_dataset(files: list[DataFile], path: str, source: SourceSpec) -> list[DataFile]:
@@ -181,7 +212,7 @@ def _saved_dataset(files: list[DataFile], path: str, source: SourceSpec) -> list
     prefix = ""
     if "dataset_dict.json" in by_name:
         splits = {name.partition("/")[0]: [name] for name in by_name if name.partition("/")[2] == "state.json"}
-        prefix = _chosen(splits, source, path)[0].removesuffix("state.json")
+        prefix = chosen_split(splits, source.split, path)[0].removesuffix("state.json")
     elif not {"state.json", "dataset_info.json"} <= by_name.keys():
         return []
     try:
@@ -195,7 +226,7 @@ def _saved_dataset(files: list[DataFile], path: str, source: SourceSpec) -> list
 
 
 def _readable(files: Iterable[DataFile], path: str) -> Listing:
-    files = sorted((file for file in files if not _is_clutter(file.name)), key=lambda file: _natural(file.name))
+    files = sorted((file for file in files if not is_clutter(file.name)), key=lambda file: _natural(file.name))
     known = [file for file in files if file.suffix in KINDS]
     unknown = [file.name for file in files if file.suffix not in KINDS]
     if not known:
@@ -205,14 +236,6 @@ def _readable(files: Iterable[DataFile], path: str) -> Listing:
         raise UserError(f"{some_of(cut)} is cut short: it has no bytes. Copy or download it again.")
     remarks = {"Not read, being in no known format": unknown, "Empty": [file.name for file in known if not file.size]}
     return Listing(known, None, [f"{remark}: {some_of(names)}." for remark, names in remarks.items() if names])
-
-
-def _is_clutter(name: str) -> bool:
-    """Hidden files, an office program's lock files, and files that describe the data."""
-    parts = name.split("/")
-    return any(part.startswith((".", "~$", "__")) for part in parts) or bool(
-        _ABOUT_THE_DATA.fullmatch(parts[-1].lower())
-    )
 
 
 def _natural(name: str) -> tuple[list[str | int], str]:

@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO, cast
@@ -15,7 +16,11 @@ MAX_EXPANSION = 500
 """Text shrinks 3 to 50 times. A file that grows more than this, and past `ALWAYS_EXPANDABLE`, is refused."""
 ALWAYS_EXPANDABLE = 64 << 20
 _BUFFER_BYTES = 64 << 10
-_BUCKET_BUFFER_BYTES = 4 << 20
+_BUCKET_BUFFER_BYTES = 1 << 20
+_HEAD_BYTES = 128 << 10
+_MAX_HEAD_LINES = 2_000_000
+_MAX_POINTER_BYTES = 1024
+_LFS_POINTER = re.compile(rb"(\xef\xbb\xbf)?version https://(git-lfs|hawser)\.github\.com/spec/")
 
 
 def expansion_limit(file: DataFile) -> int:
@@ -29,14 +34,34 @@ def expands_too_far(file: DataFile) -> UserError:
     )
 
 
+def is_utf8(encoding: str) -> bool:
+    return codecs.lookup(encoding).name in ("utf-8", "utf-8-sig")
+
+
 def open_stored(file: DataFile) -> io.BufferedReader:
     require_allowed(file.url)
-    if file.url.startswith(("http://", "https://", "hf://")):
+    if file.is_on_web:
         from mixtune_data.files.web import WebFile
 
-        return io.BufferedReader(WebFile(file.url, file.size), _BUFFER_BYTES)
-    location = Location(file.url)
-    return io.BufferedReader(_StoredFile(location, file), _BUFFER_BYTES if location.local else _BUCKET_BUFFER_BYTES)
+        stream: io.BufferedReader[Any] = io.BufferedReader(WebFile(file.url, file.size), _BUFFER_BYTES)
+    else:
+        location = Location(file.url)
+        stream = io.BufferedReader(
+            _StoredFile(location, file), _BUFFER_BYTES if location.local else _BUCKET_BUFFER_BYTES
+        )
+    if file.size < _MAX_POINTER_BYTES and _LFS_POINTER.match(stream.peek()):
+        stream.close()
+        raise UserError(f"{file.name} is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.")
+    return stream
+
+
+def can_seek(file: DataFile) -> bool:
+    """Some web servers can send a file only from its start."""
+    if not file.is_on_web:
+        return True
+    from mixtune_data.files.web import honours_ranges
+
+    return honours_ranges(file.url)
 
 
 @contextmanager
@@ -50,7 +75,7 @@ def open_plain(file: DataFile) -> Iterator[io.BufferedReader]:
 def open_utf8(file: DataFile, encoding: str, offset: int = 0) -> Iterator[io.BufferedReader]:
     """The file's text as UTF-8, from `offset` in it. Bytes that `encoding` does not allow come as invalid UTF-8."""
     with open_plain(file) as stream:
-        if codecs.lookup(encoding).name not in ("utf-8", "utf-8-sig"):
+        if not is_utf8(encoding):
             stream = io.BufferedReader(_Transcoded(stream, file, encoding), _BUFFER_BYTES)
         if stream.seekable():
             stream.seek(offset)
@@ -62,6 +87,8 @@ def open_utf8(file: DataFile, encoding: str, offset: int = 0) -> Iterator[io.Buf
 
 def estimated_text_bytes(file: DataFile, encoding: str) -> float:
     """The length of `open_utf8`, judged from the file's first megabyte."""
+    if not file.compression and is_utf8(encoding):
+        return file.size
     head = DataFile(file.url, file.name, min(file.size, 1 << 20))
     text_bytes = 0
     # The head of a compressed file ends in mid-stream. Real damage is reported when the file is read.
@@ -77,6 +104,7 @@ class _StoredFile(io.RawIOBase):
     def __init__(self, location: Location, file: DataFile) -> None:
         self._file, self._position = file, 0
         self._handle: BinaryIO = io.BytesIO()
+        self._read = self._read_once if location.local else retried(self._read_once)
         try:
             self._handle = location.open_read()
         except (FileNotFoundError, PermissionError) as error:
@@ -92,8 +120,7 @@ class _StoredFile(io.RawIOBase):
         self._position = offset + (0, self._position, self._file.size)[whence]
         return self._position
 
-    @retried
-    def _read(self, count: int) -> bytes:
+    def _read_once(self, count: int) -> bytes:
         self._handle.seek(self._position)
         return self._handle.read(count)
 
@@ -113,33 +140,69 @@ class _StoredFile(io.RawIOBase):
         super().close()
 
 
-class _Decompressed(io.RawIOBase):
-    """pyarrow's decompressors read every frame of a file, and unlike zstandard's they notice one that is cut short."""
+class _Metered(io.RawIOBase):
+    """Feeds a decompressor in small pieces, so that `taken` is close to what it has used."""
 
-    def __init__(self, stored: io.BufferedReader, file: DataFile) -> None:
-        import pyarrow
-
-        self._stream = pyarrow.CompressedInputStream(stored, file.compression)
-        self._file, self._room = file, expansion_limit(file)
+    def __init__(self, stored: io.BufferedReader) -> None:
+        self._stored, self.taken = stored, 0
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
+        count = self._stored.readinto(memoryview(buffer)[:_BUFFER_BYTES])
+        self.taken += count
+        return count
+
+
+class _Decompressed(io.RawIOBase):
+    """Both decompressors read every frame, and notice one that is cut short. ISA-L is three times as fast as zlib."""
+
+    def __init__(self, stored: io.BufferedReader, file: DataFile) -> None:
+        import pyarrow
+        from isal import igzip, isal_zlib
+
+        self._file, self._source, self._given = file, _Metered(stored), 0
+        self._damage: tuple[Any, ...] = (OSError, igzip.BadGzipFile, EOFError, isal_zlib.error)
+        self._stream: Any = (
+            igzip.IGzipFile(fileobj=self._source, mode="rb")  # type: ignore[no-untyped-call]
+            if file.compression == "gzip"
+            else pyarrow.CompressedInputStream(self._source, file.compression)
+        )
+        # The head is unpacked ahead, so that a file that expands too far is refused before any row costs work.
+        head = bytearray()
+        while self._source.taken <= _HEAD_BYTES and (block := self._read(_BUFFER_BYTES)):
+            head += block
+        if head.count(b"\n") > _MAX_HEAD_LINES:
+            raise UserError(
+                f"{file.name} expands to millions of lines from its first {_HEAD_BYTES >> 10} kB, which real data does "
+                "not. If that is right, give its rows in a file that is not compressed."
+            )
+        self._pending = memoryview(head)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        pending = self._pending or memoryview(self._read(len(buffer)))
+        count = min(len(buffer), len(pending))
+        buffer[:count], self._pending = pending[:count], pending[count:]
+        return count
+
+    def _read(self, count: int) -> bytes:
         try:
-            block = cast(bytes, self._stream.read(len(buffer)))
-        except OSError as error:
-            if type(error) is not OSError:
+            block = cast(bytes, self._stream.read(count))
+        except self._damage as error:
+            if type(error) not in self._damage:  # the storage's error, which says nothing about the file
                 raise
             raise UserError(
                 f"{self._file.name} is damaged, cut short or not {self._file.compression} ({error}). "
                 "Copy or download it again."
             ) from None
-        self._room -= len(block)
-        if self._room < 0:
+        self._given += len(block)
+        if self._given > max(ALWAYS_EXPANDABLE, MAX_EXPANSION * self._source.taken):
             raise expands_too_far(self._file)
-        buffer[: len(block)] = block
-        return len(block)
+        return block
 
 
 class _Transcoded(io.RawIOBase):

@@ -3,35 +3,76 @@
 import functools
 import html
 import io
+import logging
 import re
-import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from typing import Any, TypeVar
 from urllib.parse import unquote, urljoin, urlsplit
 
 import httpx2
+import tenacity
 
 from mixtune.errors import RunError, UserError
 from mixtune.runs.confinement import require_allowed
+from mixtune.runs.team_secrets import token_advice
 
-START_WAITS = (0.2, 0.5, 1.0, 2.0)
-"""Seconds between attempts while a URL has never answered, and so may be a mistake."""
-OUTAGE_WAITS = (0.0, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0, 30.0, 60.0, 60.0, 60.0)
+T = TypeVar("T")
+
+START_SECONDS = 5.0
+"""How long to try a URL that has never answered, and so may be a mistake."""
+OUTAGE_SECONDS = 660.0
+"""How long to try any other. It outlasts two windows of the Hub's rate limit."""
 _MAX_REDIRECTS = 10
 _MAX_INDEX_BYTES = 32 << 20
 _MAX_INDEX_DEPTH = 8
 
 
-class _OutageError(Exception):
-    """The server is busy, or its answer ended early."""
-
-
-_PASSING = (httpx2.TransportError, _OutageError)
-
-
 @functools.cache
 def _client() -> httpx2.Client:
-    return httpx2.Client(timeout=60, headers={"Accept-Encoding": "identity"})
+    limits = httpx2.Limits(max_connections=None)  # Each open file of each source holds one.
+    return httpx2.Client(timeout=60, limits=limits, headers={"Accept-Encoding": "identity"})
+
+
+def _is_busy(response: httpx2.Response) -> bool:
+    return response.status_code in (408, 429) or response.is_server_error
+
+
+def _may_pass(error: BaseException) -> bool:
+    response = getattr(error, "response", None)
+    return _is_busy(response) if response is not None else isinstance(error, httpx2.TransportError)
+
+
+def _asked_wait(attempts: tenacity.RetryCallState) -> int | None:
+    """The seconds that a busy server's `RateLimit` or `Retry-After` header names."""
+    from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
+
+    response = getattr(attempts.outcome and attempts.outcome.exception(), "response", None)
+    if response is None:
+        return None
+    if response.status_code == 429 and (limit := parse_ratelimit_headers(response.headers)) and not limit.remaining:
+        return limit.reset_in_seconds
+    seconds = response.headers.get("Retry-After", "")
+    return int(seconds) if seconds.isdecimal() else None
+
+
+def patiently(action: Callable[[], T], *, answered_before: bool = False) -> T:
+    """Repeats `action` while its server is away or busy, and in the end raises the last error."""
+    backoff = tenacity.wait_exponential(0.02, 30)
+
+    def wait(attempts: tenacity.RetryCallState) -> float:
+        return backoff(attempts) + (_asked_wait(attempts) or 0)
+
+    def stop(attempts: tenacity.RetryCallState) -> bool:
+        is_there = answered_before or _asked_wait(attempts) is not None
+        return tenacity.stop_before_delay(OUTAGE_SECONDS if is_there else START_SECONDS)(attempts)
+
+    def announce(attempts: tenacity.RetryCallState) -> None:
+        if seconds := _asked_wait(attempts):
+            logging.getLogger(__name__).warning("The data's server limits requests. Waiting %d s, as it asks.", seconds)
+
+    retry = tenacity.retry_if_exception(_may_pass)
+    return tenacity.Retrying(retry=retry, wait=wait, stop=stop, before_sleep=announce, reraise=True)(action)
 
 
 def shown(url: str) -> str:
@@ -65,25 +106,25 @@ def _get(url: str, offset: int) -> httpx2.Response:
 
 def _refusal(url: str, response: httpx2.Response, on_hub: bool) -> Exception:
     answer = f"{response.status_code} {response.reason_phrase}"
-    if response.status_code in (408, 429) or response.is_server_error:
-        return _OutageError(answer)
+    if _is_busy(response):
+        return httpx2.HTTPStatusError(answer, request=response.request, response=response)
     if on_hub and response.status_code in (401, 403):
         page = url.partition("/resolve/")[0]
-        return UserError(f"The Hub answers {answer}. Ask for access at {page}, and set HF_TOKEN.")
+        return UserError(f"The Hub answers {answer}. Ask for access at {page}, and {token_advice()}.")
     return UserError(f"{shown(url)} answers {answer}. Check the URL, and that it opens without signing in.")
 
 
-def _first_get(url: str) -> httpx2.Response:
-    waits = iter(START_WAITS)
-    while True:
-        try:
-            return _get(url, 0)
-        except httpx2.InvalidURL as error:
-            raise UserError(f"{shown(url)} is no valid URL: {error}") from None
-        except _PASSING as error:
-            if (wait := next(waits, None)) is None:
-                raise UserError(f"{shown(url)} cannot be reached: {error}") from None
-            time.sleep(wait)
+def _ask(url: str, read: Callable[[httpx2.Response], T], offset: int = 0) -> T:
+    def attempt() -> T:
+        with closing(_get(url, offset)) as response:
+            return read(response)
+
+    try:
+        return patiently(attempt)
+    except httpx2.InvalidURL as error:
+        raise UserError(f"{shown(url)} is no valid URL: {error}") from None
+    except httpx2.HTTPError as error:
+        raise UserError(f"{shown(url)} cannot be read: {error}") from None
 
 
 def _declared_size(response: httpx2.Response) -> int | None:
@@ -97,23 +138,21 @@ def _declared_size(response: httpx2.Response) -> int | None:
 
 def web_size(url: str) -> int:
     """Asks with GET, since signed URLs refuse HEAD. Only a server that states no length is read to the end."""
-    response = _first_get(url)
-    try:
-        size = _declared_size(response)
-        return sum(map(len, response.iter_bytes())) if size is None else size
-    except httpx2.TransportError as error:
-        raise UserError(f"{shown(url)} cannot be read: {error}") from None
-    finally:
-        response.close()
+
+    def size(response: httpx2.Response) -> int:
+        declared = _declared_size(response)
+        return sum(map(len, response.iter_bytes())) if declared is None else declared
+
+    return _ask(url, size)
+
+
+def honours_ranges(url: str) -> bool:
+    return _ask(url, lambda response: response.status_code == 206, offset=1)
 
 
 def web_folder(url: str, depth: int = 0) -> dict[str, str]:
     """The URLs that the index page at `url` links to below itself, by their relative paths."""
-    response = _first_get(url)
-    try:
-        page = next(response.iter_bytes(_MAX_INDEX_BYTES), b"").decode(errors="replace")
-    finally:
-        response.close()
+    page = _ask(url, lambda response: next(response.iter_bytes(_MAX_INDEX_BYTES), b"")).decode(errors="replace")
     links = {urljoin(url, html.unescape(link)) for link in re.findall(r"""href=["']([^"'?#]+)["']""", page)}
     found = {}
     for link in sorted(link for link in links if link.startswith(url) and link != url):
@@ -154,20 +193,24 @@ class WebFile(io.RawIOBase):
         wanted = min(len(buffer), self._size - self._position)
         if wanted <= 0:
             return 0
-        waits = iter(OUTAGE_WAITS)
-        while not self._pending:
-            try:
-                self._receive()
-            except _PASSING as error:
-                self._hang_up()
-                if (wait := next(waits, None)) is None:
-                    raise RunError(f"{shown(self._url)} stopped answering at byte {self._position}: {error}") from None
-                time.sleep(wait)
+        try:
+            if not self._pending:
+                patiently(self._fill, answered_before=True)
+        except httpx2.HTTPError as error:
+            raise RunError(f"{shown(self._url)} stopped answering at byte {self._position}: {error}") from None
         count = min(wanted, len(self._pending))
         buffer[:count] = self._pending[:count]
         self._pending = self._pending[count:]
         self._position += count
         return count
+
+    def _fill(self) -> None:
+        try:
+            while not self._pending:
+                self._receive()
+        except BaseException:
+            self._hang_up()
+            raise
 
     def _receive(self) -> None:
         if self._response is None:
@@ -179,7 +222,7 @@ class WebFile(io.RawIOBase):
                 raise UserError(f"{shown(self._url)} has changed: it had {self._size:,} bytes, and now has {size:,}.")
         chunk = next(self._chunks, None)
         if chunk is None:
-            raise _OutageError("the answer ended early")
+            raise httpx2.ReadError("the answer ended early")
         self._pending = memoryview(chunk)[self._position - self._received :]
         self._received += len(chunk)
 

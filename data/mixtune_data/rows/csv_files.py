@@ -1,12 +1,14 @@
 """CSV and TSV. The separator is the one with which the header makes sense."""
 
+import codecs
 import csv
+import functools
 import io
 import itertools
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from mixtune.errors import UserError
 from mixtune.spec import SourceSpec
@@ -21,6 +23,7 @@ from mixtune_data.rows.record import (
     too_large,
     wrong_encoding,
 )
+from mixtune_data.rows.slices import SLICE_BYTES, Slice
 from mixtune_data.rows.tables import (
     HEADER_SEARCH_ROWS,
     Cells,
@@ -52,9 +55,54 @@ def csv_records(file: DataFile, source: SourceSpec, start: Mark) -> Iterator[Rec
             yield from table_records(file, rows, header, source, start)
 
 
-def _lines(stream: io.BufferedReader, file: DataFile) -> Iterator[str]:
+def csv_slices(file: DataFile, source: SourceSpec) -> Iterator[Slice]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
+    with open_utf8(file, source.encoding) as stream:
+        top = _top_lines(_lines(stream, file))
+    if not any(line.strip() for line in top):
+        return
+    dialect, header = _layout(top, file, source)
+    read, lines = functools.partial(_records_of, file, source, dialect, header), 0
+    with open_utf8(file, source.encoding) as stream:
+        for block in _whole_rows(stream, dialect):
+            yield functools.partial(read, block, lines)
+            lines += block.count(b"\n") + (block.count(b"\r") - block.count(b"\r\n") if b"\r" in block else 0)
+
+
+def _records_of(
+    file: DataFile, source: SourceSpec, dialect: _Dialect, header: Header, block: bytes, lines_before: int
+) -> Iterator[Record]:
+    rows = _rows(_lines(io.BytesIO(block), file, lines_before), dialect, source.encoding)
+    return table_records(file, (Cells(lines_before + line, cells) for line, cells in rows), header, source, Mark())
+
+
+def _whole_rows(stream: IO[bytes], dialect: _Dialect) -> Iterator[bytes]:
+    """Cuts a table between rows. It looks only at the quotes, which is twenty times as fast as parsing."""
+    separator = re.escape(dialect.separator)
+    at_start = rf"(?<=[{separator}\r\n])" + (rf"|(?<={separator} )" if dialect.spaced else "")
+    opened, closed = rf'(?:{at_start})"(?:[^"]++|"")*+', rf'"(?=[{separator}\r\n])'
+    outside_quotes = re.compile(rf'(?:[^"]++|{opened}{closed}|(?!{at_start})")*+'.encode())
+    rest_of_row = re.compile(rf'(?:[^"\r\n]++|{opened}(?:{closed}|"?\Z)|")*+(?:\r?\n|\r(?=[^\n]))'.encode())
+    buffer, start = b"\n" + stream.read(SLICE_BYTES).removeprefix(codecs.BOM_UTF8), 1
+    while True:
+        passed = outside_quotes.match(buffer, start, start + SLICE_BYTES)
+        at, held = passed.end() if passed else start, len(buffer) - start
+        if row := rest_of_row.match(buffer, at):
+            end = row.end()
+        elif held <= MAX_ROW_BYTES and (more := stream.read(max(held, 16 * SLICE_BYTES))):
+            buffer, start = buffer[start - 1 :] + more, 1
+            continue
+        elif held:  # the last row, or a quote that never closes
+            end = buffer.find(b"\n", at) + 1 or len(buffer)
+        else:
+            return
+        yield buffer[start:end]
+        start = end
+
+
+def _lines(stream: IO[bytes], file: DataFile, lines_before: int = 0) -> Iterator[str]:
     text = io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape")
-    for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_BYTES + 1), ""), 1):
+    for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_BYTES + 1), ""), lines_before + 1):
         if len(line) > MAX_ROW_BYTES:
             raise UserError(f"{file.name} line {number}: {too_large().detail}")
         yield line

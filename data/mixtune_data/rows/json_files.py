@@ -1,14 +1,22 @@
 """Finds the rows of JSON Lines, of a JSON array and of indented objects one after another, without parsing them."""
 
 import codecs
+import functools
 import io
+import math
 import re
 from collections.abc import Iterator
+from typing import IO, Literal
 
 from mixtune.errors import UserError
+from mixtune.spec import SourceSpec
 from mixtune_data.files.file import DataFile
 from mixtune_data.files.opening import open_utf8
+from mixtune_data.rows.json_wrappers import MAX_WRAPPER_BYTES, unwrapped
 from mixtune_data.rows.record import MAX_ROW_BYTES, Mark, Record, too_large, wrong_encoding
+from mixtune_data.rows.slices import SLICE_BYTES, Slice
+
+Layout = Literal["lines", "array", "objects"]
 
 _BLOCK_BYTES = 256 << 10
 # A string ends with its line at the latest, so that one lost quote cannot swallow the rows after it.
@@ -16,24 +24,88 @@ _TO_NEXT_BRACKET = re.compile(rb'(?:[^"\[\]{}]++|"(?:[^"\\\n]++|\\.)*+["\n])*+([
 _SCALAR = re.compile(rb'(?:"(?:[^"\\\n]++|\\.)*+["\n]|[^",\]\n]++)++(?=[,\]\n])', re.DOTALL)
 _BETWEEN_VALUES = re.compile(rb"(?:[\s,]|\xef\xbb\xbf)*+")
 _LIST_ON_EACH_LINE = re.compile(rb"\[[^\n]*\][ \t\r]*\n\s*\[")
+_SECOND_OBJECT = re.compile(rb"[\r\n]\}\s*\{|\}\r\{")
 _OBJECT_ON_FIRST_LINE = re.compile(rb"\{[^\n]*\}")
 
 
-def json_records(file: DataFile, encoding: str, start: Mark) -> Iterator[Record]:
+def json_layout(file: DataFile, encoding: str) -> Layout:
     with open_utf8(file, encoding) as stream:
         head = stream.read(_BLOCK_BYTES).removeprefix(codecs.BOM_UTF8).lstrip()
     if b"\0" in head[:4]:
         raise UserError(f"{file.name}: {wrong_encoding(encoding).detail}")
     if head[:15].lower().startswith((b"<!doctype html", b"<html")):
         raise UserError(f"{file.name} is a web page, not data. Give the link that downloads the file itself.")
-    if head.startswith(b"version https://git-lfs"):
-        raise UserError(f"{file.name} is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.")
-    in_array = head.startswith(b"[") and not _LIST_ON_EACH_LINE.match(head)
-    with open_utf8(file, encoding, start.offset) as stream:
-        if in_array or _is_not_line_by_line(head):
-            yield from _Values(stream, file, start, in_array).records()
+    if head.startswith(b"[") and not _LIST_ON_EACH_LINE.match(head):
+        return "array"
+    return "objects" if _is_not_line_by_line(head) else "lines"
+
+
+def json_records(file: DataFile, source: SourceSpec, start: Mark) -> Iterator[Record]:
+    layout = json_layout(file, source.encoding)
+    if (wrapped := _wrapped_records(file, source, layout)) is not None:
+        yield from wrapped[start.rows :]
+        return
+    with open_utf8(file, source.encoding, start.offset) as stream:
+        yield from (
+            _lines(stream, start) if layout == "lines" else _Values(stream, file, start, layout == "array").records()
+        )
+
+
+def is_json_lines(file: DataFile, source: SourceSpec) -> bool:
+    layout = json_layout(file, source.encoding)
+    return layout == "lines" and _wrapped_records(file, source, layout) is None
+
+
+def _wrapped_records(file: DataFile, source: SourceSpec, layout: Layout) -> list[Record] | None:
+    """The rows of a file that is one object around them; None for any other file."""
+    if layout == "array" or file.reader_version < 2:
+        return None
+    with open_utf8(file, source.encoding) as stream:
+        if layout == "lines":
+            lines = (line for line in iter(lambda: stream.readline(MAX_WRAPPER_BYTES + 1), b"") if line.strip())
+            content = next(lines, b"")
+            if len(content) <= MAX_WRAPPER_BYTES and next(lines, None):
+                return None
         else:
-            yield from _lines(stream, start)
+            content = stream.read(_BLOCK_BYTES)
+            if _SECOND_OBJECT.search(content):
+                return None
+            content += stream.read(MAX_WRAPPER_BYTES + 1 - len(content))
+    return unwrapped(content, file, source) if len(content) <= MAX_WRAPPER_BYTES else None
+
+
+def json_slices(file: DataFile, source: SourceSpec) -> Iterator[Slice]:
+    """Of JSON Lines."""
+    lines = 0
+    with open_utf8(file, source.encoding) as stream:
+        while block := stream.read(SLICE_BYTES):
+            block += stream.readline(MAX_ROW_BYTES + 1)
+            if not block.endswith(b"\n"):
+                _skip_line(stream)
+            yield functools.partial(_lines_of, block, lines)
+            lines += block.count(b"\n") + (not block.endswith(b"\n"))
+
+
+def _lines_of(block: bytes, lines_before: int) -> Iterator[Record]:
+    return _lines(io.BytesIO(block), Mark(lines=lines_before))
+
+
+def json_range(file: DataFile, encoding: str, low: int, high: int, start: Mark) -> list[Record]:
+    """The rows of JSON Lines that begin between two offsets. After a seek nobody knows their lines, so those are 0."""
+    with open_utf8(file, encoding, start.offset or max(low - 1, 0)) as stream:
+        if low and not start.offset:
+            start = Mark(low - 1 + _skip_line(stream, high - low + 1))
+        records = list(_lines(stream, start, high))
+    return [record._replace(line=0) for record in records] if low else records
+
+
+def _skip_line(stream: IO[bytes], at_most: float = math.inf) -> int:
+    size = 0
+    while size < at_most and (piece := stream.readline(_BLOCK_BYTES)):
+        size += len(piece)
+        if piece.endswith(b"\n"):
+            break
+    return size
 
 
 def _is_not_line_by_line(head: bytes) -> bool:
@@ -41,15 +113,17 @@ def _is_not_line_by_line(head: bytes) -> bool:
     first, _, rest = head.partition(b"\n")
     if b"}\r{" in first:
         return True
+    if first.rstrip().endswith(b"[") and first.startswith(b"{"):  # {"rows": [ with a row on each line below
+        return rest[:1].isspace() or rest.partition(b"\n")[0].rstrip().endswith(b",")
     return head.startswith(b"{") and not _OBJECT_ON_FIRST_LINE.match(first) and rest.lstrip()[:1] == b'"'
 
 
-def _lines(stream: io.BufferedReader, start: Mark) -> Iterator[Record]:
+def _lines(stream: IO[bytes], start: Mark, end: float = math.inf) -> Iterator[Record]:
     offset, lines, rows = start
-    while line := stream.readline(MAX_ROW_BYTES + 1):
+    while offset < end and (line := stream.readline(MAX_ROW_BYTES + 1)):
         size, lines = len(line), lines + 1
-        while size > MAX_ROW_BYTES and not line.endswith(b"\n") and (line := stream.readline(_BLOCK_BYTES)):
-            size += len(line)
+        if size > MAX_ROW_BYTES and not line.endswith(b"\n"):
+            size += _skip_line(stream)
         offset += size
         if size > MAX_ROW_BYTES or (size > 8 and not line.isspace()) or line.removeprefix(codecs.BOM_UTF8).strip():
             rows += 1

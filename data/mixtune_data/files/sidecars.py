@@ -1,0 +1,32 @@
+"""The files that lie beside data without being data."""
+
+import re
+
+from mixtune_data.files.file import DataFile
+
+_CLUTTER = re.compile(r"(readme|licen[cs]e|changelog)(\.\w+)?|dataset_(infos?|dict)\.json|config\.json|_success")
+_ABOUT_ROWS = re.compile(
+    r"(.*[-_. ])?(manifest|meta|metadata|stats|statistics|schema|info|summary|config|croissant|datapackage)\.json"
+)
+_ABOUT_A_PROJECT = re.compile(
+    r"(requirements.*|datasheet|data[-_ ]?card|dataset[-_ ]?card|contributing|citation|notice|authors|manifest"
+    r"|(md5|sha\d+|check)sums?)\.(txt|md)"
+)
+
+
+def is_clutter(name: str) -> bool:
+    """Hidden files, an office program's lock files, and files that are never data."""
+    parts = name.split("/")
+    return any(part.startswith((".", "~$", "__")) for part in parts) or bool(_CLUTTER.fullmatch(parts[-1].lower()))
+
+
+def without_sidecars(files: list[DataFile]) -> list[DataFile]:
+    """A text about a project is left out only beside rows. Among other documents it is one of them."""
+    rest = [file for file in files if not _is_named(file, _ABOUT_ROWS) or file.size > 64 << 10] or files
+    if all(file.kind == "document" for file in rest):
+        return rest
+    return [file for file in rest if not _is_named(file, _ABOUT_A_PROJECT)]
+
+
+def _is_named(file: DataFile, pattern: re.Pattern[str]) -> bool:
+    return bool(pattern.fullmatch(file.name.rpartition("/")[2].lower()))
