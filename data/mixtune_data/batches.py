@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from mixtune.runs.folder import RunFolder
-from mixtune_data.examples.encoder import Recipe
 from mixtune_data.mix.position import Cursor, Position, SourcePosition
 from mixtune_data.mix.schedule import WeightChanges, phases, weights_at
 from mixtune_data.mix.sources import CountedSource, Source, StreamedSource
@@ -35,8 +34,8 @@ def open_batches(
             return CountedSource(source, lambda: load_table(folder, source, "train"), seed, cursor)
 
         def read(window: WindowStart) -> Blocks:
-            recipe = Recipe(settings, plan.spec.train.max_length or source.longest, source.piece_length)
-            return stream(Reading(source.files, settings, seed, window), encoder(), recipe)
+            recipe = plan.recipe(source)
+            return stream(Reading(source.files, recipe.source, seed, window, source.shuffle), encoder(), recipe)
 
         return StreamedSource(source, read, seed, settings.max_broken, cursor)
 

@@ -197,8 +197,13 @@ def test_resuming_at_row_9000_tokenises_at_most_the_window_that_it_is_in(
     assert len(tokenised) <= most
 
 
-def test_broken_rows_beyond_the_sample_stop_a_stream_at_max_broken(tmp_path, tiny_model):
+def test_broken_rows_at_the_end_of_a_stream_are_found_at_the_start_and_counted_as_it_runs(tmp_path, tiny_model):
     path = write_rows(tmp_path / "rows.jsonl", [{"text": f"row {i}"} for i in range(4200)] + [{"txt": "x"}] * 2000)
-    run = Run(tmp_path, tiny_model, {"name": "rows", "path": path, "stream": True}, train={"batch_examples": 500})
-    with pytest.raises(UserError, match=r"max_broken .* rows\.jsonl line 4201"):
+    source = {"name": "rows", "path": path, "stream": True}
+    with pytest.raises(UserError, match=r"max_broken .* rows\.jsonl line 42\d\d"):
+        Run(tmp_path, tiny_model, source)
+
+    run = Run(tmp_path, tiny_model, source | {"max_broken": 0.5}, train={"batch_examples": 500})
+    run.prepare_again({"sources[0].max_broken": 0.1})
+    with pytest.raises(UserError, match=r"max_broken .* rows\.jsonl line [456]\d\d\d"):
         run.batches()

@@ -72,7 +72,7 @@ class CountedSource:
 
 
 class StreamedSource:
-    """Examples that are read and tokenised as they are needed, and shuffled inside each window."""
+    """Examples that are read and tokenised as they are needed. A window is shuffled, for the pieces of its rows."""
 
     def __init__(
         self,
