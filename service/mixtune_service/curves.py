@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from mixtune.client.objects import Curve, Metrics, Notice, Restart
 from mixtune.runs.events import EvalEvent, MixEvent, NoticeEvent, StatusEvent
-from mixtune_service.history import Column, History
+from mixtune_service.history import METRIC, Column, History
 
 _MOST_MARKS = 200
 _FEWEST_RECENT_STEPS = 5
@@ -14,7 +14,8 @@ _FEWEST_RECENT_STEPS = 5
 def metrics(history: History, points: int) -> Metrics:
     steps = history.standing_steps()
     at = steps["step"]
-    run = {name: steps[name] for name in ("loss", "grad_norm", "learning_rate", "peak_memory_bytes")}
+    run = {name: steps[name] for name in ("loss", "grad_norm", "learning_rate")}
+    run["peak_memory_bytes"] = np.fmax.accumulate(steps["peak_memory_bytes"])  # a new process counts from nothing
     run["tokens_per_second"] = _ratio(steps["tokens"], steps["seconds"])
     amounts = {name: np.nan_to_num(steps[name, "amount"]) for name in history.sources}
     whole = np.sum(list(amounts.values()), axis=0)
@@ -25,9 +26,8 @@ def metrics(history: History, points: int) -> Metrics:
         trained = {"loss": steps[name, "loss"], "weight": steps[name, "weight"]}
         trained["share"] = _ratio(amount.cumsum(), whole.cumsum())
         trained["recent_share"] = _ratio(_trailing_sums(amount, window), _trailing_sums(whole, window))
-        held_out = [(event.step, event.sources[name].loss) for event in evaluations if name in event.sources]
-        eval_steps, eval_losses = np.array(held_out, float).reshape(-1, 2).T
-        sources[name] = _curves(at, trained, points) | _curves(eval_steps, {"eval_loss": eval_losses}, points)
+        trained |= {key[1]: column for key, column in steps.items() if key[0] == name and key[1].startswith(METRIC)}
+        sources[name] = _curves(at, trained, points) | _held_out_curves(name, evaluations, points)
     return Metrics(
         last_seq=history.last_seq,
         total_steps=next((event.total_steps for event in reversed(history.starts())), None),
@@ -53,6 +53,14 @@ def thinned(steps: Column, values: Column, points: int) -> Curve:
 def _curves(steps: Column, columns: dict[str, Column], points: int) -> dict[str, Curve]:
     known = {name: np.isfinite(values) for name, values in columns.items()}
     return {name: thinned(steps[where], columns[name][where], points) for name, where in known.items() if where.any()}
+
+
+def _held_out_curves(source: str, evaluations: list[EvalEvent], points: int) -> dict[str, Curve]:
+    results = {event.step: event.sources[source] for event in evaluations if source in event.sources}
+    columns = {"eval_loss": np.array([result.loss for result in results.values()], float)}
+    for name in dict.fromkeys(name for result in results.values() for name in result.metrics):
+        columns[f"eval_{METRIC}{name}"] = np.array([result.metrics.get(name) for result in results.values()], float)
+    return _curves(np.array(list(results), float), columns, points)
 
 
 def _ratio(above: Column, below: Column) -> Column:
@@ -91,10 +99,13 @@ def _restarts(history: History) -> list[Restart]:
 
 
 def _notices(history: History) -> list[Notice]:
-    notices = []
+    """A warning that a resumed run gives again is listed once."""
+    notices, warned = [], set()
     for event in history.others:
         match event:
-            case NoticeEvent():
+            case NoticeEvent() if event.message not in warned:
+                if event.level == "warning":
+                    warned.add(event.message)
                 notices.append(Notice(time=event.time, step=event.step, level=event.level, message=event.message))
             case MixEvent():
                 notices.append(Notice(time=event.time, step=event.step, level="info", message=event.reason))

@@ -5,9 +5,11 @@ that has been read is kept, so a page that watches a long run costs only the eve
 """
 
 import io
+import json
+import re
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -22,7 +24,11 @@ from mixtune_service.store.records import JobRecord
 Column = NDArray[np.float64]  # NaN where a step has no value
 Columns = dict[str | tuple[str, str], Column]  # by field, or by source and field
 
+METRIC = "metrics."  # begins the field of a source's named metric
+
 _NUMBERS = ("seq", "step", "loss", "grad_norm", "learning_rate", "seconds", "tokens", "peak_memory_bytes")
+_METRICS = re.compile(r'"metrics":\{("[^{}]*)\}')
+_KEY = re.compile(r'("(?:[^"\\]|\\.)*"):')
 _EVENTS_AT_ONCE = 20_000
 _KEPT_EVENTS = 1_000_000  # about 120 MB with two sources
 _KEPT_JOBS = 200
@@ -46,7 +52,7 @@ class History:
         """`bodies` are the type and the JSON of the events up to `last_seq`."""
         fresh = _columns([body for type, body in bodies if type == "step"], self.sources, self.unit)
         others = (EVENT.validate_json(body) for type, body in bodies if type != "step")
-        steps = {key: np.concatenate([column, fresh[key]]) for key, column in self.steps.items()}
+        steps = {key: np.concatenate([_of(self.steps, key), _of(fresh, key)]) for key in self.steps | fresh}
         return replace(self, steps=steps, others=(*self.others, *others), last_seq=last_seq)
 
     def starts(self) -> list[StatusEvent]:
@@ -94,24 +100,38 @@ class Histories:
                 events -= self._kept.popitem(last=False)[1].last_seq
 
 
+def _of(columns: Columns, key: str | tuple[str, str]) -> Column:
+    return columns[key] if key in columns else np.full(len(columns["seq"]), np.nan)
+
+
 def _columns(bodies: Sequence[str], sources: Sequence[str], unit: str) -> Columns:
-    of_source = {"loss": "loss", "weight": "weight", "amount": unit}
-    source_type = pa.struct([(field, pa.float64()) for field in of_source.values()])
-    fields = [(name, pa.float64()) for name in _NUMBERS]
-    fields += [("skipped", pa.bool_()), ("sources", pa.struct([(name, source_type) for name in sources]))]
-    table = _table(bodies, pa.schema(fields))
+    lines = "\n".join(bodies)
+    of_source, metrics = {"loss": "loss", "weight": "weight", "amount": unit}, _metric_names(lines)
+    source_type = pa.struct([*_numbers(of_source.values()), ("metrics", pa.struct(_numbers(metrics)))])
+    by_source = pa.struct([(name, source_type) for name in sources])
+    schema = pa.schema([*_numbers(_NUMBERS), ("skipped", pa.bool_()), ("sources", by_source)])
+    table = _table(lines, 4 * max(map(len, bodies)), schema) if bodies else pa.Table.from_batches([], schema)
     columns: Columns = {name: _floats(table[name]) for name in (*_NUMBERS, "skipped")}
     for name, source in zip(sources, table["sources"].flatten(), strict=True):
-        columns |= {(name, key): _floats(field) for key, field in zip(of_source, source.flatten(), strict=True)}
+        *fields, named = source.flatten()
+        columns |= {(name, key): _floats(field) for key, field in zip(of_source, fields, strict=True)}
+        measured = zip(metrics, named.flatten(), strict=True)
+        columns |= {(name, METRIC + key): _floats(field) for key, field in measured if field.null_count < len(field)}
     return columns
 
 
-def _table(bodies: Sequence[str], schema: pa.Schema) -> pa.Table:
-    if not bodies:
-        return pa.Table.from_batches([], schema)
-    longest_bytes = 4 * max(map(len, bodies))
+def _metric_names(lines: str) -> list[str]:
+    """Arrow needs them ahead: left to infer, it would also build every field that no curve uses."""
+    return [json.loads(key) for key in dict.fromkeys(_KEY.findall(",".join(_METRICS.findall(lines))))]
+
+
+def _numbers(names: Iterable[str]) -> list[tuple[str, pa.DataType]]:
+    return [(name, pa.float64()) for name in names]
+
+
+def _table(lines: str, longest_bytes: int, schema: pa.Schema) -> pa.Table:
     return pyarrow.json.read_json(
-        io.BytesIO("\n".join(bodies).encode()),
+        io.BytesIO(lines.encode()),
         pyarrow.json.ReadOptions(block_size=max(1 << 20, 2 * longest_bytes)),
         pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore"),
     )

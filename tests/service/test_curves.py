@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mixtune.runs.events import EVENT, SourceStep, StatusEvent
+from mixtune.runs.events import EVENT, EvalEvent, SourceEval, SourceStep, StatusEvent
 from mixtune_service.curves import metrics, thinned
 from mixtune_service.history import History
 from tests.service.site import numbered, step
@@ -52,3 +52,21 @@ def test_the_delivered_mix_is_counted_in_the_unit_of_the_weights():
     curves = metrics(history_of(events, sources=("a", "b"), unit="examples"), 100).sources["b"]
     assert (curves["share"].values[0], curves["share"].values[-1]) == (0, 15 / 25)
     assert curves["recent_share"].values[-1] == 0.75
+
+
+def test_a_metric_of_any_name_has_a_curve_from_the_step_that_first_has_it():
+    def measured(number, **named):
+        source = SourceStep(examples=1, tokens=1, loss_tokens=1, loss=1, metrics=named)
+        return step(number).model_copy(update={"sources": {"metrics": source, "plain": step(1).sources["client"]}})
+
+    odd = 'reward/"é"'
+    held_out = EvalEvent(step=3, sources={"metrics": SourceEval(loss=1, loss_tokens=1, metrics={"margin": 0.5})})
+    parts = [measured(1, margin=None)], [measured(2, margin=2, **{odd: 7})], [measured(3, margin=3), held_out]
+    sources = metrics(history_of(*parts, sources=("metrics", "plain")), 100).sources
+    named = {key: (curve.steps, curve.values) for key, curve in sources["metrics"].items() if "metrics." in key}
+    assert named == {
+        "metrics.margin": ([2, 3], [2, 3]),
+        f"metrics.{odd}": ([2], [7]),
+        "eval_metrics.margin": ([3], [0.5]),
+    }
+    assert not any("metrics." in key for key in sources["plain"])
