@@ -10,7 +10,7 @@ _ARGUMENTS = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 
 
 @contextmanager
 def chromium():
-    """A Playwright `Browser`. Keep it for a module at most: while it is open, its thread has a running event loop."""
+    """A Playwright `Browser`. Keep it for a package at most: while it is open, its thread has a running event loop."""
     program = require("chromium")
     from playwright.sync_api import sync_playwright
 
@@ -25,7 +25,7 @@ def chromium():
 def open_page(browser, url, **options):
     """The page, and a list that gets its script errors, console errors and dialogs. `options` are `new_page`'s."""
     page, troubles = browser.new_page(**options), []
-    page.set_default_timeout(120_000)
+    page.set_default_timeout(60_000)
     page.on("pageerror", lambda error: troubles.append(str(error)))
     page.on("console", lambda message: message.type == "error" and troubles.append(message.text))
     page.on("dialog", lambda dialog: (troubles.append(f"dialog: {dialog.message}"), dialog.dismiss()))

@@ -1,26 +1,39 @@
 """Specs as documents: checked, and turned from JSON into YAML and back, for whoever edits one."""
 
-import io
-import re
 from typing import Any
 
 from anyio import to_thread
 from fastapi import APIRouter, Request
-from ruamel.yaml import YAML
-from ruamel.yaml.nodes import MappingNode, SequenceNode
+from pydantic import BaseModel, ConfigDict, Field
 
 from mixtune.client.objects import SpecDocument, SpecProblem
 from mixtune.errors import UserError
 from mixtune.spec import JobSpec, parse_spec
+from mixtune.spec.document import parse_document
+from mixtune.spec.job import stored_spec
 from mixtune.spec.keys import with_values
-from mixtune_service.api.bodies import MAX_YAML_BYTES, documented_body, parse_document, read_body
+from mixtune.spec.limits import MAX_BYTES
+from mixtune_service.api.bodies import Document, documented_body, read_body, validated
 from mixtune_service.api.context import TheCaller, TheJob, TheStore
 from mixtune_service.api.jobs import SPEC_EXAMPLE
 from mixtune_service.inputs import admit
+from mixtune_service.refusals import TooLarge
+from mixtune_service.spec_text import as_yaml, lines_of, rewritten
 from mixtune_service.store.records import Caller
 from mixtune_service.store.store import Store
 
 router = APIRouter(tags=["Jobs"])
+
+_MAX_EDITED_BYTES = 64 << 10  # an edit parses its text five times, for each key that is pressed
+
+
+class SpecEdit(BaseModel):
+    """A spec's text, and what it should say."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    yaml: str
+    spec: dict[str, Any] = Field(description="The whole spec, which may be wrong or unfinished.")
 
 
 @router.post("/v1/specs", openapi_extra=documented_body(JobSpec, SPEC_EXAMPLE))
@@ -31,51 +44,51 @@ async def check_spec(request: Request, caller: TheCaller, store: TheStore) -> Sp
     or unfinished; only a body that cannot be parsed is refused.
     """
     is_yaml = request.headers.get("content-type", "").partition(";")[0].strip().endswith("yaml")
-    return await to_thread.run_sync(_checked, await read_body(request, MAX_YAML_BYTES), is_yaml, caller, store)
+    return await to_thread.run_sync(_checked, await read_body(request, MAX_BYTES), is_yaml, caller, store)
+
+
+@router.post("/v1/specs/edits", openapi_extra=documented_body(SpecEdit, {"yaml": "# A try\n", "spec": SPEC_EXAMPLE}))
+def edit_spec(body: Document, caller: TheCaller, store: TheStore) -> SpecDocument:
+    """Writes `spec` into the text `yaml`, whose comments and layout stay, and checks it as `POST /v1/specs` does."""
+    edit = validated(SpecEdit, body, "is not a field; there are yaml and spec.")
+    _settings(_within_limit(edit.yaml), is_yaml=True)
+    return _checked(_within_limit(rewritten(edit.yaml, edit.spec)), True, caller, store)
 
 
 @router.get("/v1/jobs/{job_id}/settings")
 def get_settings(job: TheJob, store: TheStore) -> SpecDocument:
     """The job's spec with every default. What the run chooses for itself is null until it has started."""
-    given, run = parse_spec(job.spec), store.places.run(job)
+    given, run = stored_spec(job.spec), store.places.run(job)
     chosen = run.read_spec() if run.holds_run() else given
     paths = {key: path for key, path in given.paths().items() if key in chosen.paths()}
-    settings = with_values(chosen.model_dump(mode="json"), paths)
-    return SpecDocument(spec=settings, yaml=_as_yaml(settings), problem=None)
+    settings = with_values(chosen.model_dump(mode="json"), {**paths, "train.learning_rate": chosen.learning_rate})
+    return SpecDocument(spec=settings, yaml=as_yaml(settings), problem=None)
+
+
+def _within_limit(text: str) -> bytes:
+    if len(content := text.encode()) > _MAX_EDITED_BYTES:
+        raise TooLarge(f"A spec of more than {_MAX_EDITED_BYTES >> 10} KiB can be changed only in its YAML.")
+    return content
+
+
+def _settings(body: bytes, is_yaml: bool) -> dict[str, Any]:
+    settings = parse_document(body, yaml=is_yaml)
+    if not isinstance(settings, dict | None):
+        raise UserError("A spec is a mapping with at least the keys model and sources.")
+    return settings or {}
 
 
 def _checked(body: bytes, is_yaml: bool, caller: Caller, store: Store) -> SpecDocument:
-    settings = parse_document(body, is_yaml)
-    if not isinstance(settings, dict):
-        raise UserError("A spec is a mapping with at least the keys model and sources.")
-    text = body.decode("utf-8-sig") if is_yaml else _as_yaml(settings)
+    settings = _settings(body, is_yaml)
+    text = body.decode("utf-8-sig") if is_yaml else as_yaml(settings)
     try:
         admit(parse_spec(settings), caller, store)
     except UserError as error:
-        problem = SpecProblem(message=error.message, param=error.param, line=_line_of(error.param or "", text))
-        return SpecDocument(spec=settings, yaml=text, problem=problem)
+        lines = lines_of((part.param or "" for part in error.parts), text)
+        problems = [
+            SpecProblem(message=part.message, param=part.param, line=line)
+            for part, line in zip(error.parts, lines, strict=True)
+        ]
+        whole = SpecProblem(message=error.message, param=error.param, line=lines[0])
+        return SpecDocument(spec=settings, yaml=text, problem=whole, problems=problems)
     return SpecDocument(spec=settings, yaml=text, problem=None)
-
-
-def _as_yaml(settings: dict[str, Any]) -> str:
-    writer, text = YAML(), io.StringIO()
-    writer.indent(mapping=2, sequence=4, offset=2)
-    writer.width = MAX_YAML_BYTES
-    writer.dump(settings, text)
-    return text.getvalue()
-
-
-def _line_of(param: str, text: str) -> int | None:
-    """The line of a setting such as `sources[0].path`; for one that is missing, of the section that lacks it."""
-    node, line = YAML(typ="safe", pure=True).compose(text), None
-    for part in re.findall(r"[^.\[\]]+", param):
-        children = {}
-        if isinstance(node, MappingNode):
-            children = {key.value: (key, value) for key, value in node.value}
-        elif isinstance(node, SequenceNode):
-            children = {str(index): (item, item) for index, item in enumerate(node.value)}
-        if part not in children:
-            break
-        start, node = children[part]
-        line = start.start_mark.line + 1
-    return line

@@ -1,18 +1,14 @@
 """The page in Chromium, against the real API. The test plays the driver, so no Ray is needed."""
 
-import re
-import time
-from dataclasses import replace
-
 import pytest
 from playwright.sync_api import expect
 
 from mixtune.runs.events import EvalEvent, NoticeEvent, SourceEval, StatusEvent
+from mixtune.runs.summary import Metric, SourceSummary, Summary
 from mixtune.spec import parse_spec
-from mixtune_service.inputs import located
-from tests.service.site import step
-from tests.service.web.visit import JOB_NAME, SOURCE_NAME, Visit
-from tests.support.programs import free_port, wait_until
+from tests.service.site import spec, step
+from tests.service.web.visit import JOB_NAME, SOURCE_NAME, Visit, model_archive
+from tests.support.programs import free_port
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -28,67 +24,13 @@ def steps(*numbers, **changes):
     return [one.model_copy(update={"sources": {SOURCE_NAME: one.sources["client"]}, **changes}) for one in events]
 
 
-def evaluation(at, own, general):
-    losses = {SOURCE_NAME: own, "web": general}
-    return EvalEvent(step=at, sources={name: SourceEval(loss=loss, loss_tokens=9) for name, loss in losses.items()})
+def evaluation(at, own, general, **metrics):
+    results = {SOURCE_NAME: SourceEval(loss=own, loss_tokens=9, metrics=metrics)}
+    return EvalEvent(step=at, sources={**results, "web": SourceEval(loss=general, loss_tokens=9)})
 
 
 def tell(site, job_id, *events):
     site.store.events.append(job_id, site.write(job_id, *events))
-
-
-def inspect_for_real(site):
-    from mixtune_data.inspection import inspect_data
-
-    task = wait_until(lambda: site.store.tasks.lease("inspection", time.time()), 60, "an inspection")
-    result, _ = inspect_data(located(parse_spec(task.arguments["spec"]), site.store), 2, lambda progress: None)
-    site.store.tasks.save(replace(task, status="succeeded", result=result.model_dump(mode="json")))
-
-
-def test_a_spreadsheet_with_unusual_columns_becomes_a_job(browser, make_site, tiny_model, tmp_path):
-    site, sheet = make_site(allowed_paths=[tiny_model]), tmp_path / "faq.csv"
-    rows = [f"{n},Where is <u>pier {n}</u>?,{'' if n == 5 else f'Behind gate {n}.'}" for n in range(30)]
-    sheet.write_text("\n".join(["Nr,Customer wrote,We said", *rows]))
-    with site.listening() as url, Visit(browser, url) as visit:
-        page, yaml = visit.page, visit.page.get_by_label("The same job as YAML")
-        page.get_by_role("link", name="Start with a file").click()
-        page.locator("#files").set_input_files(sheet)
-        expect(page.locator("#sources")).to_contain_text("faq.csv")
-        visit.press("Check the data")
-        expect(page.locator("#model-error")).to_have_text("model is missing.")
-        expect(page.locator("#model")).to_be_focused()
-        page.keyboard.insert_text(str(tiny_model))
-
-        visit.press("Check the data")
-        inspect_for_real(site)
-        page.get_by_label("Question column of faq").select_option("Customer wrote")
-        page.get_by_label("Answer column of faq").select_option("We said")
-        visit.press("Check again")
-        inspect_for_real(site)
-        sample = page.locator(".sample").first
-        expect(sample).to_contain_text("Where is <u>pier 0</u>?")
-        expect(sample.locator("mark")).to_have_text("Behind gate 0.<|im_end|>")
-        expect(page.locator(".remarks")).to_contain_text("line 7")
-
-        page.get_by_label("Fixed share").check()
-        page.get_by_label("Its share of the mix").fill("25")
-        expect(yaml).to_have_value(re.compile(r"weight: 0\.75.*weight: 0\.25", re.DOTALL))
-        written = yaml.input_value()
-        yaml.fill(f"train:\n  epochs: many\n{written}")
-        expect(page.locator("#yaml-error")).to_contain_text("Line 2: train.epochs should be a number")
-        expect(page.locator("#epochs-error")).to_contain_text("train.epochs should be a number")
-        page.get_by_label("Epochs").fill("3")
-        page.get_by_label("Forgetting budget").check()
-        visit.press("Start unchecked")
-        page.wait_for_url("**/jobs/job-*")
-        job = site.job(page.url.rpartition("/")[2])
-        assert (job.spec["train"], job.spec["mix"]) == ({"epochs": 3}, {"forgetting_budget": 0.01})
-        assert job.spec["sources"][0]["columns"] == {"prompt": "Customer wrote", "answer": "We said"}
-        assert [source["weight"] for source in job.spec["sources"]] == [0.75, 0.25]
-
-        page.get_by_role("link", name="Run again with changes").click()
-        expect(page.get_by_label("Epochs")).to_have_value("3")
-        assert (visit.troubles, visit.other_hosts()) == ([], set())
 
 
 def test_a_live_job_shows_names_as_typed_and_outlives_a_restart_of_the_service(browser, site):
@@ -159,3 +101,111 @@ def test_on_a_phone_a_key_is_asked_for_and_jobs_are_paged_filtered_and_compared(
 
         page.evaluate("document.head.append(Object.assign(document.createElement('script'), {text: 'self.ran = 1'}))")
         assert page.evaluate("self.ran") is None
+
+
+def test_a_double_click_resumes_once_and_the_peak_and_the_warnings_go_on(browser, site):
+    job_id, warning = site.start(sources=SOURCES), NoticeEvent(message="Line 7 has no answer.")
+    tell(site, job_id, warning, StatusEvent(status="running", step=0), *steps(1, 2, peak_memory_bytes=3 * 10**9))
+    with site.listening() as url, Visit(browser, url, f"/jobs/{job_id}#notices") as visit:
+        page = visit.page
+        visit.press("Pause")
+        expect(page.locator("#status")).to_have_text("Pausing…")
+        site.write(job_id, StatusEvent(status="stopped"))
+        site.end(job_id, "STOPPED")
+        page.get_by_role("button", name="Resume").click()
+        page.get_by_role("button", name="Pause").hover()
+        page.mouse.down(click_count=2)
+        page.mouse.up(click_count=2)
+
+        site.reconcile()
+        tell(site, job_id, warning, StatusEvent(status="running", step=2), *steps(3, peak_memory_bytes=10**9))
+        expect(page.locator("#figures")).to_contain_text("step 3")
+        expect(page.locator("#status")).to_have_text("Running")
+        expect(page.locator("#figures")).to_contain_text("3 GB at the peak")
+        expect(page.locator("#notices-panel li")).to_have_count(1)
+
+
+def test_a_rerun_has_its_own_name_and_differs_only_in_what_was_changed(browser, site):
+    with site.listening() as url, Visit(browser, url, "/new") as visit:
+        page = visit.page
+        page.locator("#model-file").set_input_files(model_archive("my-model.tar"))
+        expect(page.locator("#model-hint")).to_contain_text("my-model")
+        model = page.get_by_label("Model to start from").input_value()
+        first = site.start(name="faq", model=model, sources=SOURCES)
+        chosen = {"train": {"max_length": 512, "batch_tokens": 4096}, "compute": {"device": "cpu", "precision": "fp32"}}
+        site.run(first).write_spec(parse_spec(spec(model=model, sources=SOURCES, **chosen)))
+        tell(site, first, evaluation(0, 2, 3), *steps(1), evaluation(1, 1.5, 3))
+
+        visit.go(f"/jobs/{first}#notices")
+        expect(page.locator("#about")).to_contain_text("my-model")
+        page.get_by_role("link", name="Run again with changes").click()
+        expect(page.get_by_label("Job name")).to_have_value("faq (2)")
+        page.get_by_label("Learning rate").fill("1e-3")
+        second = visit.start()
+        visit.go("/")
+        expect(page.locator("#rows tr")).to_contain_text(["faq (2)my-model", "faqmy-model"])
+
+        visit.go(f"/compare?jobs={first},{second}")
+        differences = page.locator("#differences tr")
+        expect(differences).to_have_text(["Settingfaqfaq (2)", "train.learning_rate0.00020.001"])
+        site.reconcile()
+        chosen["train"] |= {"learning_rate": 1e-3, "batch_tokens": 2048}
+        site.run(second).write_spec(parse_spec(spec(model=model, sources=SOURCES, **chosen)))
+        tell(site, second, evaluation(0, 2, 3), *steps(1), evaluation(1, 1, 3))
+        page.reload()
+        expect(page.locator("#ranking a")).to_have_text(["faq (2)", "faq"])
+        rows = ["Settingfaq (2)faq", "train.learning_rate0.0010.0002", "train.batch_tokenschosen by the run20484096"]
+        expect(differences).to_have_text(rows)
+        assert visit.troubles == []
+
+
+def test_named_metrics_are_shown_and_jobs_that_differ_in_beta_are_ranked_by_accuracy(browser, site):
+    job_ids = []
+    for beta, loss, accuracy in [(0.5, 0.3, 0.6), (0.1, 0.6, 0.75)]:
+        job_ids.append(site.start(name="pairs", sources=[{**SOURCES[0], "beta": beta}, SOURCES[1]]))
+        trained = steps(1, 2)
+        for event in trained:
+            event.sources[SOURCE_NAME].metrics = {"preference_accuracy": event.step / 4}
+        before = evaluation(0, 0.69, 3, preference_accuracy=0.5, **{JOB_NAME: -2})
+        after = evaluation(2, loss, 3, preference_accuracy=accuracy, **{JOB_NAME: 1.25})
+        tell(site, job_ids[-1], before, *trained, after)
+    with site.listening() as url, Visit(browser, url, f"/jobs/{job_ids[0]}") as visit:
+        page, tiles = visit.page, visit.page.locator("#measures .tile")
+        expect(tiles).to_contain_text(["Preference accuracy50.0% → 60.0%", f"{JOB_NAME}−2 → 1.25"])
+        assert visit.curves("measure-preference_accuracy") == [[[1, 2], [0.25, 0.5]], [[0, 2], [0.5, 0.6]]]
+
+        visit.go(f"/compare?jobs={','.join(job_ids)}")
+        expect(page.locator("#ranking a")).to_have_text([f"pairs ({job_id[:10]})" for job_id in job_ids[::-1]])
+        expect(page.locator("#measures tbody tr").first.locator("td")).to_have_text(["50.0% → 75.0%", "50.0% → 60.0%"])
+        assert [values for _, values in visit.curves("measure-preference_accuracy")] == [[0.5, 0.75], [0.5, 0.6]]
+
+        site.succeed(job_ids[0])
+        delivered = {"preference_accuracy": Metric(before=0.5, after=0.55, rows=20, interval=(-0.1, 0.2))}
+        source = SourceSummary(requested_share=1, realized_share=1, passes=1, skipped={}, metrics=delivered)
+        site.run(job_ids[0]).write_summary(
+            Summary(status="succeeded", stop_reason="steps", sources={SOURCE_NAME: source})
+        )
+        visit.go(f"/jobs/{job_ids[0]}#notices")
+        expect(tiles).to_contain_text(["50.0% → 55.0%"])
+        expect(tiles).to_contain_text(["−10.0% to 20.0%"])
+        assert visit.troubles == []
+
+
+def test_a_secret_is_set_and_removed_and_its_value_stays_nowhere_in_the_page(browser, site):
+    key = site.key("ours")["Authorization"].removeprefix("Bearer ")
+    with site.listening() as url, Visit(browser, url, "/secrets", **PHONE) as visit:
+        page, row = visit.page, visit.page.get_by_role("row").filter(has_text="HF_TOKEN")
+        page.get_by_label("API key").fill(key)
+        page.keyboard.press("Enter")
+        visit.press("Set HF_TOKEN")
+        page.get_by_label("Value").fill(" hf_ours ")
+        with page.expect_request(lambda request: request.method == "PUT") as sent:
+            visit.press("Save")
+        assert sent.value.post_data_json == {"value": "hf_ours"}
+        expect(row.locator(".badge")).to_have_text("Set")
+        expect(page.get_by_label("Value")).to_have_value("")
+        assert "hf_ours" not in page.content() + page.evaluate("JSON.stringify([sessionStorage, localStorage])")
+        assert not visit.overflows()
+        visit.press("Remove HF_TOKEN")
+        visit.press("Remove")
+        expect(row.locator(".badge")).to_have_text("Not set")

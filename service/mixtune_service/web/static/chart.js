@@ -35,9 +35,15 @@ export function swatch(index) {
   return dot;
 }
 
+/** For a chart that the page's HTML does not foresee. */
+export function chartFigure(id, title, hint) {
+  const caption = el("figcaption", el("h3", title), el("span.quiet", hint));
+  return el("figure.card.chart.wide", { id }, caption, el("div.legend"), el("div.plot", { role: "img", "aria-label": title }), el("p.no-data.quiet"));
+}
+
 /**
  * `chart.series` is a list of `{name, color, x, y}`, with `color` an index, and optionally `key` (its entry in the
- * legend), `dashed`, `dots` or `scatter`. Optional too: `chart.x` and `.y` (Plotly's axis settings), `.marks`
+ * legend), `dashed`, `faint`, `dots` or `scatter`. Optional too: `chart.x` and `.y` (Plotly's axis settings), `.marks`
  * (`{step, kind, text}`, of the kinds restart and skipped), `.lines` (`{x, text}`), and `.empty`, said when it is.
  */
 export async function draw(id, chart) {
@@ -52,7 +58,7 @@ export async function draw(id, chart) {
   fill(figure.querySelector(".legend"), chart.legend !== false && legend(id, series, marks));
   if (plot.hidden || !plot.offsetWidth) return;
   const isDense = series.some((one) => one.x.length > 300);
-  const traces = series.filter((one) => !hidden.has(one.key ?? one.name)).map((one) => trace(one, isDense && !one.dashed));
+  const traces = series.filter((one) => !hidden.has(one.key ?? one.name)).map((one) => trace(one, isDense && !one.dashed && !one.dots));
   await Plotly.react(plot, [...traces, ...markTraces(marks)], layout(chart, series, marks), CONFIG);
 }
 
@@ -83,8 +89,8 @@ function trace(one, isThin) {
     x: one.x,
     y: one.y,
     cliponaxis: false,
-    opacity: isThin ? 0.8 : 1,
-    line: { color, width: isThin ? 1 : 1.8, dash: one.dashed ? "5px,4px" : "solid" },
+    opacity: one.faint ? 0.35 : isThin ? 0.8 : 1,
+    line: { color, width: isThin || one.faint ? 1 : 1.8, dash: one.dashed ? "5px,4px" : "solid" },
     marker: { color, size: one.scatter ? 12 : 5, line: { color: token("card"), width: one.scatter ? 1.5 : 0 } },
   };
 }

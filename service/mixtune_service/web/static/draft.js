@@ -1,91 +1,93 @@
-// Reads and changes a spec that is being written. Typed as YAML, any part of it may have any shape.
+// The one state of the New job screen. The job is its YAML text: the form shows what the service reads in that text,
+// an edit in the form waits until the service has written it into the text, and the text is what starts.
 
-import { sizeOf } from "./files.js";
+import { persistently, post } from "./api.js";
+import { edited } from "./edits.js";
+import { lookUp } from "./files.js";
+import { pathsOf } from "./settings.js";
 
-export const DEFAULT_CORPUS = "hf://datasets/monology/pile-uncopyrighted";
-const DEFAULT_SHARE = 0.1;
-const DEFAULT_BUDGET = 0.01;
+const STORED_AS = `mixtune-draft ${new URLSearchParams(location.search).get("from") ?? ""}`;
+const newToken = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
 
-const isMapping = (value) => value?.constructor === Object;
-const rounded = (value) => Number(value.toPrecision(6));
+const empty = () => ({
+  text: "",
+  edits: [],
+  aside: {},
+  reading: { text: null, spec: {}, problems: [], unreadable: null }, // `spec` is of the last text that could be read
+  idempotencyKey: newToken(),
+  inspection: null, // {id, settings}
+  uploading: [], // file names
+  startedJob: null,
+});
 
-export const read = (spec, key) => key.split(".").reduce((value, part) => (isMapping(value) ? value[part] : undefined), spec);
+function restored() {
+  const stored = JSON.parse(sessionStorage.getItem(STORED_AS));
+  const isDoneWith = stored?.startedJob && performance.getEntriesByType("navigation")[0]?.type === "navigate";
+  return stored && !isDoneWith ? { ...empty(), ...stored, reading: { ...stored.reading, text: null } } : empty();
+}
 
-/** `undefined` removes the setting, and with it a section that is left empty. */
-export function write(spec, key, value) {
-  const [first, ...rest] = key.split(".");
-  if (rest.length) {
-    const section = isMapping(spec[first]) ? spec[first] : {};
-    write(section, rest.join("."), value);
-    value = Object.keys(section).length ? section : undefined;
+export const draft = restored();
+let onChange;
+let settling = null;
+
+export const whenChanged = (listener) => (onChange = listener);
+
+/** The settings with the edits that still wait. */
+export const currentSpec = () => edited({ spec: draft.reading.spec, aside: draft.aside }, draft.edits).spec;
+
+export function update(changes) {
+  Object.assign(draft, changes);
+  onChange();
+  sessionStorage.setItem(STORED_AS, JSON.stringify(draft));
+}
+
+function changeJob(changes) {
+  update({ ...changes, idempotencyKey: newToken(), startedJob: null });
+  settled();
+}
+
+export const setText = (text) => changeJob({ text });
+export const edit = (...edits) => changeJob({ edits: [...draft.edits, ...edits] });
+
+export function startOver() {
+  sessionStorage.removeItem(STORED_AS);
+  location.reload();
+}
+
+export const isSettled = () => draft.reading.text === draft.text && (!draft.edits.length || Boolean(draft.reading.unreadable));
+
+/** Resolves once the text holds every edit and the service has read it, or has found that it cannot. */
+export function settled() {
+  async function settle() {
+    while (!isSettled()) await (draft.reading.text === draft.text ? writeEdits() : readText());
   }
-  if (value === undefined) delete spec[first];
-  else spec[first] = value;
+  settling ??= settle().finally(() => (settling = null));
+  return settling.then(() => isSettled() || settled());
 }
 
-/** The same spec with the settings that people look for first on top. */
-export const ordered = (spec) => ({ name: undefined, model: undefined, sources: undefined, ...spec });
-
-export const modelKey = (spec) => (isMapping(spec.model) ? "model.path" : "model");
-export const sourcesOf = (spec) => (Array.isArray(spec.sources) ? spec.sources.filter(isMapping) : []);
-export const corpusOf = (spec) => sourcesOf(spec).find((source) => source.replay === true);
-const trained = (spec) => sourcesOf(spec).filter((source) => source.weight !== 0);
-const weightOf = (sources) => sources.reduce((sum, source) => sum + Number(source.weight), 0);
-
-function freeName(spec, wanted) {
-  const names = sourcesOf(spec).map((source) => source.name);
-  let name = wanted;
-  for (let number = 2; names.includes(name); number++) name = `${wanted} ${number}`;
-  return name;
-}
-
-/** The general corpus's share of the mix, if weights say so. */
-export function shareOf(spec) {
-  const share = corpusOf(spec)?.weight / weightOf(trained(spec));
-  return Number.isFinite(share) ? rounded(share) : undefined;
-}
-
-/** The other sources keep their proportions; those that have none yet get them from their files' sizes. */
-export function setShare(spec, share) {
-  const corpus = corpusOf(spec);
-  const others = trained(spec).filter((source) => source !== corpus);
-  const by = [(source) => source.weight, (source) => sizeOf(source.path), () => 1].find((size) => others.every((one) => size(one) > 0));
-  const total = others.reduce((sum, source) => sum + Number(by(source)), 0);
-  for (const source of others) source.weight = rounded(((1 - share) * by(source)) / total);
-  corpus.weight = share;
-}
-
-export function addSource(spec, file) {
-  const stem = file.filename.replace(/(\.[a-z0-9]{1,7})(\.(gz|zst|bz2|xz))?$/i, "").slice(0, 100) || "data";
-  const [source, share] = [{ name: freeName(spec, stem), path: file.id }, shareOf(spec)];
-  const own = trained(spec).filter((one) => !one.replay);
-  if (own.length && weightOf(own) > 0) {
-    const ownBytes = own.reduce((sum, one) => sum + sizeOf(one.path), 0);
-    source.weight = rounded(weightOf(own) * (file.bytes / ownBytes || 1 / own.length));
+/** The service's reading of a text. If it refuses, the last settings that it could read stay. */
+async function ask(text, path, body) {
+  try {
+    const { yaml, spec, problems } = await persistently(() => post(path, body));
+    await persistently(() => lookUp(pathsOf(spec)));
+    return { text: yaml, spec, problems, unreadable: null };
+  } catch ({ message, param }) {
+    const line = Number(message.match(/line (\d+)/)?.[1]) || null;
+    return { text, spec: draft.reading.spec, problems: [], unreadable: { message, param, line } };
   }
-  spec.sources = sourcesOf(spec);
-  spec.sources.splice(spec.sources.findLastIndex((one) => !one.replay) + 1, 0, source);
-  if (share) setShare(spec, own.length ? share : Math.min(corpusOf(spec).weight, 0.99));
 }
 
-export function removeSource(spec, source) {
-  const [share, left] = [shareOf(spec), sourcesOf(spec).filter((one) => one !== source)];
-  write(spec, "sources", left.length ? left : undefined);
-  if (share && share < 1 && corpusOf(spec)) setShare(spec, share);
+async function readText() {
+  const { text } = draft;
+  const reading = await ask(text, "/v1/specs", text);
+  if (text === draft.text) update({ reading: { ...reading, text } });
 }
 
-export const guardOf = (spec) => (!corpusOf(spec) ? "none" : read(spec, "mix.forgetting_budget") == null ? "share" : "budget");
-
-/** `guard` is budget, share or none. `corpusPath` is used if there is no general corpus yet. */
-export function setGuard(spec, guard, corpusPath) {
-  write(spec, "mix.forgetting_budget", guard === "budget" ? DEFAULT_BUDGET : undefined);
-  if (guard === "none") {
-    for (const source of sourcesOf(spec).filter((one) => one.replay === true)) removeSource(spec, source);
-    if (trained(spec).length === 1) delete trained(spec)[0].weight;
-    return;
-  }
-  if (corpusOf(spec)) return;
-  const isWeighted = weightOf(trained(spec)) > 0;
-  spec.sources = [...sourcesOf(spec), { name: freeName(spec, "general"), path: corpusPath, replay: true }];
-  if (isWeighted) setShare(spec, DEFAULT_SHARE);
+async function writeEdits() {
+  const { text, edits } = draft;
+  const { spec, aside } = edited({ spec: draft.reading.spec, aside: draft.aside }, edits);
+  const reading = await ask(text, "/v1/specs/edits", { yaml: text, spec });
+  if (text !== draft.text) return;
+  if (reading.unreadable) update({ edits: [], reading: { ...draft.reading, problems: [reading.unreadable] } });
+  else update({ text: reading.text, reading, aside, edits: draft.edits.slice(edits.length) });
 }

@@ -1,155 +1,140 @@
-// The form's side of a new job: each field shows one setting of the draft, and changes it.
+// The form's side of a new job. It keeps nothing: each field shows one setting of the draft, and sends an edit.
 
-import { upload } from "./api.js";
 import { byId, el, fill } from "./dom.js";
-import * as draft from "./draft.js";
-import { describe, isUpload, remember } from "./files.js";
+import { currentSpec, edit } from "./draft.js";
+import { referenceTo } from "./edits.js";
+import { describe } from "./files.js";
+import * as format from "./format.js";
+import { corpusOf, guardOf, isReplay, modelKey, numberOf, read, sourcesOf } from "./settings.js";
+import { corpusShare, isShare, isWeighted, shareOf } from "./weights.js";
 
+const BUDGET = "mix.forgetting_budget";
+const NO_PERCENTAGE = "Give a percentage above 0 and below 100.";
+
+// What is typed always reaches the spec. If it is no value of its kind it goes there as text, which the service refuses.
 const asText = (text) => text.trim() || undefined;
-/** What is no number stays text, for the service to say what is wrong with it. */
-const asNumber = (text) => (text.trim() && Number.isFinite(Number(text)) ? Number(text) : asText(text));
-const asFraction = (text) => Number((Number(text.replace(",", ".").replace("%", "")) / 100).toPrecision(10));
-const asPercent = (fraction) => (typeof fraction === "number" ? Number((fraction * 100).toPrecision(10)) : fraction);
+const asNumber = (text) => (Math.abs(numberOf(text)) <= Number.MAX_SAFE_INTEGER ? numberOf(text) : asText(text));
+function asFraction(text) {
+  const fraction = Number((numberOf(text.replace(",", ".").replace("%", "")) / 100).toPrecision(10));
+  return isShare(fraction) ? fraction : `${text.trim().replace(/%$/, "")}%`;
+}
+
 const shown = (value) => (value == null ? "" : typeof value === "object" ? JSON.stringify(value) : String(value));
+const shownPercent = (value) => (Number.isNaN(numberOf(value)) ? shown(value).replace(/%$/, "") : shown(Number((value * 100).toPrecision(10))));
 
-const PLAIN_FIELDS = {
-  "job-name": ["name", asText],
-  method: ["tune.method", asText],
-  epochs: ["train.epochs", asNumber],
-  rate: ["train.learning_rate", asNumber],
-  workers: ["compute.workers", asNumber],
+const setting = (key, parse, show = shown) => ({
+  edit: (text) => ({ kind: "setting", key, value: parse(text) }),
+  text: (spec) => show(read(spec, key === "model" ? modelKey(spec) : key)),
+});
+const FIELDS = {
+  model: setting("model", asText),
+  "job-name": setting("name", asText),
+  method: setting("tune.method", asText, (method) => shown(method).trim().toLowerCase().replace(/^lora$/, "")),
+  epochs: setting("train.epochs", asNumber),
+  rate: setting("train.learning_rate", asNumber),
+  workers: setting("compute.workers", asNumber),
+  budget: setting(BUDGET, asFraction, shownPercent),
+  share: { edit: (text) => ({ kind: "share", value: asFraction(text) }), text: (spec) => shownPercent(corpusShare(spec)) },
+  corpus: { edit: (text) => ({ kind: "corpus", value: asText(text) }), text: (spec) => shown(corpusOf(spec)?.path) },
 };
-const PERCENT_FIELDS = { budget: "Give a percentage between 0 and 100, such as 1.", share: "Give a percentage between 0 and 100, such as 10." };
 
-let edit; // takes a function that changes the draft
-let uploadsUnderWay = 0;
+// A field that is being typed in keeps its spelling, such as "1e-" or "2.", for as long as its setting stays the same.
+const lastShown = new WeakMap();
+let typedIn = null;
 
-export function connectForm(editDraft) {
-  edit = editDraft;
-  const on = (id, change) => byId(id).addEventListener("input", ({ target }) => edit((spec) => change(spec, target.value)));
-  for (const [id, [key, parse]] of Object.entries(PLAIN_FIELDS)) on(id, (spec, text) => draft.write(spec, key, parse(text)));
-  on("model", (spec, text) => draft.write(spec, draft.modelKey(spec), asText(text)));
-  on("corpus", (spec, text) => draft.write(draft.corpusOf(spec), "path", asText(text)));
-  on("budget", (spec, text) => isPercent(text) && draft.write(spec, "mix.forgetting_budget", asFraction(text)));
-  on("share", (spec, text) => isPercent(text) && draft.setShare(spec, asFraction(text)));
-  for (const radio of document.getElementsByName("guard")) {
-    radio.addEventListener("change", () => edit((spec) => draft.setGuard(spec, radio.value, byId("corpus").value || draft.DEFAULT_CORPUS)));
-  }
-  connectUploads();
+function show(input, text) {
+  const keepsSpelling = input === typedIn || (input === document.activeElement && lastShown.get(input) === text);
+  if (!keepsSpelling) input.value = text;
+  lastShown.set(input, text);
 }
 
-const isPercent = (text) => asFraction(text) > 0 && asFraction(text) < 1;
-
-function connectUploads() {
-  const useAsCorpus = (spec, file) => draft.corpusOf(spec) && draft.write(draft.corpusOf(spec), "path", file.id);
-  for (const [id, use] of [["files", draft.addSource], ["corpus-file", useAsCorpus]]) {
-    byId(id).addEventListener("change", ({ target }) => {
-      receive([...target.files], use);
-      target.value = "";
-    });
-  }
-  // The whole page takes a drop: the browser would answer a near miss by leaving it.
-  for (const type of ["dragover", "dragleave", "drop"]) {
-    addEventListener(type, (event) => {
-      if (!event.dataTransfer.types.includes("Files")) return;
-      event.preventDefault();
-      byId("drop").classList.toggle("awaiting", type === "dragover");
-      if (type === "drop") receive([...event.dataTransfer.files], draft.addSource);
-    });
-  }
+function onInput(input, editOf) {
+  input.addEventListener("input", () => {
+    typedIn = input;
+    edit(editOf(input.value));
+    typedIn = null;
+  });
+  input.addEventListener("blur", () => (input.value = lastShown.get(input)));
 }
 
-async function receive(files, use) {
-  for (const old of byId("uploads").querySelectorAll(".field-error")) old.remove();
-  uploadsUnderWay += files.length;
-  for (const file of files) {
-    const bar = el("progress", { value: 0, "aria-label": "Uploaded" });
-    const line = byId("uploads").appendChild(el("div.hint", `Uploading ${file.name}`, bar));
-    const stored = await upload(file, (fraction) => (bar.value = fraction)).catch((error) => {
-      const cause = error.status ? error.message : "It may be a folder, or the service does not answer.";
-      line.before(el("p.field-error", `${file.name} was not uploaded. ${cause}`));
-    });
-    line.remove();
-    uploadsUnderWay -= 1;
-    if (stored) remember(stored);
-    edit((spec) => stored && use(spec, stored));
-  }
-}
-
-/** Why the form is not yet what the draft says, if it is not. */
-export function unfinished() {
-  if (uploadsUnderWay) return "A file is still being uploaded.";
-  const wrong = Object.keys(PERCENT_FIELDS).find(isWrongPercent);
-  return wrong && PERCENT_FIELDS[wrong];
-}
-
-function isWrongPercent(id) {
-  return !byId(id).closest("[hidden]") && byId(id).value !== "" && !isPercent(byId(id).value);
+export function connectForm() {
+  for (const [id, field] of Object.entries(FIELDS)) onInput(byId(id), field.edit);
+  for (const radio of document.getElementsByName("guard")) radio.addEventListener("change", () => edit({ kind: "guard", guard: radio.value }));
 }
 
 export function showForm(spec) {
-  const show = (id, value) => {
-    const isBeingTyped = document.activeElement === byId(id) || (id in PERCENT_FIELDS && isWrongPercent(id));
-    if (!isBeingTyped) byId(id).value = shown(value);
-  };
-  const [corpus, guard] = [draft.corpusOf(spec), draft.guardOf(spec)];
-  for (const [id, [key]] of Object.entries(PLAIN_FIELDS)) show(id, draft.read(spec, key));
-  if (byId("method").selectedIndex < 0) byId("method").value = "";
+  for (const [id, field] of Object.entries(FIELDS)) show(byId(id), field.text(spec));
   byId("rate").placeholder = byId("method").value === "full" ? "1e-5" : "2e-4";
-  byId("epochs").placeholder = draft.read(spec, "train.steps") || draft.read(spec, "train.tokens") ? "" : "1";
-  show("model", draft.read(spec, draft.modelKey(spec)));
+  byId("epochs").placeholder = read(spec, "train.steps") || read(spec, "train.tokens") ? "" : "1";
+  for (const id of ["model", "corpus"]) showMeaning(id, FIELDS[id].text(spec));
+  showGuard(spec);
+  showSources(spec);
+}
+
+function showMeaning(id, path) {
+  const hint = byId(`${id}-hint`);
+  hint.dataset.usual ??= hint.textContent;
+  fill(hint, describe(path) === path ? hint.dataset.usual : `This is ${describe(path)}.`);
+}
+
+function showGuard(spec) {
+  const [corpus, guard] = [corpusOf(spec), guardOf(spec)];
+  const fieldOf = (id) => byId(id).closest(".field");
+  const corpusKey = corpus ? `sources[${spec.sources.indexOf(corpus)}]` : "";
   document.querySelector(`[name=guard][value=${guard}]`).checked = true;
-  byId("guarded").hidden = !corpus;
-  for (const id of Object.keys(PERCENT_FIELDS)) byId(id).closest(".field").hidden = guard !== id;
-  if (corpus) {
-    show("corpus", corpus.path);
-    show("budget", asPercent(draft.read(spec, "mix.forgetting_budget")));
-    show("share", asPercent(draft.shareOf(spec)));
-    fill(byId("corpus-hint"), isUpload(corpus.path) ? describe(corpus.path) : "A dataset's address, or an upload.");
-  }
-  byId("corpus").closest(".field").dataset.setting = corpus ? `sources[${spec.sources.indexOf(corpus)}]` : "";
-  showSources(spec, draft.sourcesOf(spec).filter((source) => source !== corpus));
+  byId("guarded").hidden = guard === "none";
+  fieldOf("budget").hidden = guard !== "budget";
+  fieldOf("share").hidden = !corpus || (guard === "budget" && !isWeighted(spec) && corpus.weight == null);
+  fill(byId("share").labels[0], guard === "budget" ? "Its share at the start, %" : "Its share of the mix, %");
+  byId("share").placeholder = corpus?.weight == null ? "10" : "";
+  fieldOf("corpus").dataset.setting = corpusKey;
+  fieldOf("share").dataset.setting = corpusKey && `${corpusKey}.weight`;
 }
 
 /** Rows are kept, and only their content changes, so that one being typed in keeps its focus. */
-function showSources(spec, sources) {
-  const list = byId("sources");
+function showSources(spec) {
+  const [list, sources] = [byId("sources"), sourcesOf(spec).filter((source) => source !== corpusOf(spec))];
   while (list.children.length > sources.length) list.lastChild.remove();
   while (list.children.length < sources.length) list.append(sourceRow());
   sources.forEach((source, position) => {
     const row = list.children[position];
-    const [name, path, remove] = row.children;
-    row.dataset.index = spec.sources.indexOf(source);
-    row.dataset.setting = `sources[${row.dataset.index}]`;
-    if (document.activeElement !== name) name.value = shown(source.name);
-    fill(path, shown(describe(source.path)));
+    const [name, about, remove] = row.children;
+    const share = numberOf(source.weight) === 0 ? "only evaluated" : shareOf(spec, source) > 0 && `${format.percent(shareOf(spec, source))} of the mix`;
+    row.dataset.setting = `sources[${spec.sources.indexOf(source)}]`;
+    row.dataset.position = sourcesOf(spec).indexOf(source);
+    show(name, shown(source.name));
+    fill(about, el("span.clipped", shown(describe(source.path))), el("span.hint", format.listed(share, isReplay(source) && "general data")));
     remove.ariaLabel = `Remove ${shown(source.name)}`;
   });
 }
 
 function sourceRow() {
-  const source = (spec) => spec.sources[row.dataset.index];
-  const oninput = ({ target }) => edit((spec) => draft.write(source(spec), "name", asText(target.value)));
-  const onclick = () => {
+  const source = (spec = currentSpec()) => referenceTo(spec, sourcesOf(spec)[row.dataset.position]);
+  const onclick = ({ detail }) => {
+    if (detail > 1) return; // the next row has moved under a double click
     byId("files").focus();
-    edit((spec) => draft.removeSource(spec, source(spec)));
+    edit({ kind: "removeSource", source: source() });
   };
-  const name = el("input", { "aria-label": "Source name", oninput });
-  const row = el("li", name, el("span.quiet.clipped"), el("button.plain", { type: "button", onclick }, "Remove"), el("p.field-error"));
+  const name = el("input", { "aria-label": "Source name" });
+  onInput(name, (text) => ({ kind: "sourceSetting", source: source(), key: "name", value: asText(text) }));
+  const row = el("li", name, el("div.quiet"), el("button.plain", { type: "button", onclick }, "Remove"), el("p.field-error"));
   return row;
 }
 
-/** Shows a problem at the narrowest field that covers its setting. Returns that field, if there is one. */
-export function showProblem(problem) {
-  const covers = ({ dataset }) => dataset.setting && `${problem?.param}.`.replace("[", ".[").startsWith(`${dataset.setting}.`.replace("[", ".["));
+/** Shows each problem at the narrowest field that covers its setting. Returns the first field that has one. */
+export function showProblems(problems) {
   const fields = [...byId("form").querySelectorAll("[data-setting]")];
-  const found = fields.filter(covers).sort((one, other) => other.dataset.setting.length - one.dataset.setting.length)[0];
+  const parts = (key) => `${key}.`.replaceAll("[", ".[");
+  const fieldOf = ({ param }) =>
+    fields
+      .filter((field) => field.dataset.setting && !field.closest("[hidden]") && parts(param).startsWith(parts(field.dataset.setting)))
+      .sort((one, other) => other.dataset.setting.length - one.dataset.setting.length)[0];
   for (const field of fields) {
     const input = field.querySelector(":scope > :is(input, select), :scope > .joined > input");
-    const own = input?.id in PERCENT_FIELDS && isWrongPercent(input.id) && PERCENT_FIELDS[input.id];
-    const message = own || (field === found && problem.message);
-    fill(field.querySelector(":scope > .field-error"), message);
-    if (input) input.ariaInvalid = message ? "true" : null;
+    const messages = problems.filter((problem) => fieldOf(problem) === field).map((problem) => problem.message);
+    const isNoPercentage = ["budget", "share"].includes(input?.id) && !isShare(asFraction(input.value));
+    fill(field.querySelector(":scope > .field-error"), messages.length ? (isNoPercentage ? NO_PERCENTAGE : messages.join("\n")) : null);
+    if (input) input.ariaInvalid = messages.length ? "true" : null;
   }
-  return found;
+  return fields.find((field) => problems.some((problem) => fieldOf(problem) === field));
 }

@@ -4,19 +4,36 @@ import { el, remarks, tile } from "./dom.js";
 import * as format from "./format.js";
 import { sentence } from "./status.js";
 
-const ROLES = { prompt: "Question", answer: "Answer", text: "Or: plain text", messages: "Or: a whole conversation" };
-const KINDS = { prompt: "questions and answers", chat: "conversations", text: "plain text", completion: "prompts and completions" };
+const ROLES = {
+  prompt: "Question",
+  answer: "Answer",
+  label: "Whether the answer is good",
+  chosen: "Or: the better answer",
+  rejected: "And the worse answer",
+  text: "Or: plain text",
+  messages: "Or: a whole conversation",
+  system: "System prompt",
+};
+const KINDS = {
+  prompt: "questions and answers",
+  chat: "conversations",
+  text: "plain text",
+  completion: "prompts and completions",
+  label: "texts and their labels",
+  tokens: "tokens",
+};
+const OBJECTIVES = { dpo: "Preference pairs (DPO)", kto: "Good and bad answers (KTO)" };
 const LONGEST_SEGMENT = 4000;
 
 const fileName = (path) => path.split("/").at(-1);
 
 export const errorsOf = (result) => result.problems.filter((problem) => problem.level === "error");
 
-/** `columnsOf(name)` gives a source's `columns`, and `onPick(name, role, column)` changes them. */
-export function findings(result, columnsOf, onPick) {
+/** `onPick(name, role, column)` changes a source's `columns`. */
+export function findings(result, onPick) {
   const failing = new Set(errorsOf(result).map((problem) => problem.source));
-  const needsColumns = (source) => failing.has(source.name) && source.columns.length > 0 && !source.rows_kept;
-  const card = (source) => sourceCard(source, result.plan.sources[source.name], result.plan.unit, picker(source, columnsOf(source.name), needsColumns(source), onPick));
+  const needsColumns = (source) => failing.has(source.name) && source.columns.length > 0;
+  const card = (source) => sourceCard(source, result.plan.sources[source.name], result.plan.unit, picker(source, needsColumns(source), onPick));
   return [
     result.plan.steps > 0 && planTiles(result),
     result.problems.length ? el("div.card.flush", remarks(result.problems.map(problemItem))) : el("p.note.good", "No problems were found."),
@@ -53,35 +70,76 @@ function sourceCard(source, part, unit, columnPicker) {
   );
   return el(
     "section.card.finding",
-    el("div", el("h3", source.name), el("p.quiet", sentence(facts))),
-    source.samples.length > 0 && el("p.hint", "The model learns to write the ", el("mark", "highlighted"), " tokens, and only reads the rest."),
+    el(
+      "div",
+      el("div.titled", el("h3", source.name), el("span.badge.objective", OBJECTIVES[source.objective] ?? "Supervised")),
+      el("p.quiet", sentence(facts)),
+      source.preference && el("p.quiet", preferenceFacts(source)),
+      unusedKeys(source.unused),
+    ),
+    source.samples.length > 0 && el("p.hint", ...howItLearns(source)),
     source.samples.map(sample),
     columnPicker,
   );
 }
 
-function sample({ file, line, segments, loss_mask }) {
-  const shortened = (text) => (text.length > LONGEST_SEGMENT ? `${text.slice(0, LONGEST_SEGMENT / 2)} […] ${text.slice(-LONGEST_SEGMENT / 2)}` : text);
-  const counts = `${format.count(loss_mask.filter(Boolean).length)} of ${format.counted(loss_mask.length, "token")} trained`;
-  return el(
-    "div.sample",
-    el("p.hint", format.listed(fileName(file), `line ${format.count(line)}`, counts)),
-    el("pre", { tabindex: 0 }, segments.map(({ text, trained }) => el(trained ? "mark" : "span", shortened(text)))),
+function preferenceFacts({ objective, preference: { good, bad, good_tokens, bad_tokens, longer_wins } }) {
+  return format.listed(
+    objective === "dpo" ? format.counted(good, "pair") : `${format.count(good)} good and ${format.count(bad)} bad answers`,
+    `a good answer has ${format.count(good_tokens)} tokens on average, and a bad one ${format.count(bad_tokens)}`,
+    longer_wins != null && `the good one is longer in ${format.percent(longer_wins)} of cases`,
   );
 }
 
-function picker(source, chosen, isNeeded, onPick) {
+function unusedKeys(unused) {
+  const keys = Object.entries(unused ?? {}).map(([key, rows], index) => [index > 0 && ", ", el("code", key), ` (${format.counted(rows, "row")})`]);
+  return keys.length > 0 && el("p.unused", "Not trained: ", keys);
+}
+
+function howItLearns({ preference }) {
+  if (preference) return ["The model learns to favour ", el("mark", "good"), " answers over ", el("mark.bad", "bad"), " ones, and only reads the rest."];
+  return ["The model learns to write the ", el("mark", "highlighted"), " tokens, and only reads the rest."];
+}
+
+function tokens(segments, mark = "mark") {
+  const shortened = (text) => (text.length > LONGEST_SEGMENT ? `${text.slice(0, LONGEST_SEGMENT / 2)} […] ${text.slice(-LONGEST_SEGMENT / 2)}` : text);
+  return el("pre", { tabindex: 0 }, segments.map(({ text, trained }) => el(trained ? mark : "span", shortened(text))));
+}
+
+function sample({ file, line, segments, loss_mask, answers = [] }) {
+  const counts = !answers.length && `${format.count(loss_mask.filter(Boolean).length)} of ${format.counted(loss_mask.length, "token")} trained`;
+  const [good, bad] = answers.length > 1 ? ["Chosen", "Rejected"] : ["Good answer", "Bad answer"];
+  const answer = (one) => el("div", el("p.hint", one.good ? good : bad), tokens(one.segments, one.good ? "mark" : "mark.bad"));
+  return el(
+    "div.sample",
+    el("p.hint", format.listed(fileName(file), `line ${format.count(line)}`, counts)),
+    tokens(segments),
+    answers.length > 0 && el("div.answers", answers.map(answer)),
+  );
+}
+
+function picker(source, isNeeded, onPick) {
   if (source.columns.length < 2 && !isNeeded) return null;
   const field = ([role, label]) => {
-    const option = (column) => el("option", { value: column, selected: chosen?.[role] === column }, column);
+    const options = source.columns.map((column) => el("option", { value: column }, column));
     const onchange = ({ target }) => onPick(source.name, role, target.value || undefined);
-    const select = el("select", { "aria-label": `${label} column of ${source.name}`, onchange }, el("option", { value: "" }, "–"), source.columns.map(option));
+    const attributes = { "aria-label": `${label}: column of ${source.name}`, "data-source": source.name, "data-role": role, onchange };
+    const select = el("select", attributes, el("option", { value: "" }, "–"), options);
     return el("div.field", el("label", { onclick: () => select.focus() }, label), select);
   };
   return el(
     "details",
     { open: isNeeded },
     el("summary", isNeeded ? "Say which column is which" : "Choose other columns"),
-    el("div.fields.four", Object.entries(ROLES).map(field)),
+    el("div.fields", Object.entries(ROLES).map(field)),
   );
+}
+
+/** Brings the pickers in `findings` up to date. `columnsOf(name)` gives a source's `columns`. */
+export function showColumns(findings, columnsOf) {
+  for (const select of findings.querySelectorAll("select")) {
+    const column = String(columnsOf(select.dataset.source)?.[select.dataset.role] ?? "");
+    if (![...select.options].some((option) => option.value === column)) select.append(el("option", { value: column }, column));
+    select.value = column;
+  }
 }

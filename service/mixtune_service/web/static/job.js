@@ -2,10 +2,12 @@
 
 import { get, jobPath, keepFresh } from "./api.js";
 import { byId, el, fill, say, tile } from "./dom.js";
+import { lookUp } from "./files.js";
 import * as format from "./format.js";
 import { connectActions, showActions } from "./job_actions.js";
 import { showCharts } from "./job_charts.js";
 import { panels } from "./job_panels.js";
+import { beforeAndAfter, heldOutMeasures, measureLabel, measureValue } from "./measures.js";
 import { outcome, summaryOf } from "./outcome.js";
 import { badge, isActive, modelOf, nameOf, ownerOf, progressBar, reasonOf, timeLeft } from "./status.js";
 import { connectTabs } from "./tabs.js";
@@ -14,13 +16,14 @@ const id = decodeURIComponent(location.pathname.split("/").at(-1));
 let isBusy = true;
 
 async function refresh() {
-  const asked = get(jobPath(id));
+  const asked = get(jobPath(id)).then((job) => lookUp([job.spec.model.path]).then(() => job));
   asked.then(showHeading, () => {}); // A long run's curves take a moment the first time.
   const [job, metrics] = await Promise.all([asked, get(`${jobPath(id)}/metrics`)]);
   const summary = await summaryOf(job);
   isBusy = isActive(job) || job.status === "queued";
   showReason(job, summary);
   fill(byId("figures"), job.step > 0 && figures(job, metrics, summary));
+  fill(byId("measures"), heldOutMeasures(job, summary, metrics).map(measureTile));
   const counter = byId("notices-tab").querySelector(".count");
   fill(counter, metrics.notices.length || null);
   counter.classList.toggle("warning", metrics.notices.some(({ level }) => level === "warning"));
@@ -65,6 +68,12 @@ function figures(job, metrics, summary) {
       : tile("Loss on general data", "–", hasGeneral ? unmeasured(isEvaluated) : "not measured: no general corpus"),
     tile("Tokens a second", format.count(speed), memory ? `${format.bytes(memory)} at the peak` : null),
   ];
+}
+
+function measureTile(measure) {
+  const { source, name, interval } = measure;
+  const change = interval && `change: ${interval.map((end) => measureValue(name, end)).join(" to ")} (95% interval)`;
+  return tile(measureLabel(name), beforeAndAfter(measure), `held-out rows of ${source}`, el("p", change));
 }
 
 function progressTile(job, metrics) {

@@ -41,15 +41,18 @@ export function downloadModel(button, id, { merged = false, step = null } = {}) 
 }
 
 export function connectActions(id, onChange) {
+  // The first click changes which buttons there are, so the second of a double click would press another one.
+  const ignoreRepeat = (event) => event.detail > 1 && (event.stopPropagation(), event.preventDefault());
+  byId("actions").addEventListener("click", ignoreRepeat, { capture: true });
   const on = (name, handler) => byId(name).addEventListener("click", () => handler(byId(name)));
-  const wish = (name) => act(byId(name), null, () => post(`${jobPath(id)}/${name}`).then(onChange));
-  on("pause", () => wish("pause"));
-  on("resume", () => wish("resume"));
+  const ask = (name) => act(byId(name), null, () => post(`${jobPath(id)}/${name}`).then(onChange));
+  on("pause", () => ask("pause"));
+  on("resume", () => ask("resume"));
   on("cancel", () => byId("cancel-dialog").showModal());
   on("keep", () => byId("cancel-dialog").close());
   on("confirm-cancel", () => {
     byId("cancel-dialog").close();
-    wish("cancel");
+    ask("cancel");
   });
   on("download", (button) => downloadModel(button, id));
   on("download-merged", (button) => downloadModel(button, id, { merged: true }));

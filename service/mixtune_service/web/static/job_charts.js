@@ -3,6 +3,7 @@
 import { drawAll, points } from "./chart.js";
 import { byId, say } from "./dom.js";
 import * as format from "./format.js";
+import { measureAxis, measureChart, measureCurve, measureNames } from "./measures.js";
 import { isFinished } from "./status.js";
 
 const FROM_ZERO = { rangemode: "tozero" };
@@ -28,9 +29,15 @@ export async function showCharts(job, metrics) {
   const as = (how) => (one) => ({ ...one, key: one.name, label: one.name, name: `${one.name}, ${how}` });
   const single = (name, curve, y, scale) => ({ series: [{ name, ...points(metrics.curves[curve], scale) }], marks, y, legend: false });
   const mix = [...bySource("weight", { dashed: true }).map(as("asked")), ...bySource("recent_share").map(as("delivered"))];
+  const measured = (measure) => {
+    const of = (kind, style) => names.map((name, color) => ({ name, color, ...measureCurve(metrics, name, measure, kind), ...style }));
+    const series = [...of("metrics", { faint: true }).map(as("training")), ...of("eval_metrics", { dots: true }).map(as("held out"))];
+    return [measureChart(measure, byId("mix"), "held out, and faint in training"), { series, y: measureAxis(measure) }];
+  };
   await drawAll({
     "eval-loss": { series: bySource("eval_loss", { dots: true }), marks: marks.filter(({ kind }) => kind === "restart"), empty: "This job holds no rows out." },
     loss: { series: bySource("loss"), marks },
+    ...Object.fromEntries(measureNames(metrics).map(measured)),
     mix: { series: mix, marks, y: { tickformat: ".0%", hoverformat: ".1%", range: [-0.02, 1.02] } },
     "learning-rate": single("learning rate", "learning_rate", { ...FROM_ZERO, tickformat: ".2~e", labelalias: { "0e+0": "0" } }),
     "grad-norm": single("gradient norm", "grad_norm", FROM_ZERO),

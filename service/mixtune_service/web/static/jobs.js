@@ -2,6 +2,7 @@
 
 import { get, keepFresh } from "./api.js";
 import { byId, el, fill, tile } from "./dom.js";
+import { lookUp } from "./files.js";
 import * as format from "./format.js";
 import { outcome, summaryOf } from "./outcome.js";
 import { badge, link, modelOf, ownerOf, progressBar, reasonOf, timeLeft } from "./status.js";
@@ -27,6 +28,7 @@ async function refreshJobs() {
     if (error.status !== 404 || !cursors.pop()) throw error; // the job that the page began after has been deleted
   });
   const summaries = await Promise.all(page?.data.map(summaryOf) ?? []);
+  await lookUp(page?.data.map((job) => job.spec.model.path) ?? []);
   if (asked !== query()) return refreshJobs();
   const isUnused = !page.data.length && !byId("status").value && !cursors.length;
   byId("welcome").hidden = !isUnused;

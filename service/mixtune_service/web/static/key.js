@@ -40,5 +40,6 @@ dialog.addEventListener("close", () => asking && !dialog.open && dialog.showModa
 byId("forget-key").hidden = !stored();
 byId("forget-key").addEventListener("click", () => {
   forget();
+  sessionStorage.clear(); // with the draft of a job
   location.reload();
 });

@@ -1,159 +1,184 @@
-// A new job. The form and the YAML are two views of one draft; the service converts between them, and checks it.
+// A new job: shows the draft, and checks or starts it.
 
-import { get, jobPath, persistently, post, sleep } from "./api.js";
+import { get, jobPath, optional, persistently, post, sleep } from "./api.js";
 import { byId, el, fill, say } from "./dom.js";
-import * as draft from "./draft.js";
-import { lookUp } from "./files.js";
-import { connectForm, showForm, showProblem, unfinished } from "./form.js";
-import { errorsOf, findings } from "./inspection.js";
+import { currentSpec, draft, edit, isSettled, setText, settled, startOver, update, whenChanged } from "./draft.js";
+import { referenceTo } from "./edits.js";
+import { connectForm, showForm, showProblems } from "./form.js";
+import { errorsOf, findings, showColumns } from "./inspection.js";
+import { sourcesOf } from "./settings.js";
 import { link } from "./status.js";
+import { connectUploads } from "./uploads.js";
 
-const TYPING_PAUSE_MS = 250;
 const yaml = byId("yaml");
-const newToken = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
 
-let spec = {};
-let problem = null;
-let hasTried = false; // Until then, a form that is merely unfinished is not scolded.
-let editedIn = "form";
-let edits = 0;
-let timer = null;
-let inspected = null; // {settings, failed}
+let hasTried = false; // Until then, a job that is merely unfinished is not scolded.
 let busy = null; // what the page is waiting for
-let idempotencyKey = newToken();
+let verdict = null; // of the draft's inspection: "passed" or "failed"
 
-const settingsNow = () => JSON.stringify({ ...draft.ordered(spec), name: undefined });
+const settingsOf = (spec) => JSON.stringify({ ...spec, name: undefined });
+const sourceNamed = (spec, name) => sourcesOf(spec).find((source) => source.name === name);
 
-function edited(where) {
-  [editedIn, edits, idempotencyKey] = [where, edits + 1, newToken()];
-  clearTimeout(timer);
-  timer = setTimeout(synchronise, TYPING_PAUSE_MS);
+function problemsToShow(spec) {
+  const { problems, unreadable } = draft.reading;
+  const hasNoData = sourcesOf(spec).every((source) => source.replay);
+  const isUnfinished = ({ param }) => (param === "model" && !spec.model) || (param === "sources" && !spec.sources) || (param === "train.steps" && hasNoData && !spec.train?.steps);
+  return unreadable ? [unreadable] : problems.filter((problem) => hasTried || !isUnfinished(problem));
 }
 
-function editInForm(change) {
-  change(spec);
-  edited("form");
-  showForm(spec);
-  showState();
-}
-
-/** Brings the view that was not edited up to date, and learns what is wrong with the draft. */
-async function synchronise() {
-  clearTimeout(timer);
-  const [version, body] = [edits, editedIn === "yaml" ? yaml.value.trim() ? yaml.value : "{}" : draft.ordered(spec)];
-  const answer = await persistently(() => post("/v1/specs", body)).catch((error) => ({ problem: unreadable(error) }));
-  if (answer.spec) await lookUp(draft.sourcesOf(answer.spec).map((source) => source.path)).catch(() => {});
-  if (version !== edits) return;
-  problem = answer.problem;
-  if (answer.spec && editedIn === "yaml") spec = answer.spec;
-  else if (answer.spec) yaml.value = Object.keys(answer.spec).length ? answer.yaml : "";
-  showForm(spec);
-  showState();
-}
-
-function unreadable({ message, param }) {
-  const line = Number([...message.matchAll(/line (\d+)/g)].at(-1)?.[1]) || null;
-  return { message, param, line };
-}
-
-function showGutter(wrongLine) {
-  const lines = Array.from({ length: yaml.value.split("\n").length }, (_, index) => index + 1);
-  fill(byId("gutter"), lines.map((line) => el(line === wrongLine ? "div.wrong" : "div", line)));
+function showText(problems) {
+  if (yaml.value !== draft.text) {
+    const { selectionStart, selectionEnd } = yaml;
+    yaml.value = draft.text;
+    yaml.setSelectionRange(selectionStart, selectionEnd);
+  }
+  // Typing into a text that is about to be replaced would be lost.
+  yaml.readOnly = draft.edits.length > 0 && draft.reading.text === draft.text && !draft.reading.unreadable;
+  yaml.ariaInvalid = problems.length ? "true" : null;
+  const wrongLines = new Set(problems.map(({ line }) => line));
+  fill(byId("gutter"), draft.text.split("\n").map((_, index) => el(wrongLines.has(index + 1) ? "div.wrong" : "div", index + 1)));
   byId("gutter").scrollTop = yaml.scrollTop;
+  fill(byId("yaml-error"), problems.map(({ line, message }) => el("p", line && `Line ${line}: `, message)));
 }
 
-function showState() {
-  const isMerelyUnfinished = !hasTried && editedIn === "form" && /^(model|sources|train\.steps)$/.test(problem?.param);
-  const shown = isMerelyUnfinished ? null : problem;
-  showProblem(shown);
-  showGutter(shown?.line);
-  fill(byId("yaml-error"), shown && `${shown.line ? `Line ${shown.line}: ` : ""}${shown.message}`);
-  yaml.ariaInvalid = shown ? "true" : null;
+function show() {
+  const spec = currentSpec();
+  const [problems, isUnreadable] = [problemsToShow(spec), Boolean(draft.reading.unreadable)];
+  showForm(spec);
+  showProblems(isUnreadable ? [] : problems);
+  showText(problems);
+  showColumns(byId("findings"), (name) => sourceNamed(spec, name)?.columns);
+  byId("editor").ariaBusy = !isSettled();
+  byId("form").disabled = isUnreadable;
+  byId("form-waits").hidden = !isUnreadable;
+  byId("start-over").hidden = !draft.text;
+  say(byId("started"), draft.startedJob && ["This was started as ", link(draft.startedJob), ". Change a setting to start another job."]);
 
-  const isCurrent = inspected?.settings === settingsNow();
-  const isReady = isCurrent && !inspected.failed;
-  byId("findings").classList.toggle("outdated", Boolean(inspected) && !isCurrent);
-  byId("start").classList.toggle("primary", isReady);
+  const isCurrent = verdict && !isUnreadable && draft.inspection?.settings === settingsOf(spec);
+  const isReady = isCurrent && verdict === "passed";
+  byId("findings").classList.toggle("outdated", Boolean(verdict) && !isCurrent);
+  byId("start").classList.toggle("primary", Boolean(isReady));
   byId("check").classList.toggle("primary", !isReady);
-  byId("start").ariaDisabled = Boolean(busy) || (isCurrent && inspected.failed);
+  byId("start").ariaDisabled = Boolean(busy || draft.startedJob || (isCurrent && !isReady));
   byId("check").ariaDisabled = Boolean(busy);
   fill(byId("start"), isCurrent ? "Start job" : "Start unchecked");
-  fill(byId("check"), inspected ? "Check again" : "Check the data");
-  fill(byId("readiness"), busy ?? unfinished() ?? readiness(shown, isCurrent));
+  fill(byId("check"), verdict ? "Check again" : "Check the data");
+  fill(byId("readiness"), busy ?? readiness(problems, isCurrent));
 }
 
-function readiness(shownProblem, isCurrent) {
-  if (shownProblem) return "Mend the marked setting first.";
-  if (!inspected) return "A check shows what would be trained, and takes no GPU.";
+function readiness(problems, isCurrent) {
+  if (draft.uploading.length) return "A file is still being uploaded.";
+  if (problems.length) return `Mend the marked setting${problems.length > 1 ? "s" : ""} first.`;
+  if (!verdict) return "A check shows what would be trained, and takes no GPU.";
   if (!isCurrent) return "The job has changed since this check.";
-  return inspected.failed ? "Mend the errors, and check again." : "Ready to start.";
+  return verdict === "failed" ? "Mend the errors, and check again." : "Ready to start.";
 }
 
-/** Does what a button asks once the draft is whole and right; else leads to what is wrong. */
-async function attempt(button, doing, action) {
-  if (button.ariaDisabled === "true") return;
-  [hasTried, busy] = [true, doing];
+async function whileBusy(doing, action) {
+  busy = doing;
   say(byId("failure"), null);
-  showState();
+  show();
   try {
-    await synchronise();
-    if (problem) (showProblem(problem)?.querySelector("input, select") ?? yaml).focus();
-    else if (!unfinished()) await action();
+    await action();
   } catch (error) {
     say(byId("failure"), error.message);
     byId("failure").scrollIntoView({ block: "center" });
   }
   busy = null;
-  showState();
+  show();
+}
+
+/** Does what a button asks once the draft is whole and right; else leads to what is wrong. */
+function attempt(button, doing, action) {
+  if (button.ariaDisabled === "true") return;
+  hasTried = true;
+  return whileBusy(doing, async () => {
+    await settled();
+    const { problems, unreadable } = draft.reading;
+    if (unreadable || problems.length) (showProblems(problems)?.querySelector("input, select") ?? yaml).focus();
+    else if (!draft.uploading.length) await action();
+  });
 }
 
 async function check() {
-  const settings = settingsNow();
-  let task = await post("/v1/inspections", spec);
-  inspected = null;
-  fill(byId("findings"), el("p.card.empty.quiet", "Reading the data as the run would. Large files take a few minutes."));
-  byId("inspection").hidden = false;
-  byId("inspection").scrollIntoView({ block: "nearest" });
-  while (task.status === "queued" || task.status === "running") {
-    await sleep(0.5);
-    task = await persistently(() => get(`/v1/inspections/${task.id}`));
-  }
-  if (!task.result) return fill(byId("findings"), el("p.note.error", `The check failed. ${task.error}`));
-  const source = (name) => draft.sourcesOf(spec).find((one) => one.name === name) ?? {};
-  const pick = (name, role, column) => editInForm(() => draft.write(source(name), `columns.${role}`, column));
-  inspected = { settings, failed: errorsOf(task.result).length > 0 };
-  byId("findings").replaceChildren(...el("div", findings(task.result, (name) => source(name).columns, pick)).children);
+  const settings = settingsOf(draft.reading.spec);
+  const { id } = await post("/v1/inspections", draft.text);
+  update({ inspection: { id, settings } });
+  await showInspection(() => byId("inspection").scrollIntoView({ block: "nearest" }));
   byId("inspection").focus({ preventScroll: true });
   byId("inspection").scrollIntoView();
 }
 
+async function showInspection(onWaiting) {
+  const ask = () => persistently(() => optional(get(`/v1/inspections/${draft.inspection.id}`)));
+  verdict = null;
+  fill(byId("findings"), el("p.card.empty.quiet", "Reading the data as the run would. Large files take a few minutes."));
+  byId("inspection").hidden = false;
+  onWaiting?.();
+  let task;
+  while (["queued", "running"].includes((task = await ask())?.status)) await sleep(0.3);
+  byId("inspection").hidden = !task;
+  if (!task?.result) return fill(byId("findings"), task && el("p.note.error", `The check failed. ${task.error}`));
+  verdict = errorsOf(task.result).length ? "failed" : "passed";
+  byId("findings").replaceChildren(...el("div", findings(task.result, pickColumn)).children);
+}
+
+function pickColumn(name, role, column) {
+  const spec = currentSpec();
+  const source = sourceNamed(spec, name);
+  if (source) edit({ kind: "sourceSetting", source: referenceTo(spec, source), key: `columns.${role}`, value: column });
+}
+
 async function start() {
-  const job = await post("/v1/jobs", spec, { "Idempotency-Key": idempotencyKey });
+  const { text, idempotencyKey } = draft;
+  byId("editor").inert = true;
+  const job = await post("/v1/jobs", text, { "Idempotency-Key": idempotencyKey }).catch((error) => {
+    byId("editor").inert = false;
+    throw error;
+  });
+  update({ startedJob: { id: job.id, name: job.name } });
   location.assign(`/jobs/${encodeURIComponent(job.id)}`);
+}
+
+/** "faq" is followed by "faq (2)", or by the next number that no recent job has. */
+function nextName(name, jobs) {
+  const stem = name.replace(/ \(\d+\)$/, "").slice(0, 190);
+  const taken = new Set([name, ...jobs.map((job) => job.name)]);
+  for (let number = 2; ; number++) if (!taken.has(`${stem} (${number})`)) return `${stem} (${number})`;
+}
+
+async function copyFrom(id, jobs) {
+  const job = await persistently(() => get(jobPath(id)));
+  fill(byId("origin"), "With the settings of ", link(job), ". It starts from the same model, not from that job's result.");
+  if (draft.text || draft.edits.length) return;
+  const spec = { ...job.spec, ...(job.name && { name: nextName(job.name, jobs) }) };
+  if (Object.keys(spec.model).join() === "path") spec.model = spec.model.path;
+  setText((await persistently(() => post("/v1/specs", spec))).yaml);
 }
 
 async function begin() {
   const from = new URLSearchParams(location.search).get("from");
+  const recent = (query) => persistently(() => get(`/v1/jobs?${query}`)).then((page) => page.data);
   if (from) {
-    const job = await persistently(() => get(jobPath(from)));
-    spec = job.spec;
-    if (Object.keys(spec.model).join() === "path") spec.model = spec.model.path;
-    fill(byId("origin"), "With the settings of ", link(job), ". It starts from the same model, not from that job's result.");
+    byId("editor").inert = true;
+    await copyFrom(from, await recent("limit=100")).finally(() => (byId("editor").inert = false));
   }
-  showForm(spec);
-  showState();
-  await synchronise();
-  const earlier = await persistently(() => get("/v1/jobs?status=succeeded"));
-  byId("models").append(...earlier.data.filter((job) => !job.output).map((job) => el("option", { value: `job:${job.id}` }, job.name)));
+  settled();
+  if (draft.inspection) whileBusy("Checking…", showInspection);
+  const results = (await recent("status=succeeded")).filter((job) => !job.output);
+  byId("models").append(...results.map((job) => el("option", { value: `job:${job.id}` }, job.name)));
 }
 
-connectForm(editInForm);
-yaml.addEventListener("input", () => {
-  edited("yaml");
-  showGutter(null);
-});
+whenChanged(show);
+connectForm();
+connectUploads();
+yaml.addEventListener("input", () => setText(yaml.value));
 yaml.addEventListener("scroll", () => (byId("gutter").scrollTop = yaml.scrollTop));
-yaml.addEventListener("blur", () => editedIn === "yaml" && synchronise());
 byId("check").addEventListener("click", () => attempt(byId("check"), "Checking…", check));
 byId("start").addEventListener("click", () => attempt(byId("start"), "Starting…", start));
+byId("start-over").addEventListener("click", () => byId("start-over-dialog").showModal());
+byId("keep").addEventListener("click", () => byId("start-over-dialog").close());
+byId("confirm-start-over").addEventListener("click", startOver);
+// A page that the browser kept alive for Back would show, and then store, an older draft than the stored one.
+addEventListener("pageshow", ({ persisted }) => persisted && location.reload());
 begin().catch((error) => say(byId("failure"), error.message));

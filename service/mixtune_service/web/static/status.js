@@ -1,14 +1,15 @@
 // How a job is named and its state is shown, wherever it appears.
 
 import { el } from "./dom.js";
+import { describe } from "./files.js";
 import * as format from "./format.js";
 
 export const isActive = (job) => job.status === "starting" || job.status === "running";
 export const isFinished = (job) => ["succeeded", "failed", "cancelled"].includes(job.status);
 export const nameOf = (job) => job.name ?? job.id;
-export const modelOf = (job) => job.spec.model.path ?? job.spec.model.factory;
+export const modelOf = (job) => describe(job.spec.model.path) ?? job.spec.model.factory;
 export const ownerOf = (job) => job.created_by || job.team;
-export const link = (job) => el("a.job-name", { href: `/jobs/${encodeURIComponent(job.id)}` }, nameOf(job));
+export const link = (job, label = nameOf(job)) => el("a.job-name", { href: `/jobs/${encodeURIComponent(job.id)}` }, label);
 
 export const sentence = (text) => text && text[0].toUpperCase() + text.slice(1);
 
