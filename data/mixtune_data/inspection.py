@@ -1,11 +1,12 @@
 """The dry run: what would be trained, and what is wrong. These models are the JSON of `mixtune inspect`."""
 
-import itertools
 import tempfile
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 from pydantic import BaseModel, Field
 
 from mixtune.errors import UserError
@@ -13,17 +14,20 @@ from mixtune.runs import base_model
 from mixtune.spec import JobSpec, SourceSpec
 from mixtune_data.batch import Example, Limit
 from mixtune_data.examples.codec import Codec
-from mixtune_data.examples.tally import Tally
+from mixtune_data.examples.tally import AnswerLengths, Tally
 from mixtune_data.files.listing import Listing, list_files
 from mixtune_data.plan import DataPlan, Problem, SourceError
+from mixtune_data.rows.content import Objective
 from mixtune_data.rows.headings import column_names
 from mixtune_data.streams import local_stream
 from mixtune_data.survey.growing import complete_part
-from mixtune_data.survey.job import Survey, complete, locate
+from mixtune_data.survey.job import LongestFit, Survey, complete, locate
 from mixtune_data.survey.sizes import Forecast
 from mixtune_data.survey.source import Bench, Progress, SourceSurvey
 from mixtune_data.survey.warnings import source_warnings
 from mixtune_data.tokenizer import encoder_of, load_tokenizer
+
+_CONTEXT_TOKENS = 8
 
 
 class Segment(BaseModel):
@@ -31,12 +35,30 @@ class Segment(BaseModel):
     trained: bool
 
 
-class Sample(BaseModel):
+class Answer(BaseModel):
+    good: bool
+    segments: list[Segment]
+
+
+class RowSample(BaseModel):
     file: str
     line: int
     input_ids: list[int]
     loss_mask: list[int]
     segments: list[Segment]
+    """Of a preference row, the prompt alone."""
+    answers: list[Answer]
+    """The chosen and the rejected answer, or the one that is good or bad. None in a supervised row."""
+
+
+class PreferenceReport(BaseModel):
+    good: int
+    bad: int
+    good_tokens: float
+    """The mean length of a good answer."""
+    bad_tokens: float
+    longer_wins: float
+    """How often a good answer is longer than a bad one."""
 
 
 class LengthBin(BaseModel):
@@ -61,6 +83,10 @@ class SourceReport(BaseModel):
     format: str | None
     """The commonest of `formats`."""
     formats: dict[str, int]
+    objective: Objective
+    preference: PreferenceReport | None
+    unused: dict[str, int]
+    """The keys of which nothing is trained, each with its rows. One inside a message is named `message.KEY`."""
     columns: list[str]
     """Of the first rows. Empty for a streamed source that can be trained as it is."""
     files: int
@@ -71,7 +97,7 @@ class SourceReport(BaseModel):
     rows_kept: int
     rows_held_out: int
     eval_rows: int | None
-    """The rows kept of `eval_path`."""
+    """The rows kept of `eval_path`, or of the validation split beside the source."""
     skipped: dict[str, int]
     duplicates: int
     examples: int
@@ -79,7 +105,7 @@ class SourceReport(BaseModel):
     loss_tokens: int
     lengths: list[LengthBin]
     overflow: Overflow
-    samples: list[Sample]
+    samples: list[RowSample]
 
 
 class Part(BaseModel):
@@ -133,14 +159,16 @@ def as_problem(error: UserError) -> Problem:
 
 
 def inspect_data(
-    spec: JobSpec, samples: int, on_progress: Callable[[Progress], None]
+    spec: JobSpec, samples: int, on_progress: Callable[[Progress], None], longest_fit: LongestFit | None = None
 ) -> tuple[Inspection, DataPlan | None]:
     """Goes on after an error in one source, so that all of them can be mended at once. Writes nothing that stays."""
     spec = spec.model_copy(update={"model": base_model.pin(spec.model)})
     encoder = encoder_of(load_tokenizer(spec.model), spec.model)
     survey = locate(spec, _as_it_is_now)
     with tempfile.TemporaryDirectory(prefix="mixtune-") as scratch:
-        complete(survey, Bench(encoder, local_stream, Path(scratch), on_progress, samples), stop_at_error=False)
+        complete(
+            survey, Bench(encoder, local_stream, Path(scratch), on_progress, samples), longest_fit, stop_at_error=False
+        )
     inspection = Inspection(
         sources=[_source_report(one, encoder.codec) for one in survey.sources],
         plan=_plan_report(survey.plan, survey.forecast) if survey.plan and survey.forecast else PlanReport(),
@@ -170,6 +198,9 @@ def _source_report(survey: SourceSurvey, codec: Codec) -> SourceReport:
         name=survey.source.name,
         format=max(tally.formats, key=tally.formats.__getitem__, default=None),
         formats=tally.formats,
+        objective=survey.plan.objective if survey.plan else survey.source.objective or "sft",
+        preference=_preference_report(tally.answers) if tally.answers.good or tally.answers.bad else None,
+        unused=tally.unused,
         columns=[] if survey.streamed and survey.plan else column_names(survey.listing.files, survey.source),
         files=len(survey.listing.files),
         stored_bytes=sum(file.size for file in survey.listing.files),
@@ -177,7 +208,7 @@ def _source_report(survey: SourceSurvey, codec: Codec) -> SourceReport:
         estimated_rows=round(survey.total_rows),
         rows_read=tally.rows_read,
         rows_kept=tally.rows_kept,
-        rows_held_out=survey.plan.rows_held_out if survey.plan else 0,
+        rows_held_out=_rows_held_out(survey),
         eval_rows=survey.eval_scan.tally.rows_kept if survey.eval_scan else None,
         skipped=tally.skipped,
         duplicates=survey.duplicates,
@@ -195,18 +226,55 @@ def _source_report(survey: SourceSurvey, codec: Codec) -> SourceReport:
     )
 
 
-def _sample(example: Example, codec: Codec) -> Sample:
+def _rows_held_out(survey: SourceSurvey) -> int:
+    if (plan := survey.plan) is None:
+        return 0
+    is_from_split = survey.eval_scan is not None and survey.source.eval_path is None
+    return plan.eval_rows if is_from_split else plan.rows_held_out
+
+
+def _preference_report(answers: AnswerLengths) -> PreferenceReport:
+    def mean(lengths: Counter[int]) -> float:
+        return sum(length * rows for length, rows in lengths.items()) / max(lengths.total(), 1)
+
+    return PreferenceReport(
+        good=answers.good.total(),
+        bad=answers.bad.total(),
+        good_tokens=mean(answers.good),
+        bad_tokens=mean(answers.bad),
+        longer_wins=answers.longer_wins,
+    )
+
+
+def _sample(example: Example, codec: Codec) -> RowSample:
     file, _, line = example.origin.rpartition(":")
-    ids, mask = example.input_ids.tolist(), example.loss_mask.tolist()
-    segments, end, shown = [], 0, 0
-    for trained, run in itertools.groupby(mask):
-        # Decoded from the start, since a decoder may drop the space that begins its first token.
-        end += len(list(run))
-        text = codec.decode(ids[:end])
-        text = text.rstrip("\ufffd") if end < len(ids) else text
-        segments.append(Segment(text=text[shown:], trained=trained))
-        shown = max(len(text), shown)
-    return Sample(file=file, line=int(line), input_ids=ids, loss_mask=list(map(int, mask)), segments=segments)
+    sequences = example.sequences()
+    prompt_end = example.branches[0] + 1 if example.branches else example.tokens
+    answers = [
+        Answer(good=example.good and index == 0, segments=_segments(sequence, prompt_end, sequence.tokens, codec))
+        for index, sequence in enumerate(sequences if example.branches else ())
+    ]
+    return RowSample(
+        file=file,
+        line=int(line),
+        input_ids=example.input_ids.tolist(),
+        loss_mask=example.loss_mask.astype(int).tolist(),
+        segments=_segments(sequences[0], 0, prompt_end, codec),
+        answers=answers,
+    )
+
+
+def _segments(example: Example, start: int, end: int, codec: Codec) -> list[Segment]:
+    ids, mask, segments = example.input_ids.tolist(), example.loss_mask, []
+    changes = start + 1 + np.flatnonzero(np.diff(mask[start:end]))
+    for stop in [*changes.tolist(), end]:
+        # Decoded after some tokens before it, since a decoder may drop the space that begins its first token.
+        origin = max(start - _CONTEXT_TOKENS, 0)
+        before, text = codec.decode(ids[origin:start]).rstrip("\ufffd"), codec.decode(ids[origin:stop])
+        text = text.rstrip("\ufffd") if stop < len(ids) else text
+        segments.append(Segment(text=text[len(before) :], trained=bool(mask[start])))
+        start = stop
+    return segments
 
 
 def _plan_report(plan: DataPlan, forecast: Forecast) -> PlanReport:

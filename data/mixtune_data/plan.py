@@ -12,8 +12,10 @@ from mixtune.spec import JobSpec
 from mixtune_data.batch import Counts
 from mixtune_data.examples.codec import TokenizerFacts
 from mixtune_data.examples.encoder import Recipe
+from mixtune_data.examples.tally import place
 from mixtune_data.files.file import DataFile
 from mixtune_data.order import Shuffle
+from mixtune_data.rows.content import Objective
 
 
 class _Stored(BaseModel):
@@ -31,10 +33,9 @@ class Problem(_Stored):
 
     def __str__(self) -> str:
         """As one line that names its place."""
-        place = [f"Source {self.source!r}"] * (self.source is not None) + [f"{self.file} line {self.line}"] * (
-            self.line is not None
-        )
-        return f"{', '.join(place)}: {self.message}" if place else self.message
+        where = [f"Source {self.source!r}"] * (self.source is not None)
+        where += [place(self.file, self.line or 0)] if self.file else []
+        return f"{', '.join(where)}: {self.message}" if where else self.message
 
 
 class SourcePlan(_Stored):
@@ -61,7 +62,7 @@ class SourcePlan(_Stored):
     """The different rows that are evaluated, from the holdout or from `eval_path`."""
     chat: bool = False
     """Whether any of them can be a conversation."""
-    objective: Literal["sft", "dpo", "kto"] = "sft"
+    objective: Objective = "sft"
     """As the spec gives it, or as the rows' shape shows."""
     good_share: float = 1.0
     """For KTO: the share of the trained rows whose answer is marked as good."""

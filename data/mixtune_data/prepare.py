@@ -4,18 +4,19 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from mixtune.runs import written
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.storage import Location
 from mixtune.spec import JobSpec, SourceSpec
 from mixtune_data.files.fingerprint import fingerprinted, relocated
-from mixtune_data.files.listing import Listing, list_files
+from mixtune_data.files.listing import Listing, list_eval_files, list_files, with_earlier
 from mixtune_data.plan import DataPlan, SourcePlan, blaming
 from mixtune_data.store import is_prepared, load_held_out, load_plan, save_plan, save_table
 from mixtune_data.streams import Stream, ray_stream_above
 from mixtune_data.survey.growing import as_pinned, wait_for_rows
-from mixtune_data.survey.job import complete, locate
+from mixtune_data.survey.job import LongestFit, complete, locate
 from mixtune_data.survey.sizes import forecast
-from mixtune_data.survey.source import Bench, Progress, SourceSurvey, list_eval_files
+from mixtune_data.survey.source import Bench, Progress, SourceSurvey
 from mixtune_data.tokenizer import encoder_of, load_tokenizer
 
 __all__ = ["DataPlan", "check_unchanged", "load_held_out", "load_plan", "prepare"]
@@ -24,11 +25,17 @@ _SMALL_SOURCE_BYTES = 4 << 20
 
 
 def prepare(
-    spec: JobSpec, folder: RunFolder, on_progress: Callable[[str], None], stream: Stream | None = None
+    spec: JobSpec,
+    folder: RunFolder,
+    on_progress: Callable[[str], None],
+    stream: Stream | None = None,
+    *,
+    longest_fit: LongestFit | None = None,
 ) -> DataPlan:
     """Tokenises the counted sources, picks the held-out rows and stores the plan. Raises what `inspect` calls errors.
 
     For a run that has started (it has its `spec.json`) nothing is tokenised again: the data is only checked.
+    `longest_fit` bounds the default of `train.max_length`.
     """
     if folder.holds_run() and is_prepared(folder):
         on_progress("Checking that the data is unchanged")
@@ -37,11 +44,18 @@ def prepare(
             save_plan(plan, folder)
         return plan
     with tempfile.TemporaryDirectory(prefix="mixtune-") as scratch:
-        return _prepare(spec, folder, on_progress, stream or ray_stream_above(_SMALL_SOURCE_BYTES), Path(scratch))
+        return _prepare(
+            spec, folder, on_progress, stream or ray_stream_above(_SMALL_SOURCE_BYTES), Path(scratch), longest_fit
+        )
 
 
 def _prepare(
-    spec: JobSpec, folder: RunFolder, on_progress: Callable[[str], None], stream: Stream, scratch: Path
+    spec: JobSpec,
+    folder: RunFolder,
+    on_progress: Callable[[str], None],
+    stream: Stream,
+    scratch: Path,
+    longest_fit: LongestFit | None,
 ) -> DataPlan:
     def find(source: SourceSpec) -> Listing:
         return (
@@ -55,18 +69,18 @@ def _prepare(
 
     tokenizer = load_tokenizer(spec.model)
     survey = locate(spec, find)
-    complete(survey, Bench(encoder_of(tokenizer, spec.model), stream, scratch, show), stop_at_error=True)
+    complete(survey, Bench(encoder_of(tokenizer, spec.model), stream, scratch, show), longest_fit, stop_at_error=True)
     if survey.plan is None:
         raise survey.errors[0]
     on_progress("Storing the data")
-    folder.data.delete()
     tokenizer.save_pretrained(scratch / "tokenizer")
-    Location(scratch / "tokenizer").copy_to(folder.data / "tokenizer")
-    sources = [
-        _store(one, plan, folder, scratch) for one, plan in zip(survey.sources, survey.plan.sources, strict=True)
-    ]
-    plan = survey.plan.model_copy(update={"sources": sources})
-    save_plan(plan, folder)
+    with written.replacing(folder, written.DATA):
+        Location(scratch / "tokenizer").copy_to(folder.data / "tokenizer")
+        sources = [
+            _store(one, plan, folder, scratch) for one, plan in zip(survey.sources, survey.plan.sources, strict=True)
+        ]
+        plan = survey.plan.model_copy(update={"sources": sources})
+        save_plan(plan, folder)
     return plan
 
 
@@ -95,19 +109,23 @@ def check_unchanged(spec: JobSpec, folder: RunFolder) -> DataPlan:
     for index, (now, then) in enumerate(zip(spec.sources, stored.spec.sources, strict=True)):
         chosen[f"sources[{index}].revision"] = then.revision if now.path.startswith("hf://") else None
     spec = spec.changed(chosen)
-    sources = [_found_again(plan, source) for plan, source in zip(stored.sources, spec.sources, strict=True)]
+    sources = [_found_again(*each) for each in zip(stored.sources, spec.sources, stored.spec.sources, strict=True)]
     ahead = forecast(spec, sources)
     return stored.model_copy(
         update={"spec": spec, "sources": sources, "steps": ahead.steps, "shares": ahead.shares(spec.mix.unit)}
     )
 
 
-def _found_again(plan: SourcePlan, source: SourceSpec) -> SourcePlan:
-    with blaming(plan.name, plan.index):
-        found = list_files(source.path, source).files
-        found = as_pinned(found, plan.files) if source.wait_for_rows else found
-        files = relocated(plan.files, fingerprinted(found, streamed=plan.streamed))
-    with blaming(plan.name, plan.index, "eval_path"):
-        found = list_eval_files(source.eval_path, source) if source.eval_path else []
-        eval_files = relocated(plan.eval_files, fingerprinted(found, streamed=False))
+def _found_again(plan: SourcePlan, source: SourceSpec, before: SourceSpec) -> SourcePlan:
+    """Files on the Hub are pinned to a commit, so they need no check."""
+    files, eval_files = plan.files, plan.eval_files
+    if source.path != before.path or not source.path.startswith("hf://"):
+        with blaming(plan.name, plan.index):
+            found = with_earlier(list_files(source.path, source), files)
+            found = as_pinned(found, files) if source.wait_for_rows else found
+            files = relocated(files, fingerprinted(found, streamed=plan.streamed))
+    if (path := source.eval_path or "") != before.eval_path or not path.startswith("hf://"):
+        with blaming(plan.name, plan.index, "eval_path"):
+            found = with_earlier(list_eval_files(path, source), eval_files) if path else []
+            eval_files = relocated(eval_files, fingerprinted(found, streamed=False))
     return plan.model_copy(update={"files": files, "eval_files": eval_files})

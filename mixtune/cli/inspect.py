@@ -30,7 +30,7 @@ def inspect(
     from mixtune_data.inspection import Inspection, as_problem
 
     try:
-        inspection = _inspected(load_spec(spec, overrides or []), samples, hardware)
+        inspection = _inspected(load_spec(spec, overrides or []), samples, hardware, as_json=as_json)
     except UserError as error:
         if not as_json:
             raise
@@ -43,7 +43,7 @@ def inspect(
         raise typer.Exit(2)
 
 
-def _inspected(spec: JobSpec, samples: int, hardware: str | None) -> "Inspection":
+def _inspected(spec: JobSpec, samples: int, hardware: str | None, *, as_json: bool) -> "Inspection":
     from mixtune.cli.inspect_view import reading_progress
     from mixtune_data.inspection import as_problem, inspect_data
     from mixtune_data.plan import Problem
@@ -61,8 +61,8 @@ def _inspected(spec: JobSpec, samples: int, hardware: str | None) -> "Inspection
             if devices or (error.param or "").startswith(("model", "tune", "export")):
                 inspection.problems.insert(0, as_problem(error))
             else:  # the job may well be meant for a cluster
-                advice = "To size the job for other hardware, describe it: --hardware 8x80GB."
-                inspection.problems.append(Problem(message=f"On this machine: {error} {advice}", param=error.param))
+                advice = "" if as_json else " To size the job for other hardware, describe it: --hardware 8x80GB."
+                inspection.problems.append(Problem(message=f"On this machine: {error}{advice}", param=error.param))
     return inspection
 
 

@@ -1,6 +1,5 @@
 """An inspection, for a terminal. Users' text is shown as it is, never read as markup or as escape codes."""
 
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -11,13 +10,14 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeRemaining
 from rich.table import Table
 from rich.text import Text
 
-from mixtune_data.inspection import Compute, Inspection, PlanReport, Sample, SourceReport
+from mixtune.terminal import printable
+from mixtune_data.examples.tally import place
+from mixtune_data.inspection import Compute, Inspection, PlanReport, Segment, SourceReport
 from mixtune_data.survey.source import Progress as Reading
 from mixtune_data.survey.warnings import counted
 
 _BAR_WIDTH = 30
 _SEGMENT_CHARACTERS = 600
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 @contextmanager
@@ -30,7 +30,7 @@ def reading_progress() -> Iterator[Callable[[Reading], None]]:
         def show(reading: Reading) -> None:
             if reading.source not in tasks:
                 tasks[reading.source] = bars.add_task("", total=1)
-            description = _printable(f"{reading.source}: {counted(reading.rows)}")
+            description = printable(f"{reading.source}: {counted(reading.rows)}")
             bars.update(tasks[reading.source], completed=reading.fraction, description=description)
 
         yield show
@@ -44,8 +44,12 @@ def show_inspection(inspection: Inspection) -> None:
         console.print(_indented(_facts(source)))
         for sample in source.samples:
             legend = "green is trained" if in_colour else "⟦this⟧ is trained"
-            console.print(_indented(_text(f"\n{sample.file} line {sample.line} ({legend})", "dim")))
-            console.print(_indented(_rendered(sample, in_colour), 4))
+            console.print(_indented(_text(f"\n{place(sample.file, sample.line)} ({legend})", "dim")))
+            console.print(_indented(_rendered(sample.segments, in_colour), 4))
+            for answer in sample.answers:
+                verdicts = ("rejected", "chosen") if len(sample.answers) == 2 else ("bad", "good")
+                console.print(_indented(_text(f"{verdicts[answer.good]} answer", "dim")))
+                console.print(_indented(_rendered(answer.segments, in_colour), 4))
         console.print()
     if inspection.plan.sources:
         _show_plan(console, inspection.plan)
@@ -56,12 +60,8 @@ def show_inspection(inspection: Inspection) -> None:
         console.print("No problems found.", style="green")
 
 
-def _printable(text: str) -> str:
-    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
-
-
 def _text(text: str, style: str = "") -> Text:
-    return Text(_printable(text), style)
+    return Text(printable(text), style)
 
 
 def _indented(content: RenderableType, by: int = 2) -> Padding:
@@ -82,7 +82,9 @@ def _headline(source: SourceReport) -> str:
 def _facts(source: SourceReport) -> Table:
     rows = [f"{source.rows_read:,} read", f"{source.rows_kept:,} kept"]
     rows.append(
-        f"{source.rows_held_out:,} held out" if source.eval_rows is None else f"{source.eval_rows:,} more in eval_path"
+        f"{source.rows_held_out:,} held out"
+        if source.eval_rows is None
+        else f"{source.eval_rows:,} more to evaluate on"
     )
     over = source.overflow
     cuts = [
@@ -92,6 +94,8 @@ def _facts(source: SourceReport) -> Table:
     ]
     facts = {
         "Rows": ", ".join([*rows, counted(source.duplicates, "duplicate")]),
+        "Objective": _objective(source),
+        "Unused": ", ".join(source.unused),
         "Skipped": ", ".join(f"{count:,} {reason}" for reason, count in source.skipped.items()),
         "Tokens": f"{source.tokens:,} in {counted(source.examples, 'example')}, {source.loss_tokens:,} of them trained",
         "Too long": ", ".join(filter(None, cuts)),
@@ -104,6 +108,18 @@ def _facts(source: SourceReport) -> Table:
     return table
 
 
+def _objective(source: SourceReport) -> str:
+    if (answers := source.preference) is None:
+        return source.objective
+    good, bad = ("chosen", "rejected") if source.objective == "dpo" else ("good", "bad")
+    counts = f"{answers.good:,} {good} and {answers.bad:,} {bad} answers"
+    lengths = (
+        f", of {answers.good_tokens:,.0f} and {answers.bad_tokens:,.0f} tokens on average; "
+        f"the {good} one is the longer in {answers.longer_wins:.0%}"
+    )
+    return f"{source.objective}: {counts}{lengths * bool(answers.good and answers.bad)}"
+
+
 def _histogram(source: SourceReport) -> str:
     most = max((length.rows for length in source.lengths), default=1)
     ranges = [f"{length.up_to // 2 + 1:,}-{length.up_to:,}" for length in source.lengths]
@@ -113,9 +129,9 @@ def _histogram(source: SourceReport) -> str:
     )
 
 
-def _rendered(sample: Sample, in_colour: bool) -> Text:
+def _rendered(segments: list[Segment], in_colour: bool) -> Text:
     text, half = Text(), _SEGMENT_CHARACTERS // 2
-    for segment in sample.segments:
+    for segment in segments:
         parts = [_text(segment.text)]
         if (hidden := len(segment.text) - 2 * half) > 100:
             gap = _text(f" [{hidden:,} more characters] ", "dim italic")
@@ -132,6 +148,7 @@ def _show_plan(console: Console, plan: PlanReport) -> None:
     about = "" if plan.limit == "steps" else "about "
     length = f"{about}{counted(plan.steps, 'step')} of {step}, {plan.tokens or 0:,} tokens in all"
     console.print(_text("Run", "bold"), f"{length}; train.{plan.limit} ends it")
+    console.print(_indented(_text(f"train.max_length is {plan.max_length:,}")))
     table = Table(box=None, pad_edge=False, header_style="dim")
     table.add_column("Source")
     units = ("examples", "tokens", "loss_tokens")

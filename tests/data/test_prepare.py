@@ -47,13 +47,16 @@ def test_how_many_rows_are_held_out(tmp_path, tiny_model, rows, holdout, expecte
     assert len(load_held_out(run.folder).get("rows", [])) == run.plan.sources[0].rows_held_out == expected
 
 
-def test_a_stream_holds_out_the_first_rows_of_16_shards_and_estimates_its_size(tmp_path, tiny_model, monkeypatch):
+def test_a_stream_holds_out_rows_from_all_over_and_estimates_its_size(tmp_path, tiny_model, monkeypatch):
     monkeypatch.setattr("mixtune_data.survey.sample._SAMPLE_ROWS", 320)
     for shard in range(32):
         write_rows(tmp_path / f"shards/{shard}.jsonl", documents(50, seed=shard, length=(5, 9)))
     run = Run(tmp_path, tiny_model, {"name": "rows", "path": str(tmp_path / "shards"), "stream": True, "holdout": 32})
     held_out = [example.origin for example in load_held_out(run.folder)["rows"]]
-    assert held_out == [f"{shard}.jsonl:{line}" for shard in range(0, 32, 2) for line in (1, 2)]
+    files, line_numbers = zip(*(origin.split(":") for origin in held_out), strict=True)
+    assert len(held_out) == 32
+    assert len(set(files)) >= 16
+    assert max(map(int, line_numbers)) > 25
     assert len(run.examples()) == 1600 - 32 == pytest.approx(run.plan.sources[0].train.examples, rel=0.05)
 
 
@@ -73,7 +76,7 @@ def test_eval_path_is_evaluated_instead_and_rows_on_both_sides_are_reported(tmp_
         ([], {"replay": True}, "holds no rows", "path"),
         ([{"text": "short"}], {"min_chars": 50}, "All 1 rows are skipped.*min_chars", "path"),
         ([{"text": "fine"}] * 8 + [{}] * 2, {}, r"2 of 10 rows are broken.*max_broken.*line 9", "path"),
-        ([{"prompt": "q", "chosen": "a", "rejected": "b"}], {}, "preference pair", "path"),
+        ([{"prompt": "q", "chosen": "a", "rejected": "b"}], {"replay": True}, "cannot be replay", "path"),
         (questions(5), {"holdout": 5}, "leaves nothing to train", "holdout"),
         (questions(5), {"eval_path": "/no/eval.jsonl"}, "does not exist", "eval_path"),
     ],

@@ -98,16 +98,16 @@ def test_a_tool_call_is_trained_and_the_tools_reply_is_not():
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}, ANSWER]}, "not_text", "image_url"),
         ({"messages": [{"role": "user", "content": " "}, ANSWER]}, "empty_prompt", "user message is empty"),
         ({"messages": [QUESTION]}, "no_answer", "no assistant message"),
-        ({"messages": [QUESTION, {**ANSWER, "weight": 0.5}]}, "invalid_weight", "0.5"),
+        ({"messages": [QUESTION, {**ANSWER, "weight": 0.5}]}, "unclear_flag", "0.5"),
         (
             {"messages": [QUESTION, {**ANSWER, "tool_calls": [{"name": "f", "arguments": "{"}]}]},
             "invalid_tool_call",
             "JSON",
         ),
-        ({"prompt": "q", "chosen": "a", "rejected": "b"}, "preference_pair", "chosen and rejected"),
+        ({"prompt": "q", "chosen": "a", "rejected": "a"}, "tie", "are the same"),
         ({"id": 1, "Frage": "q", "Antwort": "a"}, "unknown_columns", "`columns: {prompt: Frage, answer: Antwort}`"),
         ({"question": "q", "answer": "", "text": "t"}, "empty_answer", "'answer' is empty"),
-        ({"data": [{"text": "t"}]}, "unknown_columns", "inside 'data'"),
+        ({"data": [{"text": "t"}, {"text": "u"}]}, "unknown_columns", "inside 'data'"),
     ],
 )
 def test_a_row_that_cannot_be_trained_is_skipped_with_its_line_and_the_reason(row, reason, detail):
@@ -117,10 +117,10 @@ def test_a_row_that_cannot_be_trained_is_skipped_with_its_line_and_the_reason(ro
 
 
 def test_a_column_that_looks_like_part_of_the_conversation_is_used_or_named():
-    row = {"question": "q", "answer": "a", "Reasoning": "r", "response_2": "b", "question_id": 3, "context": "c"}
+    row = {"question": "q", "answer": "a", "Rationale": "r", "response_2": "b", "question_id": 3, "context": "c"}
     result = encode([row])
     assert "q\n\nc" in result.texts[0]
-    assert set(result.tally.notes) == {"unused_column:Reasoning", "unused_column:response_2"}
+    assert set(result.tally.unused) == {"Rationale", "response_2", "question_id"}
 
 
 def test_columns_and_format_decide_between_shapes():

@@ -49,7 +49,7 @@ def test_every_template_that_trl_ships_trains_both_answers_and_no_user_text():
         ("gemma3", ["One<end_of_turn>", "Two<end_of_turn>"]),
         ("mistral_v3", ["One </s>", "Two </s>"]),
         ("phi3_5", ["One <|end|>", "Two <|end|>"]),
-        ("qwen3", [f"One {END}", f"<think>\n\n</think>\n\nTwo {END}"]),
+        ("qwen3", [f"One {END}", f"Two {END}"]),
         ("gptoss", ["<|channel|>final<|message|>One <|end|>", "<|channel|>final<|message|>Two <|return|>"]),
         ("deepseek_r1_distill", ["One <｜end▁of▁sentence｜>", "Two <｜end▁of▁sentence｜>"]),
         ("cohere2", [f"{text} <|END_RESPONSE|><|END_OF_TURN_TOKEN|>" for text in ("One", "Two")]),
@@ -80,12 +80,12 @@ def test_every_eos_is_trained_when_it_is_also_the_pad_token():
     assert [trained[-1].count(END) for trained in result.trained] == [1, 1, 1]
 
 
-def test_reasoning_that_a_template_drops_or_wants_elsewhere_is_reported():
+def test_reasoning_that_a_template_drops_is_reported_and_that_it_wants_elsewhere_is_moved():
     row = chat("q", "<think>\nEarly\n</think>\n\nOne", "q", "<think>\nLate\n</think>\n\nTwo")
     result = using("qwen3", row)
     assert result.trained == [[f"One{END}", f"<think>\nLate\n</think>\n\nTwo{END}"]]
     assert set(result.tally.notes) == {"reasoning_dropped"}
-    assert set(using("gptoss", row).tally.notes) == {"reasoning_inline"}
+    assert using("gptoss", row).trained[0][1].startswith("<|channel|>analysis<|message|>Late<|end|>")
 
 
 @pytest.mark.parametrize("name", ["gemma", "mistral_v3"])

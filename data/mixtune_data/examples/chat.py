@@ -4,6 +4,7 @@ An answer starts where the template's generation prompt ends, since from there o
 with the token that closes the turn. Both are learned by rendering a few probe conversations.
 """
 
+import bisect
 import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -12,10 +13,20 @@ from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 from mixtune_data.examples.codec import Codec, Escaper, Span
-from mixtune_data.examples.rendering import Piece, Renderer, Rendering, Style, TemplateRefusedError
-from mixtune_data.rows.messages import Message, ToolCall
+from mixtune_data.examples.rendering import (
+    INLINE_REASONING,
+    Piece,
+    Renderer,
+    Rendering,
+    Setting,
+    Style,
+    TemplateRefusedError,
+    with_call_ids,
+)
+from mixtune_data.rows.content import Conversation
+from mixtune_data.rows.messages import Message
 from mixtune_data.rows.record import SkippedRowError
-from mixtune_data.rows.shapes import Conversation
+from mixtune_data.rows.tools import ToolCall
 
 _TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 _QUESTION, _ANSWER = Message("user", "Question"), Message("assistant", "Answer")
@@ -28,6 +39,9 @@ _TOOL = {
         "parameters": {"type": "object", "properties": {"word": {"type": "string", "description": "A word."}}},
     },
 }
+_PLAIN, _WITH_TOOL = Setting(), Setting([_TOOL])
+_THOUGHT_END = re.compile(r".*</(?:\w+:)?think>\s*", re.DOTALL)
+_NEAR_MESSAGES = 16
 _ADVICE = "Give a template that supports such rows in model.chat_template."
 
 
@@ -47,6 +61,8 @@ class ChatTemplate:
         self._style = Style()
         self._prompt_tail = ""
         """What the generation prompt adds after a user's text."""
+        self._header = ""
+        """The end of that, which only the generation prompt writes."""
         self._call_closer: str | None = None
         self._shows_tools = self._needs_reasoning_field = False
         self.closers: list[str] = []
@@ -59,32 +75,30 @@ class ChatTemplate:
         self._escape = Escaper(control)
         self._escape_answer = Escaper(name for name in control if "think" not in name.lower())
 
-    def render(self, conversation: Conversation) -> RenderedChat:
-        messages = [self._escaped(message) for message in conversation.messages]
-        tools = _escaped_value(conversation.tools, self._escape)
+    def render(self, conversation: Conversation, version: int) -> RenderedChat:
+        """`version` is the plan's. In version 1, think tags are trained wherever they stand."""
+        messages = conversation.messages
+        if self._needs_reasoning_field and version > 1:
+            messages = [_with_reasoning_field(message) for message in messages]
+        messages = [self._escaped(message) for message in messages]
+        setting = Setting(
+            *(_escaped_value(one, self._escape) for one in (conversation.tools, conversation.template_args))
+        )
         try:
-            rendering, style = self._render_faithfully(messages, tools)
+            rendering, style = self._render_faithfully(messages, setting)
         except TemplateRefusedError as error:
             raise SkippedRowError(
                 "template_refused", f"The chat template cannot render the row: {error}. {_ADVICE}"
             ) from None
-        spans, notes = [], set()
-        for index, message in enumerate(messages):
-            if message.is_answer:
-                span, closed = self._answer_span(rendering, index, messages, tools, style)
-                spans.append(span)
-                if not closed:
-                    notes.add("no_end_of_turn")
-        if any(piece.place is None for piece in rendering.pieces):
-            notes.add("reasoning_dropped")
-        if self._needs_reasoning_field and any(one.is_answer and "</think>" in one.content for one in messages):
-            notes.add("reasoning_inline")
-        if style.system_in_user:
-            notes.add("system_in_user")
-        if tools and not self._shows_tools:
-            notes.add("tools_dropped")
-        others = [piece.place for piece in rendering.pieces if piece.place and not messages[piece.message].is_answer]
-        return RenderedChat(rendering.text, _without(spans, others), sorted(notes))
+        spans, all_closed = self._answer_spans(rendering, messages, setting, style, version)
+        remarks = {
+            "no_end_of_turn": not all_closed,
+            "reasoning_dropped": any(piece.place is None for piece in rendering.pieces),
+            "system_in_user": style.system_in_user,
+            "tools_dropped": setting.tools and not self._shows_tools,
+        }
+        notes = [note for note, applies in remarks.items() if applies]
+        return RenderedChat(rendering.text, _without(spans, _context(rendering, messages)), notes)
 
     def _escaped(self, message: Message) -> Message:
         escape = self._escape_answer if message.role == "assistant" else self._escape
@@ -92,16 +106,28 @@ class ChatTemplate:
             ToolCall(escape(c.name), _escaped_value(c.arguments, escape), c.id and escape(c.id)) for c in message.calls
         )
         name, call_id = message.name and escape(message.name), message.call_id and escape(message.call_id)
+        names = [found.start() for found in escape.starts.finditer(message.content)] if message.masked else []
+        masked = tuple(
+            (low + bisect.bisect_left(names, low), high + bisect.bisect_left(names, high))
+            for low, high in message.masked
+        )
         return Message(
-            message.role, escape(message.content), escape(message.reasoning), calls, name, call_id, message.context_only
+            message.role,
+            escape(message.content),
+            escape(message.reasoning),
+            calls,
+            name,
+            call_id,
+            message.context_only,
+            masked,
         )
 
-    def _render_faithfully(self, messages: Sequence[Message], tools: list[dict[str, Any]]) -> tuple[Rendering, Style]:
+    def _render_faithfully(self, messages: Sequence[Message], setting: Setting) -> tuple[Rendering, Style]:
         """In the first style in which the template drops nothing but reasoning."""
         failures, omission = [], None
         for style in self._styles(messages):
             try:
-                rendering = self._renderer.render(messages, tools, style)
+                rendering = self._renderer.render(messages, setting, style)
             except TemplateRefusedError as error:
                 failures.append(error)
                 continue
@@ -123,28 +149,55 @@ class ChatTemplate:
                 self._style, system_in_user=in_user, call_ids=ids, arguments_as_text=as_text, empty_content=content
             )
 
-    def _answer_span(
-        self, rendering: Rendering, index: int, messages: Sequence[Message], tools: list[dict[str, Any]], style: Style
-    ) -> tuple[Span, bool]:
-        """The span, and whether it ends with a closing token."""
-        text = rendering.text
-        own = [piece.place for piece in rendering.pieces if piece.message == index and piece.place]
-        others = [piece.place for piece in rendering.pieces if piece.message != index and piece.place]
-        first, last = min(own)[0], max(own)[1]
-        anchor = max((end for _, end in others if end <= first), default=0)
-        limit = min((start for start, _ in others if start >= last), default=len(text))
-        lead = text[anchor:first].lstrip()
+    def _answer_spans(
+        self, rendering: Rendering, messages: list[Message], setting: Setting, style: Style, version: int
+    ) -> tuple[list[Span], bool]:
+        """The spans, and whether all end with a closing token."""
+        text, spans, all_closed = rendering.text, [], True
+        own: dict[int, list[Span]] = {}
+        for piece in rendering.pieces:
+            if piece.place:
+                own.setdefault(piece.message, []).append(piece.place)
+        starts, ends = (sorted(place[side] for places in own.values() for place in places) for side in (0, 1))
+        numbered = with_call_ids(messages) if style.call_ids else messages
+        prompted: dict[tuple[str, str], int] = {}
+        question = None
+        for index, message in enumerate(messages):
+            question = index if message.role == "user" else question
+            if not message.is_answer:
+                continue
+            first, last = min(own[index])[0], max(own[index])[1]
+            anchor = ends[before - 1] if (before := bisect.bisect_right(ends, first)) else 0
+            limit = starts[after] if (after := bisect.bisect_left(starts, last)) < len(starts) else len(text)
+            lead = text[anchor:first].lstrip()
+            if (key := (messages[index - 1].role if anchor else "", lead)) not in prompted:
+                earlier = _near(numbered, question, index)
+                prompted[key] = self._prompted_length(lead, earlier, setting, replace(style, call_ids=False))
+            start = first - len(lead) + prompted[key]
+            # An empty block that the template wrote would teach the model not to reason.
+            if version > 1 and "think>" not in message.content and (empty := _THOUGHT_END.match(text, start, first)):
+                start = empty.end()
+            end = self._closer_end(text, last, limit, bool(message.calls))
+            all_closed &= end is not None
+            if end is None and (limit == len(text) or not message.calls):
+                end = len(text.rstrip()) if limit == len(text) else last
+            spans.append((start, end or limit))
+        return spans, all_closed
+
+    def _prompted_length(self, lead: str, earlier: list[Message], setting: Setting, style: Style) -> int:
+        """How much of `lead`, which the template wrote before an answer, the model is given and does not write."""
         prompt = self._prompt_tail
-        if not (anchor and messages[index - 1].role == "user" and prompt and lead.startswith(prompt)):
-            try:
-                prompt = _tail(self._renderer.render(messages[:index], tools, style, prompt=True)).lstrip()
-            except TemplateRefusedError:
-                prompt = lead
-        start = first - len(lead) + self._shared_length(lead, prompt)
-        end = self._closer_end(text, last, limit, bool(messages[index].calls))
-        if end is None and (limit == len(text) or not messages[index].calls):
-            return (start, len(text.rstrip()) if limit == len(text) else last), False
-        return (start, end or limit), end is not None
+        if earlier and earlier[-1].role == "user" and prompt and lead.startswith(prompt) and not setting.arguments:
+            return len(prompt)
+        if not any(message.role == "user" for message in earlier):
+            # The lead may hold the template's own system prompt, which no generation prompt ends like.
+            header = next((one for one in (self._header, self._header.partition("<think>")[0]) if one in lead), "")
+            return lead.rindex(header) + len(header)
+        try:
+            prompt = _tail(self._renderer.render(earlier, setting, style, prompt=True)).lstrip()
+        except TemplateRefusedError:
+            prompt = lead
+        return self._shared_length(lead, prompt)
 
     def _shared_length(self, lead: str, prompt: str) -> int:
         """How much of the text before an answer the generation prompt has too, without ending inside a tag."""
@@ -164,22 +217,24 @@ class ChatTemplate:
         for style in (Style(), Style(content_in_parts=True), Style()):
             self._style = style
             with suppress(TemplateRefusedError):
-                talk = self._render_faithfully([_QUESTION, _ANSWER, _QUESTION, _ANSWER], [])[0]
-                self._prompt_tail = _tail(self._renderer.render([_QUESTION], [], self._style, prompt=True)).lstrip()
+                talk = self._render_faithfully([_QUESTION, _ANSWER, _QUESTION, _ANSWER], _PLAIN)[0]
+                self._prompt_tail = _tail(self._renderer.render([_QUESTION], _PLAIN, style, prompt=True)).lstrip()
+                closing = _tail(self._renderer.render([_QUESTION], _PLAIN, style)).lstrip()
+                self._header = self._prompt_tail.removeprefix(closing)
                 break
         else:
             return ""
         between = talk.text[_end_of(talk.pieces[1]) : _end_of(talk.pieces[2])]
         self.closers = self._find_closers(self._tags.findall(_tail(talk)), self._tags.findall(between))
         with suppress(TemplateRefusedError):
-            after_call = self._tags.findall(_tail(self._render_faithfully([_QUESTION, _CALL], [_TOOL])[0]))
+            after_call = self._tags.findall(_tail(self._render_faithfully([_QUESTION, _CALL], _WITH_TOOL)[0]))
             if after_call and not set(after_call) & set(self.closers):
                 self._call_closer = next((tag for tag in after_call if tag in self._known_stops), after_call[-1])
         with suppress(TemplateRefusedError):
-            self._shows_tools = "define_word" in self._render_faithfully([_QUESTION, _ANSWER], [_TOOL])[0].text
+            self._shows_tools = "define_word" in self._render_faithfully([_QUESTION, _ANSWER], _WITH_TOOL)[0].text
         with suppress(TemplateRefusedError):
             answers = (replace(_ANSWER, reasoning="Thought"), replace(_ANSWER, content="<think>Thought</think>Answer"))
-            in_field, inline = (self._render_faithfully([_QUESTION, answer], [])[0].text for answer in answers)
+            in_field, inline = (self._render_faithfully([_QUESTION, answer], _PLAIN)[0].text for answer in answers)
             self._needs_reasoning_field = "Thought" in in_field and "".join(in_field.split()) != "".join(inline.split())
         return talk.text
 
@@ -230,11 +285,45 @@ def _escaped_value(value: Any, escape: Callable[[str], str]) -> Any:
     return escape(value) if isinstance(value, str) else value
 
 
+def _with_reasoning_field(message: Message) -> Message:
+    is_inline = (
+        message.role == "assistant" and "</think>" in message.content and not (message.reasoning or message.masked)
+    )
+    if is_inline and (parts := INLINE_REASONING.fullmatch(message.content)):
+        return replace(message, reasoning=parts[2].strip(), content=parts[4].lstrip())
+    return message
+
+
+def _near(messages: list[Message], question: int | None, index: int) -> list[Message]:
+    """Enough of what precedes an answer to render its generation prompt, at a cost that does not grow with the chat."""
+    start = index - 1
+    while start > 0 and messages[start].role == "tool":
+        start -= 1
+    if index <= _NEAR_MESSAGES or question is None:
+        return messages[max(index - _NEAR_MESSAGES, 0) : index]
+    system = [message for message in messages[:1] if message.role == "system"]
+    return [*system, messages[question], *messages[max(start, question + 1) : index]]
+
+
+def _context(rendering: Rendering, messages: Sequence[Message]) -> list[Span]:
+    """The places that are not trained even inside an answer's turn, where some templates put a tool's reply."""
+    places = []
+    for piece in rendering.pieces:
+        message = messages[piece.message]
+        if piece.place and not message.is_answer:
+            places.append(piece.place)
+        elif piece.place and piece.kind == "content":
+            origin = piece.place[1] - len(message.content.rstrip())
+            places += [(origin + low, min(origin + high, piece.place[1])) for low, high in message.masked]
+    return sorted(place for place in places if place[0] < place[1])
+
+
 def _without(spans: list[Span], holes: list[Span]) -> list[Span]:
-    """Some templates put a tool's reply inside the assistant's turn."""
+    """`holes` are in order, and apart."""
     kept = []
     for start, end in spans:
-        for low, high in sorted(hole for hole in holes if hole[0] < end and hole[1] > start):
+        inside = slice(bisect.bisect_right(holes, start, key=lambda hole: hole[1]), bisect.bisect_left(holes, (end,)))
+        for low, high in holes[inside]:
             kept.append((start, low))
             start = high
         kept.append((start, end))

@@ -86,6 +86,7 @@ class Codec:
         self.added_ids = {token.content: token_id for token_id, token in added.items()}
         self.special = {token.content for token in added.values() if token.special}
         self.escape = Escaper(self.special)
+        self.size: int = self._tokenizer.get_vocab_size()
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(ids), skip_special_tokens=False))
@@ -119,7 +120,7 @@ class Codec:
         """Each slice ends with a word, and is encoded after the text before it: the ids are those of the whole."""
         text = marked.text
         tokenizer = self._escaping_tokenizer if ESCAPE in text else self._tokenizer
-        parts, start = [], 0
+        parts, start, all_spans = [], 0, sorted(marked.spans or ())
         while start < len(text):
             cut = _WORD_END.search(text, start + _SLICE_CHARACTERS, start + 2 * _SLICE_CHARACTERS)
             end = cut.start() if cut else start + 2 * _SLICE_CHARACTERS
@@ -127,7 +128,8 @@ class Codec:
             encoding = tokenizer.encode(text[origin:end], add_special_tokens=False)
             offsets = encoding.offsets
             first = bisect.bisect_right(offsets, start - origin, key=_end) if start else 0
-            spans = None if marked.spans is None else [(low - origin, high - origin) for low, high in marked.spans]
+            near = all_spans[bisect.bisect_right(all_spans, origin, key=_end) : bisect.bisect_left(all_spans, (end,))]
+            spans = None if marked.spans is None else [(low - origin, high - origin) for low, high in near]
             parts.append(_tokens(encoding.ids[first:], offsets[first:], spans))
             start = end
         return Tokens(np.concatenate([part.ids for part in parts]), np.concatenate([part.trained for part in parts]))

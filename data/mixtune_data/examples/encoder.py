@@ -1,29 +1,28 @@
 """From a window of raw rows to its examples: the whole work of one tokenising task."""
 
 import functools
-import hashlib
-import json
-import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from mixtune.errors import UserError
 from mixtune.spec import SourceSpec
+from mixtune_data.examples.branches import branched
 from mixtune_data.examples.chat import ChatTemplate
 from mixtune_data.examples.codec import ESCAPE, Codec, Marked, TokenizerFacts, Tokens
+from mixtune_data.examples.hashes import row_hashes
 from mixtune_data.examples.pieces import fit
 from mixtune_data.examples.table import ENTRY, TOKEN, ExampleTable, pack
 from mixtune_data.examples.tally import Case, Tally
-from mixtune_data.rows.messages import Message
+from mixtune_data.examples.turns import latest_turns, split_at_turns
+from mixtune_data.rows.content import Conversation, Passage, Preference, Shape, TokenIds
+from mixtune_data.rows.pairs import tie
 from mixtune_data.rows.reading import parse_row
 from mixtune_data.rows.record import SkippedRowError
-from mixtune_data.rows.shapes import Conversation, Passage, Shape, shape_of
+from mixtune_data.rows.shapes import RowContent, read_row
 from mixtune_data.rows.windows import RawRow
-
-UNUSED_COLUMN = "unused_column:"
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class Recipe:
     source: SourceSpec
     max_length: int
     piece_length: int
-    """What plain text is split into: `max_length`, or less for replay in small steps."""
+    """The most tokens of plain text: less than `max_length` if that grew for a chat, or in a small step."""
     version: int = 2
     """The plan's `format_version`."""
 
@@ -43,14 +42,23 @@ class Encoded(NamedTuple):
     tally: Tally
 
 
-class _Draft(NamedTuple):
-    """A row that is ready for the tokenizer."""
+class _Example(NamedTuple):
+    tokens: Tokens
+    branches: Sequence[int] = ()
+    good: bool = True
+
+
+@dataclass
+class _Draft:
+    """A row on its way through the tokenizer."""
 
     case: Case
-    shape: Shape
-    marked: Marked
+    content: RowContent
     hashes: tuple[int, int]
-    notes: list[str]
+    texts: list[Marked] = field(default_factory=list)
+    """One for each side of each shape."""
+    notes: set[str] = field(default_factory=set)
+    tokens_cut: int = 0
 
 
 class Encoder:
@@ -71,35 +79,42 @@ class Encoder:
         tally, drafts = Tally(rows_read=len(rows)), []
         for row in rows:
             try:
-                drafts.append(self._draft(row, recipe.source))
+                drafts.append(self._draft(row, recipe))
             except SkippedRowError as skipped:
-                tally.skip(skipped.reason, Case(row.file, row.line, skipped.detail))
+                place = "" if row.line else f"At byte {row.offset:,}: "
+                tally.skip(skipped.reason, Case(row.file, row.line, place + skipped.detail))
+        encoded = iter(self.codec.encode([text for draft in drafts for text in draft.texts]))
         tokens, entries, start = [np.empty(0, TOKEN)], [], 0
-        for draft, whole in zip(drafts, self.codec.encode([draft.marked for draft in drafts]), strict=True):
-            for number, piece in enumerate(self._pieces(draft, whole, recipe, tally)):
-                length, targets = len(piece.ids), np.count_nonzero(piece.trained)
+        for draft in drafts:
+            wholes = [[next(encoded) for _ in _sides(shape)] for shape in draft.content.shapes]
+            for number, example in enumerate(self._examples(draft, wholes, recipe, tally)):
+                length, targets = len(example.tokens.ids), np.count_nonzero(example.tokens.trained)
                 entries.append((start, *draft.hashes, length, targets, draft.case.file, draft.case.line, number))
-                tokens.append(pack(*piece))
+                tokens.append(pack(*example.tokens, example.branches, good=example.good))
                 start += length
         return Encoded(ExampleTable(np.concatenate(tokens), np.array(entries, ENTRY)), tally)
 
-    def _draft(self, row: RawRow, source: SourceSpec) -> _Draft:
-        shape, unused = shape_of(parse_row(row.content, source), source, has_template=self.facts.has_template)
-        notes = [UNUSED_COLUMN + column for column in unused]
+    def _draft(self, row: RawRow, recipe: Recipe) -> _Draft:
+        values = parse_row(row.content, recipe.source)
+        content = read_row(values, recipe.source, has_template=self.facts.has_template, version=recipe.version)
         try:
-            hashes = row_hashes(shape)
+            draft = _Draft(Case(row.file, row.line), content, row_hashes(content.shapes))
         except UnicodeEncodeError:
             detail = "The text holds half of a character, such as \\ud83d alone. It was probably cut in mid-emoji."
             raise SkippedRowError("invalid_text", detail) from None
+        draft.texts = [self._marked(side, recipe, draft.notes) for shape in content.shapes for side in _sides(shape)]
+        return draft
+
+    def _marked(self, shape: Passage | Conversation, recipe: Recipe, notes: set[str]) -> Marked:
         if isinstance(shape, Conversation):
-            text, spans, remarks = self.chat.render(shape)
-            marked, notes = Marked(text, spans), notes + remarks
+            text, spans, remarks = self.chat.render(shape, recipe.version)
+            marked = Marked(text, spans)
+            notes.update(remarks)
         else:
             marked = self._passage(shape)
         if ESCAPE in marked.text:
-            notes.append("control_text")
-        marked = Marked(marked.text, None) if source.train_on == "all" else marked
-        return _Draft(Case(row.file, row.line), shape, marked, hashes, notes)
+            notes.add("control_text")
+        return Marked(marked.text, None) if recipe.source.train_on == "all" else marked
 
     def _passage(self, passage: Passage) -> Marked:
         def escaped(end: int) -> str:
@@ -113,30 +128,91 @@ class Encoder:
         text = escaped(len(passage.text))
         return Marked(text, [(len(escaped(passage.answer_start)), len(text))] if passage.answer_start else None)
 
-    def _pieces(self, draft: _Draft, whole: Tokens, recipe: Recipe, tally: Tally) -> list[Tokens]:
-        source, shape = recipe.source, draft.shape
-        whole = self._framed(whole, source) if isinstance(shape, Passage) else whole
-        is_plain = isinstance(shape, Passage) and not shape.answer_start
-        overflow = source.overflow or ("split" if is_plain else "truncate")
-        length = recipe.piece_length if is_plain and overflow == "split" else recipe.max_length
-        total, prefix = len(whole.ids), len(self.facts.prefix_ids) * self._has_prefix(whole)
-        pieces = fit(whole, length, overflow, source.overlap, prefix)
-        tally.lengths[1 << (total - 1).bit_length()] += 1
-        if not pieces:
-            reason, detail = _why_no_pieces(total, length, overflow)
-            tally.skip(reason, draft.case._replace(detail=detail))
+    def _examples(self, draft: _Draft, encoded: list[list[Tokens]], recipe: Recipe, tally: Tally) -> list[_Example]:
+        shapes, examples = draft.content.shapes, list[_Example]()
+        try:
+            wholes = [self._wholes(shape, own, recipe.source) for shape, own in zip(shapes, encoded, strict=True)]
+            longest = max(len(whole.ids) for own in wholes for whole in own)
+            tally.measure(longest, is_plain=_is_plain(shapes[0]))
+            for shape, own in zip(shapes, wholes, strict=True):
+                if isinstance(shape, Preference):
+                    examples.append(self._preference(shape, own, recipe, draft))
+                else:
+                    examples += map(_Example, self._pieces(shape, own[0], recipe, draft))
+        except SkippedRowError as skipped:
+            tally.skip(skipped.reason, draft.case._replace(detail=skipped.detail))
             return []
-        tally.formats[shape.format] += 1
-        is_lossy = self.facts.unknown_id is not None and self.facts.unknown_id in whole.ids
-        notes = draft.notes + ["unknown_characters"] * is_lossy
-        if total > length and overflow == "split":
-            notes = [*notes, "split"]
-        elif total > length:
-            tally.tokens_cut += total - length
+        if self.facts.unknown_id is not None and any(self.facts.unknown_id in one.tokens.ids for one in examples):
+            draft.notes.add("unknown_characters")
+        tally.keep(draft.content, sorted(draft.notes), draft.case)
+        tally.tokens_cut += draft.tokens_cut
+        for tokens, branches, good in examples:
+            if branches:
+                tally.answers.count([int(part.sum()) for part in np.split(tokens.trained, branches)[1:]], good=good)
+        return examples
+
+    def _wholes(self, shape: Shape, encoded: list[Tokens], source: SourceSpec) -> list[Tokens]:
+        if isinstance(shape, TokenIds):
+            if strange := [token for token in shape.ids if not 0 <= token < self.codec.size]:
+                detail = (
+                    f"The tokenizer has no id {strange[0]}. Give the rows as text, or tokenise them for this model."
+                )
+                raise SkippedRowError("invalid_token_ids", detail)
+            trained = np.array(shape.trained, bool) | (source.train_on == "all")
+            return [Tokens(np.array(shape.ids, np.int32), trained)]
+        return [self._framed(one, source) for one in encoded] if isinstance(_sides(shape)[0], Passage) else encoded
+
+    def _pieces(
+        self, shape: Passage | Conversation | TokenIds, whole: Tokens, recipe: Recipe, draft: _Draft
+    ) -> list[Tokens]:
+        source, is_plain, total = recipe.source, _is_plain(shape), len(whole.ids)
+        overflow = source.overflow or ("split" if is_plain else "truncate")
+        length = recipe.piece_length if is_plain and (overflow == "split" or recipe.version > 1) else recipe.max_length
+        parts, lost = [whole], False
+        if total > length and isinstance(shape, Conversation) and source.overflow is None and recipe.version > 1:
+            parts, lost = split_at_turns(shape, length, lambda part: self._tokens(part, recipe))
+        fitted = [self._fit(part, length, overflow, recipe, draft, is_plain=is_plain) for part in parts]
+        if not any(fitted):
+            raise _no_pieces(total, length, overflow)
+        if lost or not all(fitted):
+            draft.notes.add("answers_left_out")
+        if total > length and (overflow == "split" or any(len(part.ids) <= length for part in parts)):
+            draft.notes.add("split")
+        return [piece for pieces in fitted for piece in pieces]
+
+    def _preference(self, shape: Preference, wholes: list[Tokens], recipe: Recipe, draft: _Draft) -> _Example:
+        """`max_length` holds for the prompt with each answer, and both answers keep the same prompt."""
+        length, overflow = recipe.max_length, recipe.source.overflow
+        total = max(len(whole.ids) for whole in wholes)
+        chats = [side for side in shape.sides if isinstance(side, Conversation)]
+        if total > length and chats and overflow in (None, "split"):
+            wholes = latest_turns(chats, length, lambda part: self._tokens(part, recipe))
+            draft.notes.add("cut")
+            draft.tokens_cut += total - max(len(whole.ids) for whole in wholes)
+        overflow = "truncate" if overflow in (None, "split") else overflow
+        sides = []
+        for whole in wholes:
+            own = length - (total - len(whole.ids)) if overflow == "truncate_left" and total > length else length
+            sides += self._fit(whole, own, overflow, recipe, draft, is_plain=False) if own > 1 else []
+        if len(sides) < len(wholes) or (packed := branched(sides)) is None:
+            raise _no_pieces(total, length, overflow)
+        if len(sides) == 2 and np.array_equal(sides[0].ids, sides[1].ids):
+            raise tie()
+        return _Example(*packed, shape.good)
+
+    def _tokens(self, part: Conversation, recipe: Recipe) -> Tokens:
+        return self.codec.encode([self._marked(part, recipe, set())])[0]
+
+    def _fit(
+        self, whole: Tokens, length: int, overflow: str, recipe: Recipe, draft: _Draft, *, is_plain: bool
+    ) -> list[Tokens]:
+        pieces = fit(
+            whole, length, overflow, recipe.source.overlap, len(self.facts.prefix_ids) * self._has_prefix(whole)
+        )
+        if pieces and len(whole.ids) > length and overflow != "split":
+            draft.tokens_cut += len(whole.ids) - length
             ends_early = overflow == "truncate" and not is_plain and whole.trained[length:].any()
-            notes = [*notes, "cut", *["answer_cut"] * bool(ends_early)]
-        for note in notes:
-            tally.note(note, draft.case)
+            draft.notes |= {"cut", "answer_cut"} if ends_early else {"cut"}
         return pieces
 
     def _has_prefix(self, tokens: Tokens) -> bool:
@@ -155,44 +231,25 @@ class Encoder:
         return Tokens(ids, np.concatenate([np.zeros(len(before), bool), tokens.trained, np.ones(len(after), bool)]))
 
 
-def _why_no_pieces(total: int, length: int, overflow: str) -> tuple[str, str]:
+def _sides(shape: Shape) -> Sequence[Passage | Conversation]:
+    """The texts that go through the tokenizer."""
+    return shape.sides if isinstance(shape, Preference) else () if isinstance(shape, TokenIds) else (shape,)
+
+
+def _is_plain(shape: Shape) -> bool:
+    if isinstance(shape, TokenIds):
+        return all(shape.trained[1:])
+    return isinstance(shape, Passage) and not shape.answer_start
+
+
+def _no_pieces(total: int, length: int, overflow: str) -> SkippedRowError:
     if total <= length:
-        return "no_targets", "The row has no token to predict."
+        return SkippedRowError("no_targets", "The row has no token to predict.")
     if overflow == "drop":
-        return (
-            "too_long",
-            f"The row has {total:,} tokens, more than train.max_length ({length:,}), and overflow is drop.",
-        )
-    advice = "Raise it, or set `overflow: truncate_left`." if overflow == "truncate" else "Raise it."
-    return (
+        detail = f"The row has {total:,} tokens, more than train.max_length ({length:,}), and overflow is drop."
+        return SkippedRowError("too_long", detail)
+    return SkippedRowError(
         "no_targets",
-        f"The row has {total:,} tokens, and cut to train.max_length ({length:,}) it has no answer left. {advice}",
+        f"The row has {total:,} tokens, and its question alone fills train.max_length ({length:,}). Shorten it, or "
+        "raise that limit as far as the model and the memory allow.",
     )
-
-
-def row_hashes(shape: Shape) -> tuple[int, int]:
-    """The hash of all that precedes the row's last answer (of plain text: all of it), and the hash of the whole row.
-
-    Stored runs name their held-out rows by the first, so it must never change.
-    """
-    if isinstance(shape, Passage):
-        question, rest = (
-            shape.text[: shape.answer_start or None].strip(),
-            shape.text[shape.answer_start :] * bool(shape.answer_start),
-        )
-    else:
-        last = max(index for index, message in enumerate(shape.messages) if message.is_answer)
-        question, rest = _spelled(shape.messages[:last]), _spelled(shape.messages[last:])
-        rest += json.dumps(shape.tools, ensure_ascii=False) if shape.tools else ""
-    digest = hashlib.blake2b(unicodedata.normalize("NFC", question).encode(), digest_size=8)
-    key = digest.digest()
-    digest.update(rest.encode())
-    return int.from_bytes(key, "little"), int.from_bytes(digest.digest(), "little")
-
-
-def _spelled(messages: Sequence[Message]) -> str:
-    parts = []
-    for message in messages:
-        parts += [message.role, message.content.strip(), message.reasoning, message.name or ""]
-        parts += [json.dumps([call.name, call.arguments, call.id], ensure_ascii=False) for call in message.calls]
-    return "\0".join(parts)

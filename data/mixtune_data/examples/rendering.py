@@ -8,15 +8,16 @@ import datetime
 import json
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from mixtune_data.examples.codec import TokenizerFacts
-from mixtune_data.rows.messages import Message, ToolCall
+from mixtune_data.rows.messages import Message
+from mixtune_data.rows.tools import ToolCall
 
 _MARK = "\ufdd1"
 _MARKS = re.compile(f"{_MARK}([0-9]+){_MARK}")
-_INLINE_REASONING = re.compile(r"(\s*<think>|)(.*)(</think>)(.*)", re.DOTALL)
+INLINE_REASONING = re.compile(r"(\s*<think>|)(.*)(</think>)(.*)", re.DOTALL)
 
 PieceKind = Literal["content", "reasoning", "call"]
 
@@ -34,6 +35,14 @@ class Style:
     empty_content: Literal["absent", "empty", "null"] = "absent"
     arguments_as_text: bool = False
     call_ids: bool = False
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What a template is given besides the messages."""
+
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    arguments: dict[str, Any] = field(default_factory=dict)
 
 
 class Piece(NamedTuple):
@@ -57,11 +66,9 @@ class Renderer:
         self._template = _compile_jinja_template(facts.template)
         self._tool_template = _compile_jinja_template(facts.tool_template or facts.template)
         today = datetime.datetime.fromisoformat(facts.date)
-        self._variables = {**facts.special_tokens, "strftime_now": today.strftime, "documents": None}
+        self._variables = {**facts.special_tokens, "strftime_now": today.strftime}
 
-    def render(
-        self, messages: Sequence[Message], tools: list[dict[str, Any]], style: Style, *, prompt: bool = False
-    ) -> Rendering:
+    def render(self, messages: Sequence[Message], setting: Setting, style: Style, *, prompt: bool = False) -> Rendering:
         """With `prompt`, the text ends as it does when the model is asked for the next answer."""
         pieces: list[tuple[int, PieceKind]] = []
 
@@ -73,20 +80,19 @@ class Renderer:
             pieces.append((message, kind))
             return f"{text[:start]}{_MARK}{number}{_MARK}{core}{_MARK}{number + 1}{_MARK}{text[start + len(core) :]}"
 
-        text = self._run(messages, tools, style, prompt)
+        text = self._run(messages, setting, style, prompt)
         marked = [_marked(message, index, mark) for index, message in enumerate(messages)]
-        unmarked, places = _without_marks(self._run(marked, tools, style, prompt))
+        unmarked, places = _without_marks(self._run(marked, setting, style, prompt))
         if unmarked != text:
             raise TemplateRefusedError("it rewrites the text of a message, so the answers cannot be told from the rest")
         return Rendering(text, [Piece(*piece, _place(places, number)) for number, piece in enumerate(pieces)])
 
-    def _run(self, messages: Sequence[Message], tools: list[dict[str, Any]], style: Style, prompt: bool) -> str:
-        template = self._tool_template if tools else self._template
+    def _run(self, messages: Sequence[Message], setting: Setting, style: Style, prompt: bool) -> str:
+        template = self._tool_template if setting.tools else self._template
+        variables = {"documents": None} | setting.arguments | self._variables | {"tools": setting.tools or None}
         handed = [_handed(message, style) for message in _restyled(messages, style)]
         try:
-            return str(
-                template.render(self._variables, messages=handed, tools=tools or None, add_generation_prompt=prompt)
-            )
+            return str(template.render(variables, messages=handed, add_generation_prompt=prompt))
         except Exception as error:  # a template is a program, and may fail in any way
             raise TemplateRefusedError(f"it says: {_MARKS.sub('', str(error))[:300].rstrip('.')}") from None
 
@@ -94,7 +100,7 @@ class Renderer:
 def _marked(message: Message, index: int, mark: Callable[[int, PieceKind, str], str]) -> Message:
     reasoning = mark(index, "reasoning", message.reasoning)
     has_thoughts = message.role == "assistant" and "</think>" in message.content
-    if has_thoughts and (parts := _INLINE_REASONING.fullmatch(message.content)):
+    if has_thoughts and (parts := INLINE_REASONING.fullmatch(message.content)):
         content = parts[1] + mark(index, "reasoning", parts[2]) + parts[3] + mark(index, "content", parts[4])
     else:
         content = mark(index, "content", message.content)
@@ -120,7 +126,7 @@ def _place(places: dict[int, int], piece: int) -> tuple[int, int] | None:
 def _restyled(messages: Sequence[Message], style: Style) -> Sequence[Message]:
     if style.system_in_user:
         messages = _system_in_user(messages)
-    return _with_call_ids(messages) if style.call_ids else messages
+    return with_call_ids(messages) if style.call_ids else messages
 
 
 def _system_in_user(messages: Sequence[Message]) -> list[Message]:
@@ -132,7 +138,7 @@ def _system_in_user(messages: Sequence[Message]) -> list[Message]:
     return folded
 
 
-def _with_call_ids(messages: Sequence[Message]) -> list[Message]:
+def with_call_ids(messages: Sequence[Message]) -> list[Message]:
     """Ids of nine letters and digits, which is the strictest that templates ask for."""
     numbered: list[Message] = []
     waiting: list[tuple[str | None, str]] = []

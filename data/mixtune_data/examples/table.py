@@ -59,6 +59,10 @@ class ExampleTable:
         good = not (branches and packed[branches[0]] & _BAD)
         return Example(source, ids, packed >= _TRAINED, f"{file_names[file]}:{line}", branches, good)
 
+    def bad_answers(self) -> int:
+        """Of KTO's examples."""
+        return int(np.count_nonzero(self.tokens & _BAD))
+
     def largest_id(self) -> int:
         return int((self.tokens & _ID_BITS).max(initial=0))
 

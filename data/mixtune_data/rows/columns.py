@@ -9,8 +9,13 @@ from dataclasses import dataclass
 from mixtune.errors import UserError
 from mixtune.spec import Columns, SourceSpec
 
-# For each role, the names that mean it, best first.
-ROLES = {
+
+def _of_answers(*qualities: str) -> tuple[str, ...]:
+    nouns = ("response", "answer", "output", "completion", "reply", "messages", "text")
+    return tuple(name for word in qualities for noun in nouns for name in (f"{word}_{noun}", f"{noun}_{word}"))
+
+
+_VERSION_1_ROLES: dict[str, tuple[str, ...]] = {
     "messages": ("messages", "conversations", "conversation", "turns", "dialogue", "dialog", "chat"),
     "system": ("system", "system_prompt", "system_message"),
     "prompt": ("instruction", "question", "prompt", "query", "problem", "user", "input"),
@@ -20,10 +25,42 @@ ROLES = {
     "history": ("history",),
     "tools": ("tools", "functions"),
 }
-_CONVERSATION_WORDS = {name for names in ROLES.values() for name in names} | {
-    *("reasoning", "rationale", "explanation", "thinking", "thought", "cot"),
-    *("choices", "options", "passage", "chosen", "rejected", "target", "label"),
+_MORE_NAMES = {
+    "messages": ("contents",),
+    "system": ("system_instruction", "instructions"),
+    "prompt": ("inputs", "human", "input_text", "user_message", "user_input"),
+    "input": ("passage",),
+    "answer": ("best_answer", "correct_answer", "answers", "answer_key", "outputs", "targets", "output_text"),
+    "choices": ("choices", "options"),
+    "reasoning": ("reasoning_content", "reasoning", "thinking", "thought", "cot", "complex_cot"),
+    "chosen": ("chosen", "preferred", "better", *_of_answers("chosen", "preferred", "good", "better", "accepted")),
+    "rejected": (
+        *("rejected", "non_preferred", "dispreferred", "worse"),
+        *_of_answers("rejected", "non_preferred", "dispreferred", "bad", "worse"),
+    ),
+    "label": (),
+    "template_args": ("chat_template_kwargs", "chat_template_args", "template_kwargs", "template_args"),
+    "ids": ("input_ids", "token_ids"),
+    # A text with its class is a question with its answer.
+    "classified": ("text", "content", "document", "sentence", "utterance", "review", "message", "comment", "tweet"),
+    "class": (
+        *("label_text", "label_name", "class_name", "intent_name", "intent", "sentiment", "emotion"),
+        *("class", "class_label", "classification", "target", "target_text", "label", "labels"),
+    ),
+    "topic": ("category", "category_name", "topic", "tag", "summary", "translation"),
 }
+ROLES = {role: _VERSION_1_ROLES.get(role, ()) + _MORE_NAMES.get(role, ()) for role in _VERSION_1_ROLES | _MORE_NAMES}
+"""For each role, the names that mean it, best first."""
+
+_CONVERSATION_WORDS = {
+    *(name for role, names in ROLES.items() if role != "classified" for name in names),
+    *("rationale", "explanation"),
+} - {"category", "category_name", "topic", "tag"}
+_METADATA = re.compile(
+    r"(.*_)?(ids?|idx|index|uu?id|key|hash|url|uri|link|meta|metadata|source|timestamp|time|date|at|year|title|author"
+    r"|name|path|file|filename|lang|language|licen[cs]e|dump|domain|dataset|subset|split|version|count|length)(_\d+)?"
+    r"|unnamed_\d+"
+)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -39,30 +76,44 @@ def find_column(wanted: str, names: Iterable[str]) -> str | None:
     return wanted if wanted in alike else next(iter(alike), None)
 
 
+def path_steps(path: str) -> list[str]:
+    """Of `turns.0.text` and of `turns[0].text`."""
+    return re.findall(r"[^.\[\]]+", path) or [path]
+
+
+def _find_or_path(wanted: str, names: tuple[str, ...]) -> str | None:
+    """A path stands for itself, if the column where it starts is there."""
+    return find_column(wanted, names) or (wanted if find_column(path_steps(wanted)[0], names) else None)
+
+
+def is_metadata(column: str) -> bool:
+    return bool(_METADATA.fullmatch(plain_name(column)))
+
+
 @dataclass(frozen=True)
 class ColumnRoles:
     candidates: dict[str, tuple[str, ...]]
     """For each role the columns that could play it. A row uses the first that it fills."""
-    suspects: tuple[str, ...]
-    """The columns that look like part of a conversation, and so must be used or reported."""
     missing: tuple[str, ...]
     """The names in the source's `columns` that the row lacks."""
 
 
 @functools.lru_cache(maxsize=1024)
-def column_roles(names: tuple[str, ...], given: Columns) -> ColumnRoles:
+def column_roles(names: tuple[str, ...], given: Columns, version: int = 2) -> ColumnRoles:
     asked = {role: column for role, column in given.model_dump().items() if column is not None}
-    found = {role: find_column(column, names) for role, column in asked.items()}
-    free = [name for name in names if name not in found.values()]
+    found = {role: _find_or_path(column, names) for role, column in asked.items()}
+    free = {plain_name(name): name for name in reversed(names) if name not in found.values()}
+    free |= {name: name for name in names if name not in found.values()}
+    known = _VERSION_1_ROLES if version == 1 else ROLES
     candidates = {
-        role: tuple(filter(None, [found[role]] if role in asked else (find_column(alias, free) for alias in aliases)))
-        for role, aliases in ROLES.items()
+        role: tuple(filter(None, [found[role]] if role in asked else map(free.get, known.get(role, ()))))
+        for role in ROLES
     }
-    missing = tuple(asked[role] for role, column in found.items() if column is None)
-    return ColumnRoles(candidates, tuple(filter(_looks_conversational, names)), missing)
+    return ColumnRoles(candidates, tuple(asked[role] for role, column in found.items() if column is None))
 
 
-def _looks_conversational(column: str) -> bool:
+def looks_conversational(column: str) -> bool:
+    """Whether leaving it out may lose a part of the question or the answer."""
     last_word = plain_name(column).rstrip("0123456789_").rpartition("_")[2]
     return bool({last_word, last_word.removesuffix("s")} & _CONVERSATION_WORDS)
 
@@ -84,28 +135,49 @@ def template_parts(template: str) -> list[tuple[str, str | None]]:
 def is_header(cells: tuple[str, ...], source: SourceSpec) -> bool:
     """Whether these cells of a table name enough columns to make an example."""
     if source.template is not None:
-        return all(find_column(column, cells) for _, column in template_parts(source.template) if column)
+        return all(_find_or_path(column, cells) for _, column in template_parts(source.template) if column)
     roles = column_roles(cells, source.columns)
     has = roles.candidates
-    return not roles.missing and bool(has["messages"] or has["text"] or (has["prompt"] and has["answer"]))
+    return not roles.missing and bool(
+        has["messages"]
+        or has["text"]
+        or has["ids"]
+        or (has["prompt"] and (has["answer"] or has["class"]))
+        or (has["classified"] and (has["answer"] or has["class"] or has["topic"]))
+        or (has["chosen"] and has["rejected"])
+    )
 
 
 def columns_advice(names: Iterable[str], source: SourceSpec) -> str:
-    """Lists the columns, and shows the line that would put them to use."""
+    """Lists the columns, and shows the setting that would put them to use."""
     names = tuple(names)
-    roles = column_roles(names, Columns())
-    listed = ", ".join(repr(name[:60]) for name in names[:30]) or "none"
-    if len(names) < 2 or source.format in ("text", "chat"):
+    has = column_roles(names, Columns()).candidates
+    listed = f"The columns are {', '.join(repr(name[:60]) for name in names[:30]) or 'none'}."
+    content = [name for name in names if not is_metadata(name)] or list(names)
+    likely = [*filter(looks_conversational, content), *content]
+    prompt, answer = (next(iter(has[role]), None) for role in ("prompt", "answer"))
+    if source.format in ("text", "chat") or not (prompt or answer or content[1:]):
         role = "messages" if source.format == "chat" else "text"
-        line = f"{role}: {_as_yaml(names[0]) if names else 'NAME'}"
-    else:
-        likely = [*roles.suspects, *(name for name in names if not plain_name(name).endswith("id")), *names]
-        answers = roles.candidates["answer"]
-        prompt = next(name for name in (*roles.candidates["prompt"], *likely) if name not in answers[:1])
-        answer = next(name for name in (*answers, *likely) if name != prompt)
-        line = f"prompt: {_as_yaml(prompt)}, answer: {_as_yaml(answer)}"
-    return f"The columns are {listed}. Name the ones to train in the source, such as `columns: {{{line}}}`."
+        setting = columns_setting(**{role: next(iter(content), "NAME")})
+        return f"{listed} Name the one to train in the source, such as {setting}."
+    lacking = "question" if answer and not prompt else "answer" if prompt and not answer else None
+    prompt = prompt or next((name for name in likely if name != answer), None)
+    answer = answer or next((name for name in likely if name != prompt), None)
+    if prompt is None or answer is None:
+        return f"{listed} Add the {lacking}, in a column named {lacking!r}."
+    setting = columns_setting(prompt=prompt, answer=answer)
+    if lacking:
+        return f"{listed} Add the {lacking}; or, if another column holds it, name that in the source: {setting}."
+    return f"{listed} Name the ones to train in the source, such as {setting}."
 
 
-def _as_yaml(name: str) -> str:
-    return name if re.fullmatch(r"[^\W\d]\w*( \w+)*", name) else "'" + name[:60].replace("'", "''") + "'"
+def columns_setting(**columns: str) -> str:
+    return "`columns: {" + ", ".join(f"{role}: {as_yaml(name)}" for role, name in columns.items()) + "}`"
+
+
+def as_yaml(name: str) -> str:
+    is_plain = re.fullmatch(r"[^\W\d][\w.]*( \w+)*", name) and name.lower() not in _YAML_WORDS
+    return name if is_plain else "'" + name[:60].replace("'", "''") + "'"
+
+
+_YAML_WORDS = ("true", "false", "yes", "no", "on", "off", "null")

@@ -1,6 +1,8 @@
 """JSON values as the user wrote them: a number keeps its digits, and nothing becomes a Python repr."""
 
+import ast
 import json
+import warnings
 from typing import Any, Self
 
 from mixtune_data.rows.record import MAX_NESTING, SkippedRowError
@@ -66,8 +68,25 @@ def _nests_too_deep(value: Any) -> bool:
 
 
 def structured(value: Any) -> Any:
-    """A list or object, also when a table's cell holds it as JSON text."""
-    return parse_json(value) if isinstance(value, str) and value.lstrip().startswith(("[", "{")) else value
+    """A list or object, also when a table's cell holds it as JSON text or as Python prints it."""
+    if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
+        return value
+    try:
+        return parse_json(value)
+    except SkippedRowError as error:
+        if error.reason != "invalid_json" or (printed := _python_as_json(value)) is None:
+            raise
+    return parse_json(printed)
+
+
+def _python_as_json(text: str) -> str | None:
+    # NumPy, and so pandas, prints a line break and no comma between two items.
+    text = text.strip().replace("}\n {", "}, {")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return json.dumps(ast.literal_eval(text))
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        return None
 
 
 def as_text(value: Any) -> str:

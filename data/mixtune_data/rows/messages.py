@@ -1,22 +1,28 @@
 """Conversations in the forms that people store them, as one list of messages."""
 
+import itertools
 import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from mixtune_data.rows.columns import plain_name
-from mixtune_data.rows.json_values import as_text, is_blank, parse_json, structured
+from mixtune_data.rows.columns import ROLES, plain_name
+from mixtune_data.rows.flags import SpareKeys
+from mixtune_data.rows.json_values import as_text, structured
+from mixtune_data.rows.message_parts import CALL_KEYS, filled, parse_content, pop_first
 from mixtune_data.rows.record import SkippedRowError
+from mixtune_data.rows.tools import ToolCall, parse_calls
 
-_ROLES = {
+SPEAKERS = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "ipython", "function_response", "tool_response"), "tool"),
     **dict.fromkeys(("function_call", "tool_call"), "call"),
 }
-_ROLE_KEYS = ("role", "from", "speaker")
-_CONTENT_KEYS = ("content", "value", "text", "message", "parts")
+# The items of OpenAI's Responses have a type and no role.
+_ITEMS = {"function_call": "call", "function_call_output": "tool", "reasoning": "reasoning"}
+_ROLE_KEYS = ("role", "from", "speaker", "author", "sender")
+_CONTENT_KEYS = ("content", "value", "text", "message", "parts", "refusal")
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _PAIR_KEYS = (
     ("user", "assistant"),
@@ -27,13 +33,9 @@ _PAIR_KEYS = (
     ("instruction", "response"),
     ("prompt", "response"),
 )
-
-
-@dataclass(frozen=True)
-class ToolCall:
-    name: str
-    arguments: dict[str, Any]
-    id: str | None = None
+_WRITTEN_ROLE = rf"""["'](?:{"|".join(_ROLE_KEYS)}|type)["']\s*:\s*["'](?:{"|".join(SPEAKERS)})["']"""
+_WRITTEN_MESSAGES = re.compile(rf"""\s*(?:\[\s*)?\{{\s*(?=["']).*?{_WRITTEN_ROLE}""", re.DOTALL | re.IGNORECASE)
+_WRITTEN_LIST = re.compile(r"""\s*\[\s*\{\s*["'](?:role|from|content)["']""")
 
 
 @dataclass(frozen=True)
@@ -46,20 +48,70 @@ class Message:
     name: str | None = None
     call_id: str | None = None
     context_only: bool = False
-    """Its weight is 0: the model reads it and is not trained on it."""
+    """The model reads it and is not trained on it."""
+    masked: tuple[tuple[int, int], ...] = ()
+    """The spans of `content` that are context only."""
 
     @property
     def is_answer(self) -> bool:
         return self.role == "assistant" and not self.context_only
 
 
-def parse_messages(value: Any) -> list[Message]:
+def as_context(messages: list[Message]) -> list[Message]:
+    return [replace(message, context_only=True) if message.is_answer else message for message in messages]
+
+
+def unpacked(value: Any) -> Any:
+    """A cell that spells messages as the list or object that it spells. Any other value stays as it is."""
+    if not (isinstance(value, str) and _WRITTEN_MESSAGES.match(value)):
+        return value
+    try:
+        return structured(value)
+    except SkippedRowError:
+        if _WRITTEN_LIST.match(value):  # cut off, as a spreadsheet cuts a long cell
+            raise
+        return value
+
+
+def find_turns(value: Any) -> list[Any] | None:
+    """The messages that a value holds, bare or in a request's or a response's wrapping. None if it holds none."""
+    value = unpacked(value)
+    if isinstance(value, list):
+        return value if value and _is_turn(value[0], any_role=True) else None
+    if not isinstance(value, dict):
+        return None
+    if _is_turn(value, any_role=False):
+        return [value]
+    for key, inner in value.items():
+        if key in ("choices", "candidates") and isinstance(inner, list) and len(inner) == 1:
+            inner = inner[0]
+        elif plain_name(key) not in (*ROLES["messages"], "message", "content", "body", "input", "output"):
+            continue
+        if not isinstance(inner, str) and (turns := find_turns(inner)):
+            return turns
+    return None
+
+
+def _is_turn(turn: Any, *, any_role: bool) -> bool:
+    if not isinstance(turn, dict):
+        return False
+    fields = {plain_name(key): value for key, value in turn.items() if value is not None}
+    if (role := pop_first(fields, *_ROLE_KEYS)) is None:
+        return as_text(fields.get("type")) in _ITEMS and bool(fields.keys() & {"call_id", "arguments", "summary"})
+    is_known = isinstance(role, str) and plain_name(role) in SPEAKERS
+    has_content = fields.keys() & {*_CONTENT_KEYS, "tool_calls", "function_call"}
+    return bool(has_content) and (is_known or (any_role and "role" in turn))
+
+
+def parse_messages(value: Any, keys: SpareKeys) -> list[Message]:
     turns = structured(value)
+    turns = find_turns(turns) or turns
     if isinstance(turns, dict) and turns and all(isinstance(column, list) for column in turns.values()):
         turns = [dict(zip(turns, fields, strict=False)) for fields in zip(*turns.values(), strict=False)]
     if not isinstance(turns, list):
         raise _invalid("The conversation is no list of messages")
-    return _with_tool_names([message for turn in turns for message in _turn(structured(turn))])
+    messages = [message for turn in turns for message in _turn(structured(turn), keys)]
+    return messages if keys.version == 1 else _joined_turns(messages)
 
 
 def _invalid(problem: str) -> SkippedRowError:
@@ -68,123 +120,102 @@ def _invalid(problem: str) -> SkippedRowError:
     )
 
 
-def _turn(turn: Any) -> list[Message]:
+def _turn(turn: Any, keys: SpareKeys) -> list[Message]:
     """One message, or the two of a question that is stored with its answer."""
     if isinstance(turn, list) and len(turn) == 2 and all(isinstance(text, str) for text in turn):
-        if plain_name(turn[0]) in _ROLES:
-            return [_message(turn[0], {"content": turn[1]})]
+        if plain_name(turn[0]) in SPEAKERS:
+            return _messages(turn[0], {"content": turn[1]}, keys)
         return [Message("user", turn[0]), Message("assistant", turn[1])]
     if not isinstance(turn, dict):
         raise _invalid("A message is no object with a role")
-    fields = {plain_name(key): value for key, value in turn.items() if value is not None}
-    if (role := _first(fields, _ROLE_KEYS)) is not None:
-        return [_message(as_text(role), fields)]
+    fields = filled(turn, keys)
+    kind = as_text(fields.pop("type", None))
+    if (role := pop_first(fields, *_ROLE_KEYS)) is not None:
+        return _messages(as_text(role.get("role", role) if isinstance(role, dict) else role), fields, keys)
+    if kind in _ITEMS:
+        return _item(_ITEMS[kind], fields, keys)
+    if plain_name(kind) in SPEAKERS:
+        return _messages(kind, fields, keys)
     for asked, answered in _PAIR_KEYS:
         if asked in fields and answered in fields:
-            system = [Message("system", as_text(fields["system"]))] if fields.get("system") else []
-            return [*system, Message("user", _content(fields[asked])), Message("assistant", _content(fields[answered]))]
+            system = [Message("system", as_text(text))] if (text := fields.pop("system", None)) else []
+            question = _messages("user", {"content": fields.pop(asked)}, keys)
+            return [*system, *question, *_messages("assistant", {"content": fields.pop(answered), **fields}, keys)]
     raise _invalid(f"A message has no role, only {', '.join(map(repr, turn)) or 'nothing'}")
 
 
-def _first(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
-    for key in keys:
-        if key in fields:
-            return fields[key]
-    return None
+def _item(role: str, fields: dict[str, Any], keys: SpareKeys) -> list[Message]:
+    if role == "call":
+        call = {key: fields.pop(key) for key in CALL_KEYS & fields.keys()}
+        return _messages("assistant", {**fields, "tool_calls": call}, keys)
+    if role == "tool":
+        return _messages("tool", {"content": fields.pop("output", ""), **fields}, keys)
+    parts = parse_content(fields.get("content") or fields.get("summary") or "", keys)
+    return [Message("assistant", "", reasoning=parts.reasoning or parts.text)]
 
 
-def _message(written_role: str, fields: dict[str, Any]) -> Message:
-    role = _ROLES.get(plain_name(written_role))
+def _messages(written_role: str, fields: dict[str, Any], keys: SpareKeys) -> list[Message]:
+    """Anthropic and Gemini put tools' results in a user's message. Here each is a message of its own."""
+    role = SPEAKERS.get(plain_name(written_role))
     if role is None:
         detail = f"The role {written_role[:60]!r} is unknown. Use system, user, assistant or tool."
         raise SkippedRowError("unknown_role", detail)
-    content = _first(fields, _CONTENT_KEYS)
-    calls = fields.get("tool_calls") or fields.get("function_call")
+    in_parts = next((key for key in _CONTENT_KEYS if key in fields), None) == "parts"
+    written = pop_first(fields, *_CONTENT_KEYS)
+    calls = fields.pop("tool_calls", None) or fields.pop("function_call", None)
     if role == "call":
-        role, content, calls = "assistant", None, content
-    elif content is None and not calls:
+        role, written, calls = "assistant", None, written
+    elif written is None and not calls:
         raise _invalid(f"A message of {written_role!r} has no content")
-    return Message(
+    content = parse_content(written, keys, is_answer=role == "assistant", in_parts=in_parts)
+    message = Message(
         role=role,
-        content=_content(content),
-        reasoning=as_text(_first(fields, _REASONING_KEYS)),
-        calls=_tool_calls(calls) if calls else (),
-        name=as_text(fields.get("name")) or None,
-        call_id=as_text(fields.get("tool_call_id")) or None,
-        context_only=_is_context_only(fields.get("weight", 1)),
+        content=content.text,
+        reasoning=as_text(pop_first(fields, *_REASONING_KEYS)) or content.reasoning,
+        calls=(*content.calls, *(parse_calls(calls) if calls else ())),
+        name=as_text(fields.pop("name", None)) or None,
+        call_id=as_text(pop_first(fields, "tool_call_id", "call_id")) or None,
+        context_only=keys.forbid_training(fields, "message", is_answer=role == "assistant") or content.context_only,
+        masked=tuple(content.masked),
+    )
+    results = [Message("tool", text, name=name, call_id=call_id) for text, name, call_id in content.results]
+    if results and role == "assistant":
+        raise _invalid("An assistant's message holds a tool's result")
+    return results if results and not message.content.strip() else [*results, message]
+
+
+def _joined_turns(messages: list[Message]) -> list[Message]:
+    """An assistant's thought, text and calls are one turn, also when each is stored as a message."""
+    turns: list[list[Message]] = []
+    for message in messages:
+        before = turns[-1][-1] if turns else None
+        if before and before.role == message.role == "assistant":
+            only_thought = bool(before.reasoning) and not before.content and not before.calls
+            only_calls = bool(message.calls) and not message.content.strip() and not message.reasoning
+            if only_thought or (only_calls and before.context_only == message.context_only):
+                turns[-1].append(message)
+                continue
+        turns.append([message])
+    return [turn[0] if len(turn) == 1 else _joined(turn) for turn in turns]
+
+
+def _joined(turn: list[Message]) -> Message:
+    return replace(
+        next((message for message in turn if message.content), turn[-1]),
+        reasoning="\n\n".join(message.reasoning for message in turn if message.reasoning),
+        calls=tuple(itertools.chain.from_iterable(message.calls for message in turn)),
     )
 
 
-def _is_context_only(weight: Any) -> bool:
-    written = as_text(weight).strip().lower()
-    if not re.fullmatch(r"[01](\.0*)?|true|false", written):
-        raise SkippedRowError("invalid_weight", f"A message has the weight {written[:20]}. Only 0 and 1 are possible.")
-    return written[0] in "0f"
-
-
-def _content(content: Any) -> str:
-    """Text parts are joined. A list that is no list of parts, such as a tool's result, is JSON."""
-    if not isinstance(content, list) or not any(map(_is_part, content)):
-        return as_text(content)
-    texts = []
-    for part in content:
-        text = part.get("text") if isinstance(part, dict) else part
-        if not isinstance(text, str):
-            kind = as_text(part.get("type", "other") if isinstance(part, dict) else part)[:40]
-            raise SkippedRowError("not_text", f"A message has a part of type {kind}. Only text can be trained.")
-        texts.append(text)
-    return "".join(texts)
-
-
-def _is_part(part: Any) -> bool:
-    if not isinstance(part, dict):
-        return False
-    kinds = r"(\w+_)?(text|image|audio|video|file|document)(_url)?|tool_use|tool_result|thinking|refusal"
-    return part.keys() == {"text"} or bool(re.fullmatch(kinds, str(part.get("type"))))
-
-
-def _tool_calls(value: Any) -> tuple[ToolCall, ...]:
-    try:
-        calls = structured(value)
-        return tuple(_tool_call(structured(call)) for call in (calls if isinstance(calls, list) else [calls]))
-    except SkippedRowError as error:
-        detail = error.detail.replace("The row is", "A tool call is")
-        raise SkippedRowError("invalid_tool_call", detail) from None
-
-
-def _tool_call(call: Any) -> ToolCall:
-    function = call.get("function", call) if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(name := function.get("name"), str) or is_blank(name):
-        raise SkippedRowError("invalid_tool_call", "A tool call does not name its function.")
-    arguments = function.get("arguments", function.get("parameters"))
-    if is_blank(arguments):
-        arguments = {}
-    elif isinstance(arguments, str):
-        arguments = parse_json(arguments)
-    if not isinstance(arguments, dict):
-        raise SkippedRowError("invalid_tool_call", f"The arguments of the call to {name} are no JSON object.")
-    return ToolCall(name, arguments, as_text(call.get("id")) or None)
-
-
-def _with_tool_names(messages: list[Message]) -> list[Message]:
+def with_tool_names(messages: list[Message]) -> list[Message]:
     """Some templates print the name of the tool that replied, which most data leaves to the call before."""
-    open_calls: list[ToolCall] = []
-    for index, message in enumerate(messages):
+    named, open_calls = [], list[ToolCall]()
+    for message in messages:
         if message.calls:
             open_calls = list(message.calls)
         elif message.role == "tool" and open_calls:
             call = next((call for call in open_calls if call.id == message.call_id), open_calls[0])
             open_calls.remove(call)
-            messages[index] = replace(message, name=message.name or call.name, call_id=message.call_id or call.id)
-    return messages
-
-
-def parse_tools(value: Any) -> list[dict[str, Any]]:
-    """Tool definitions in the form that chat templates expect."""
-    tools = [] if is_blank(value) else structured(value)
-    tools = [structured(tool) for tool in (tools if isinstance(tools, list) else [tools])]
-    if not all(isinstance(tool, dict) for tool in tools):
-        raise SkippedRowError("invalid_tools", "The tools are no list of JSON objects.")
-    return [
-        tool if "function" in tool or "name" not in tool else {"type": "function", "function": tool} for tool in tools
-    ]
+            message = replace(message, name=message.name or call.name, call_id=message.call_id or call.id)
+        named.append(message)
+    return named

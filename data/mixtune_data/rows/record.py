@@ -17,8 +17,12 @@ class SkippedRowError(Exception):
         self.detail = detail
 
 
-FILTERED = frozenset({"too_short", "too_long", "no_answer_marker", "no_targets", "empty_text"})
-"""Reasons that follow from the user's settings or lose nothing. All others count against `max_broken`."""
+FILTERED = frozenset(
+    {"too_short", "too_long", "no_answer_marker", "no_targets", "empty_text", "marked", "bad_answer", "unrated", "tie"}
+)
+"""Reasons that follow from the user's settings and marks, or lose nothing. All others count against `max_broken`."""
+UNCLEAR_FLAG = "unclear_flag"
+"""One such row stops a job before its start, since the flag's meaning is unknown in the other rows too."""
 
 
 class Mark(NamedTuple):

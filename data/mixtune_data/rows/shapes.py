@@ -1,188 +1,179 @@
-"""What a row holds: a document, a conversation, or a raw prompt with its completion. Decided row by row."""
+"""What a row holds, decided row by row. Every key is used, judged as a flag, or reported as unused."""
 
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from mixtune.spec import SourceSpec
-from mixtune_data.rows.columns import ColumnRoles, column_roles, columns_advice, find_column, plain_name, template_parts
+from mixtune_data.rows import conversations
+from mixtune_data.rows.columns import columns_advice, is_metadata, plain_name, template_parts
+from mixtune_data.rows.content import Conversation, Passage, Preference, Shape, TokenIds
+from mixtune_data.rows.fields import Fields, inner_rows
+from mixtune_data.rows.formatted import formatted_messages
 from mixtune_data.rows.json_values import as_text, is_blank
-from mixtune_data.rows.messages import Message, parse_messages, parse_tools
+from mixtune_data.rows.message_parts import parse_content
+from mixtune_data.rows.messages import SPEAKERS, find_turns, parse_messages
+from mixtune_data.rows.objectives import for_objective, row_verdict
+from mixtune_data.rows.pairs import is_pair, pair
 from mixtune_data.rows.record import Row, SkippedRowError
+from mixtune_data.rows.token_ids import has_targets, token_ids
+
+_DEEPEST_NESTING = 3
+_CORPUS_COLUMNS = {"url", "meta", "metadata"}
+_DOCUMENT_COLUMNS = _CORPUS_COLUMNS | {"source", "title", "author", "license", "dump"}
+_SHORT_TEXT, _SHORT_CLASS = 1000, 60
 
 
-@dataclass(frozen=True)
-class Passage:
-    """Text that is trained without a chat template."""
-
-    format: str
-    text: str
-    answer_start: int = 0
-    """The first character of the answer; 0 in plain text."""
-    literals: tuple[tuple[int, int], ...] = ()
-    """The spans that the source's `template` wrote. Only there does a control token's name mean the token."""
+class RowContent(NamedTuple):
+    shapes: list[Shape]
+    """Several if the row lists answers to one prompt."""
+    unused: list[str]
+    maybe_class: tuple[str, str, str] | None = None
+    """Of a short text with one unknown column beside it: the two columns, and the second's value."""
 
 
-@dataclass(frozen=True)
-class Conversation:
-    format: str
-    messages: list[Message]
-    tools: list[dict[str, Any]] = field(default_factory=list)
-
-
-Shape = Passage | Conversation
-
-
-class _Fields:
-    """A row's values by role. Remembers which columns were asked for."""
-
-    def __init__(self, row: Row, roles: ColumnRoles) -> None:
-        self.row, self.roles = row, roles
-        self.used: set[str] = set()
-
-    def column(self, role: str) -> str | None:
-        for name in self.roles.candidates[role]:
-            if name not in self.used and not is_blank(self.row[name]):
-                return name
-        return None
-
-    def take(self, role: str) -> Any:
-        if (name := self.column(role)) is None:
-            return None
-        self.used.add(name)
-        return self.row[name]
-
-    def unused(self) -> list[str]:
-        return [name for name in self.roles.suspects if name not in self.used and not is_blank(self.row[name])]
-
-
-def shape_of(row: Row, source: SourceSpec, *, has_template: bool) -> tuple[Shape, list[str]]:
-    """The row's content, and the columns that look like part of it but were not used."""
-    fields = _Fields(row, column_roles(tuple(row), source.columns))
-    shape = _shape(fields, source, has_template)
+def read_row(row: Row, source: SourceSpec, *, has_template: bool, version: int, depth: int = 0) -> RowContent:
+    """`version` is the plan's. Version 1 knows fewer names, and no flags but a message's weight."""
+    fields = Fields(row, source, version)
+    if (shape := _shape(fields, has_template)) is None:
+        if version == 1 or depth == _DEEPEST_NESTING or not (rows := inner_rows(fields)):
+            raise _why_unusable(fields)
+        inner = [read_row(one, source, has_template=has_template, version=version, depth=depth + 1) for one in rows]
+        return RowContent([shape for one in inner for shape in one.shapes], inner[0].unused)
     if source.min_chars and _characters(shape) < source.min_chars:
         raise SkippedRowError("too_short", f"The row has fewer than min_chars ({source.min_chars}) characters.")
-    return shape, fields.unused()
+    shapes = [shape] if version == 1 else for_objective(shape, row_verdict(shape, fields), source)
+    return RowContent(shapes, [*fields.spare(), *fields.keys.unused], _maybe_class(shape, fields))
 
 
-def _shape(fields: _Fields, source: SourceSpec, has_template: bool) -> Shape:
+def _shape(fields: Fields, has_template: bool) -> Shape | None:
+    source, given, has = fields.source, fields.source.columns, fields.roles.candidates
     if source.template is not None:
         return _with_answer_marker(_from_template(fields, source.template), source)
-    match _format(fields, source, has_template):
-        case "text":
-            return _with_answer_marker(Passage("text", as_text(fields.take("text"))), source)
-        case "chat":
-            return _conversation("chat", parse_messages(fields.take("messages")), fields, source)
-        case "prompt":
-            return _conversation("prompt", _exchange(fields), fields, source)
-        case _:
-            prompt = _prompt_text(fields.take("prompt"), fields)
-            return Passage("completion", prompt + as_text(fields.take("answer")), len(prompt))
-
-
-def _format(fields: _Fields, source: SourceSpec, has_template: bool) -> str:
-    given, candidates = source.columns, fields.roles.candidates
     wanted = source.format
-    if wanted == "auto" and not (given.prompt or given.answer) and candidates["text"] and given.text:
+    if wanted == "auto" and not (given.prompt or given.answer) and has["text"] and given.text:
         wanted = "text"
+    if fields.roles.missing and (given.label or given.chosen or given.rejected) in fields.roles.missing:
+        return None
+    if wanted != "text" and is_pair(fields):
+        return pair(fields)
     names_exchange = (given.prompt or given.answer) and not given.messages
-    if wanted in ("auto", "chat") and fields.column("messages") and not names_exchange:
-        return "chat"
     prompt, answer = fields.column("prompt"), fields.column("answer")
+    awaits_answer = fields.version > 1 and answer and not prompt and not given.prompt
+    if wanted in ("auto", "chat") and _has_messages(fields) and (not names_exchange or awaits_answer):
+        return conversations.chat(fields)
     if wanted != "text" and prompt and answer:
-        is_raw = plain_name(answer) == "completion" and not has_template and not _holds_messages(fields.row[prompt])
-        return "completion" if wanted == "completion" or (wanted == "auto" and is_raw) else "prompt"
-    half_exchange = wanted != "text" and (prompt or answer) and candidates["prompt"] and candidates["answer"]
-    if wanted in ("auto", "text") and fields.column("text") and not half_exchange and not names_exchange:
-        return "text"
-    raise _why_unusable(fields, source, wanted)
+        is_raw = plain_name(answer) == "completion" and not has_template and not find_turns(fields.row[prompt])
+        if wanted == "completion" or (wanted == "auto" and is_raw):
+            start = conversations.prompt_text(fields.use(prompt), fields, fields.row[answer])
+            return Passage("completion", start + as_text(fields.use(answer)), len(start))
+        return conversations.exchange("prompt", prompt, answer, fields)
+    if wanted == "auto" and fields.column("ids") and (has_targets(fields) or not fields.column("text")):
+        return token_ids(fields)
+    half_exchange = wanted != "text" and (prompt or answer) and has["prompt"] and has["answer"]
+    if half_exchange or (names_exchange and fields.version == 1):
+        return None
+    if wanted in ("auto", "prompt") and (classified := _classified(fields)):
+        return classified
+    return _text(fields) if wanted in ("auto", "text") and fields.column("text") and not names_exchange else None
 
 
-def _why_unusable(fields: _Fields, source: SourceSpec, wanted: str) -> SkippedRowError:
-    candidates, names = fields.roles.candidates, tuple(fields.row)
-    if find_column("chosen", names) and find_column("rejected", names) and not candidates["answer"]:
-        detail = (
-            "The row is a preference pair (chosen and rejected), and mixtune does no preference tuning. To train on "
-            "the chosen side alone, add `columns: {answer: chosen}`, or `columns: {messages: chosen}` for whole chats."
-        )
-        return SkippedRowError("preference_pair", detail)
+def _has_messages(fields: Fields) -> bool:
+    """`contents` is Gemini's name for them, and a corpus's for its text."""
+    column = fields.column("messages")
+    is_unsure = column is not None and plain_name(column) == "contents" and not fields.source.columns.messages
+    return column is not None and (not is_unsure or bool(find_turns(fields.row[column])))
+
+
+def _classified(fields: Fields) -> Conversation | None:
+    """A text with its class, unless the row is a corpus's document or the source asks for text."""
+    source, has = fields.source, fields.roles.candidates
+    if source.replay or source.answer_markers or source.train_on == "all" or fields.roles.missing:
+        return None
+    names = {plain_name(name) for name in fields.row}
+    if text := fields.column("classified"):
+        if find_turns(fields.row[text]) or formatted_messages(as_text(fields.row[text])):
+            return None
+        roles = ["answer", *["class"] * (not names & _CORPUS_COLUMNS), *["topic"] * (not names & _DOCUMENT_COLUMNS)]
+    else:
+        # A question with only `label: true` beside it has lost its answer.
+        roles = ["class"] * (not has["answer"] and not isinstance(fields.peek("class"), bool))
+    text = fields.column("prompt") if source.columns.prompt or not text else text
+    for role in roles:
+        if has[role] and text:
+            if (answer := fields.column(role)) is None:
+                raise SkippedRowError("empty_answer", f"The column {has[role][0]!r} is empty.")
+            return conversations.exchange("label", text, answer, fields)
+    return None
+
+
+def _text(fields: Fields) -> Shape:
+    source, column, value = fields.source, fields.column("text"), fields.take("text")
+    if fields.version == 1 or source.format == "text" or source.answer_markers:
+        return _with_answer_marker(Passage("text", as_text(value)), source)
+    if turns := find_turns(value):
+        return conversations.conversation("chat", parse_messages(turns, fields.keys), fields)
+    if isinstance(value, str) and len(messages := formatted_messages(value) or []) > 1:
+        return conversations.conversation("chat", messages, fields)
+    if plain_name(as_text(fields.row.get("role"))) in SPEAKERS and not source.replay:
+        detail = "The row is one message. Put all messages of a conversation in one row, as a list under 'messages'."
+        raise SkippedRowError("invalid_messages", detail)
+    if isinstance(value, list) and all(isinstance(paragraph, str) for paragraph in value):
+        detail = f"The column {column!r} holds a list of texts. Join them into one, or give each a row of its own."
+        raise SkippedRowError("not_text", detail)
+    return Passage("text", parse_content(value, fields.keys).text)
+
+
+def _maybe_class(shape: Shape, fields: Fields) -> tuple[str, str, str] | None:
+    source = fields.source
+    is_guess = source.format == "auto" and not (source.columns.text or source.template or source.replay)
+    if not (is_guess and isinstance(shape, Passage) and not shape.answer_start and len(shape.text) < _SHORT_TEXT):
+        return None
+    spare = {name: value for name, value in fields.spare().items() if not is_metadata(name)}
+    if len(spare) != 1 or any(plain_name(name) in _DOCUMENT_COLUMNS for name in fields.row):
+        return None
+    ((name, value),) = spare.items()
+    is_class = isinstance(value, str) and len(value) < _SHORT_CLASS and value[0].isalpha()
+    return (fields.roles.candidates["text"][0], name, value) if is_class else None
+
+
+def _why_unusable(fields: Fields) -> SkippedRowError:
+    source, has = fields.source, fields.roles.candidates
+    advice = columns_advice(fields.names, source)
     if fields.roles.missing:
-        detail = f"The row has no column {fields.roles.missing[0]!r}. {columns_advice(names, source)}"
-        return SkippedRowError("missing_column", detail)
-    if wanted != "text" and candidates["prompt"] and candidates["answer"]:
+        return SkippedRowError("missing_column", f"The row has no column {fields.roles.missing[0]!r}. {advice}")
+    if source.format != "text" and has["prompt"] and has["answer"]:
         role = "answer" if fields.column("prompt") else "prompt"
-        return SkippedRowError(f"empty_{role}", f"The column {candidates[role][0]!r} is empty.")
-    if wanted in ("auto", "chat") and candidates["messages"]:
-        return SkippedRowError("no_answer", f"The column {candidates['messages'][0]!r} is empty.")
-    if wanted in ("auto", "text") and candidates["text"]:
-        return SkippedRowError("empty_text", f"The column {candidates['text'][0]!r} is empty.")
+        return SkippedRowError(f"empty_{role}", f"The column {has[role][0]!r} is empty.")
+    if source.format in ("auto", "chat") and has["messages"] and not fields.column("messages"):
+        return SkippedRowError("no_answer", f"The column {has['messages'][0]!r} is empty.")
+    if source.format in ("auto", "text") and has["text"] and not fields.column("text"):
+        return SkippedRowError("empty_text", f"The column {has['text'][0]!r} is empty.")
     if lists := [name for name, value in fields.row.items() if _holds_rows(value)]:
         detail = f"The rows seem to be inside {lists[0]!r}. Save that list as the whole file, or each row on a line."
         return SkippedRowError("unknown_columns", detail)
-    what = "text, conversation or question with its answer" if wanted == "auto" else f"columns for format: {wanted}"
-    return SkippedRowError("unknown_columns", f"The row has no {what}. {columns_advice(names, source)}")
+    what = "text, conversation or question with its answer"
+    if source.format != "auto":
+        what = f"columns for format: {source.format}"
+    return SkippedRowError("unknown_columns", f"The row has no {what}. {advice}")
 
 
 def _holds_rows(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and isinstance(value[0], dict) and not _holds_messages(value)
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict) and not find_turns(value)
 
 
-def _holds_messages(value: Any) -> bool:
-    return (
-        isinstance(value, list)
-        and bool(value)
-        and isinstance(value[0], dict)
-        and bool({"role", "from"} & value[0].keys())
-    )
-
-
-def _prompt_text(prompt: Any, fields: _Fields) -> str:
-    extra = fields.take("input")
-    return as_text(prompt) if extra is None else f"{as_text(prompt)}\n\n{as_text(extra)}"
-
-
-def _exchange(fields: _Fields) -> list[Message]:
-    history = parse_messages(fields.take("history") or [])
-    prompt, answer = fields.take("prompt"), fields.take("answer")
-    if _holds_messages(prompt):
-        asked = [replace(message, context_only=message.role == "assistant") for message in parse_messages(prompt)]
-    else:
-        asked = [Message("user", _prompt_text(prompt, fields))]
-    answered = parse_messages(answer) if _holds_messages(answer) else [Message("assistant", as_text(answer))]
-    repeats_prompt = [message.content for message in answered[: len(asked)]] == [message.content for message in asked]
-    return history + asked + (answered[len(asked) :] if repeats_prompt and len(answered) > len(asked) else answered)
-
-
-def _conversation(format: str, messages: list[Message], fields: _Fields, source: SourceSpec) -> Conversation:
-    messages = [message for message in messages if message.role != "system" or message.content.strip()]
-    if not any(message.role == "system" for message in messages):
-        if system := as_text(fields.take("system")) or source.system:
-            messages.insert(0, Message("system", system))
-    elif (column := fields.column("system")) and fields.row[column] == messages[0].content:
-        fields.used.add(column)
-    answers = [message for message in messages if message.is_answer]
-    if not answers:
-        raise SkippedRowError("no_answer", "The conversation has no assistant message to train.")
-    if any(not message.content.strip() and not message.calls for message in answers):
-        raise SkippedRowError("empty_answer", "An assistant message is empty.")
-    if any(message.role == "user" and not message.content.strip() for message in messages):
-        raise SkippedRowError("empty_prompt", "A user message is empty.")
-    return Conversation(format, messages, parse_tools(fields.take("tools")))
-
-
-def _from_template(fields: _Fields, template: str) -> Passage:
+def _from_template(fields: Fields, template: str) -> Passage:
     text, literals, filled = "", [], False
     for literal, wanted in template_parts(template):
         literals.append((len(text), len(text) + len(literal)))
         text += literal
         if wanted is None:
             continue
-        if (column := find_column(wanted, fields.row)) is None:
-            names = ", ".join(map(repr, fields.row))
+        if (column := fields.find(wanted)) is None:
+            names = ", ".join(map(repr, fields.names))
             raise SkippedRowError("missing_column", f"template names {wanted!r}, but the row's columns are {names}.")
-        value = fields.row[column]
+        value = fields.use(column)
         if is_blank(value) and column in fields.roles.candidates["answer"]:
             raise SkippedRowError("empty_answer", f"The column {column!r} is empty.")
-        fields.used.add(column)
         text += as_text(value)
         filled = filled or not is_blank(value)
     if not filled:
@@ -203,7 +194,12 @@ def _with_answer_marker(passage: Passage, source: SourceSpec) -> Passage:
     return replace(passage, answer_start=at - minus_length)
 
 
-def _characters(shape: Shape) -> int:
-    if isinstance(shape, Passage):
-        return len(shape.text.strip())
+def _characters(shape: Shape) -> float:
+    match shape:
+        case Passage():
+            return len(shape.text.strip())
+        case Preference():
+            return max(map(_characters, shape.sides))
+        case TokenIds():
+            return float("inf")
     return sum(len(message.content.strip()) for message in shape.messages)

@@ -11,12 +11,16 @@ CHAT_NOT_MEASURED = "Chat ability is not measured: this is a chat model, and for
 _LEAST_BUDGET_ROWS, _ENOUGH_BUDGET_ROWS = 4, 32
 
 
+def watched_sources(spec: JobSpec) -> set[str]:
+    """The names of those that are evaluated and never trained."""
+    return {source.name for source in spec.sources if is_watched(spec, source.name)}
+
+
 def guards(spec: JobSpec, plans: Sequence[SourcePlan]) -> list[SourcePlan]:
     """The sources whose held-out loss measures forgetting: those that are replay or watched."""
+    watched = watched_sources(spec)
     return [
-        plan
-        for plan in plans
-        if plan.held_out.examples and (spec.sources[plan.index].replay or is_watched(spec, plan.name))
+        plan for plan in plans if plan.held_out.examples and (spec.sources[plan.index].replay or plan.name in watched)
     ]
 
 

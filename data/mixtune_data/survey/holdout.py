@@ -1,7 +1,6 @@
 """How many rows are kept for evaluation, and which of their examples are evaluated."""
 
 import numpy as np
-from numpy.typing import NDArray
 
 from mixtune.errors import UserError
 from mixtune.spec import SourceSpec
@@ -39,10 +38,9 @@ def rows_to_hold_out(
     return min(wanted, distinct_rows)
 
 
-def first_distinct_keys(entries: Entries, count: int) -> NDArray[np.uint64]:
-    """Of a sample: each file's first row, then each file's second, and so on."""
-    keys = entries["key"][np.lexsort((entries["file"], entries["line"]))]
-    return np.array(list(dict.fromkeys(keys.tolist()))[:count], np.uint64)
+def at_most(entries: Entries, rows: int) -> Entries:
+    """The examples of the rows with the lowest hashes, which lie all over the files."""
+    return entries[np.isin(entries["content"], np.unique(entries["content"])[:rows])]
 
 
 def evaluated(held_out: Entries, *, first_pieces_only: bool) -> Entries:

@@ -9,12 +9,12 @@ from mixtune.spec import JobSpec, SourceSpec
 from mixtune_data.batch import Counts
 from mixtune_data.examples.encoder import Encoder, Recipe
 from mixtune_data.files.listing import Listing
-from mixtune_data.mix.schedule import is_watched
 from mixtune_data.plan import DataPlan, blaming
 from mixtune_data.survey import holdout, sizes
-from mixtune_data.survey.guards import guard_problems
+from mixtune_data.survey.guards import guard_problems, watched_sources
 from mixtune_data.survey.source import Bench, SourceSurvey
 from mixtune_data.survey.warnings import run_warnings, source_warnings
+from mixtune_data.tokenizer import token_pieces
 
 
 @dataclass
@@ -38,35 +38,57 @@ def locate(spec: JobSpec, find: Callable[[SourceSpec], Listing]) -> Survey:
             survey.errors.append(error)
         if one.listing.revision is not None:
             one.source = one.source.model_copy(update={"revision": one.listing.revision})
-            survey.spec = survey.spec.changed({f"sources[{one.index}].revision": one.listing.revision})
+    pinned = (one for one in survey.sources if one.listing.revision is not None)
+    survey.spec = spec.changed({f"sources[{one.index}].revision": one.listing.revision for one in pinned})
     return survey
 
 
-def complete(survey: Survey, bench: Bench, *, stop_at_error: bool) -> None:
-    """Replay comes last, because the size of its pieces follows from the step, and the step from the other sources."""
-    limit = base_model.context_limit(survey.spec.model)
-    max_length = survey.spec.train.max_length or min(sizes.DEFAULT_MAX_LENGTH, limit or sizes.DEFAULT_MAX_LENGTH)
-    spec = survey.spec = survey.spec.changed({"train.max_length": max_length})
+LongestFit = Callable[[JobSpec, int], int]
+"""The most tokens of one example, up to those given, for which a job's devices have memory; 0 if for none."""
 
-    def read(one: SourceSurvey, piece_length: int, eval_tokens: float) -> None:
+
+def complete(survey: Survey, bench: Bench, longest_fit: LongestFit | None, *, stop_at_error: bool) -> None:
+    """Replay comes last, because the size of its pieces follows from the step, and the step from the other sources."""
+    spec, watched = survey.spec, watched_sources(survey.spec)
+    limit = base_model.context_limit(spec.model)
+    max_length = spec.train.max_length or limit or sizes.DEFAULT_MAX_LENGTH
+    text_length = spec.train.max_length or min(max_length, sizes.DEFAULT_MAX_LENGTH)
+
+    def read(one: SourceSurvey, piece_length: int, eval_tokens: float = holdout.MAX_DEFAULT_TOKENS) -> None:
         if one.listing.files and not (survey.errors and stop_at_error):
             try:
                 with blaming(one.source.name, one.index):
                     recipe = Recipe(one.source, max_length, piece_length)
                     steers = one.source.replay and spec.mix.forgetting_budget is not None
-                    one.run(bench, recipe, eval_tokens, watched=is_watched(spec, one.source.name), steers=steers)
+                    one.run(bench, recipe, eval_tokens, watched=one.source.name in watched, steers=steers)
             except UserError as error:
                 survey.errors.append(error)
 
-    for one in (one for one in survey.sources if not one.source.replay):
-        read(one, max_length, holdout.MAX_DEFAULT_TOKENS)
-    known = {one.source.name: one.plan.train for one in survey.sources if one.plan}
+    own = [one for one in survey.sources if not one.source.replay]
+    for one in own:
+        read(one, text_length)
+    if spec.train.max_length is None:
+        max_length = min(max_length, max([text_length, *(one.needed_length() for one in own)]))
+        while True:
+            longest = max([text_length, *(one.bounded(max_length) for one in own)])
+            trial = spec.changed({"train.max_length": max_length})
+            room = longest_fit(trial, longest) if longest_fit and not survey.errors else longest
+            if not 2 < room < longest:
+                break
+            max_length = max(max_length * room // longest, 2)
+            text_length = min(text_length, max_length)
+            for one in own:
+                if one.plan and max(one.plan.longest, one.plan.piece_length) > max_length:
+                    read(one, text_length)
+    known = {one.source.name: one.plan.train for one in own if one.plan}
+    spec = spec.changed({"train.max_length": max_length})
     if not (spec.train.batch_tokens or spec.train.batch_examples):
-        spec = survey.spec = spec.changed({"train.batch_tokens": sizes.default_batch_tokens(spec, known)})
+        spec = spec.changed({"train.batch_tokens": sizes.default_batch_tokens(spec, known, text_length)})
+    survey.spec = spec
     own_tokens = sum(known.values(), Counts()).tokens
     eval_tokens = min(holdout.MAX_DEFAULT_TOKENS, holdout.DEFAULT_SHARE * own_tokens or holdout.MAX_DEFAULT_TOKENS)
-    for one in (one for one in survey.sources if one.source.replay):
-        read(one, sizes.replay_piece_length(spec, known, one.source.name, max_length), eval_tokens)
+    for index, piece_length in sizes.replay_piece_lengths(spec, known, text_length).items():
+        read(survey.sources[index], piece_length, eval_tokens)
     if not survey.errors:
         try:
             _require_known_tokens(survey)
@@ -79,7 +101,7 @@ def _require_known_tokens(survey: Survey) -> None:
     config = base_model.read_config(survey.spec.model)
     size = (config.get("text_config") or config).get("vocab_size")
     largest = max(scan.largest_id for one in survey.sources for scan in (one.scan, one.eval_scan) if scan)
-    if isinstance(size, int) and largest >= size:
+    if isinstance(size, int) and largest >= size and largest not in token_pieces(survey.spec.model):
         raise UserError(
             f"The tokenizer gives the id {largest:,}, but the model has only {size:,} tokens. "
             "Name the model's own tokenizer in model.tokenizer.",
@@ -90,7 +112,7 @@ def _require_known_tokens(survey: Survey) -> None:
 def _make_plan(survey: Survey, encoder: Encoder, context_limit: int | None) -> None:
     spec, plans = survey.spec, [one.plan for one in survey.sources if one.plan]
     survey.forecast = forecast = sizes.forecast(spec, plans)
-    has_chat = any(one.scan.tally.formats.keys() & {"chat", "prompt"} for one in survey.sources if one.scan)
+    has_chat = any(one.scan.tally.has_chat for one in survey.sources if one.scan)
     closers = encoder.chat.closers if has_chat else []
     closer_ids = [encoder.codec.added_ids[closer] for closer in closers[:1] if closer in encoder.codec.added_ids]
     problems = [problem for one in survey.sources for problem in source_warnings(one)]
@@ -104,4 +126,12 @@ def _make_plan(survey: Survey, encoder: Encoder, context_limit: int | None) -> N
         shares=forecast.shares(spec.mix.unit),
         problems=problems
         + run_warnings(spec, plans, forecast, encoder, has_chat=has_chat, context_limit=context_limit),
+        system_prompt=_shared_system_prompt(survey),
     )
+
+
+def _shared_system_prompt(survey: Survey) -> str | None:
+    watched = watched_sources(survey.spec)
+    trained = (one.scan for one in survey.sources if not one.source.replay and one.source.name not in watched)
+    systems = {system for scan in trained if scan for system in scan.tally.systems}
+    return systems.pop() or None if len(systems) == 1 else None

@@ -26,9 +26,9 @@ class Partition:
 class Scan:
     def __init__(self, stem: Path, source: str, file_names: list[str], samples: int) -> None:
         self.tokens_file, self.index_file = stem.with_suffix(".tokens"), stem.with_suffix(".index")
-        self.tokens_file.touch()
+        self.tokens_file.write_bytes(b"")
         self._all_file = stem.with_suffix(".all")
-        self._all_file.touch()
+        self._all_file.write_bytes(b"")
         self._source, self.file_names, self._wanted_samples = source, file_names, samples
         self.tally, self.counts, self.largest_id = Tally(), Counts(), 0
         self.samples: list[Example] = []

@@ -16,11 +16,13 @@ MIN_PIECE_TOKENS = 128
 _REPLAY_ONLY_BATCH_TOKENS = 32_768
 
 
-def _provisional_phases(spec: JobSpec, known: Mapping[str, Counts]) -> tuple[list[Phase], dict[str, Counts]]:
+def _provisional_phases(
+    spec: JobSpec, known: Mapping[str, Counts], piece: int
+) -> tuple[list[Phase], dict[str, Counts]]:
     """Replay is read after the step is sized, so it stands in as plain text in examples like the other sources'."""
     own = sum(known.values(), Counts())
     length = own.tokens // own.examples if own.examples else DEFAULT_MAX_LENGTH
-    length = (spec.train.max_length or length) if spec.mix.unit == "examples" else length
+    length = piece if spec.mix.unit == "examples" else length
     sizes = {source.name: known.get(source.name, Counts(1, length, length)) for source in spec.sources}
     return phases(spec, sizes), sizes
 
@@ -29,15 +31,17 @@ def _token_shares(weights: Mapping[str, float], sizes: Mapping[str, Counts], uni
     tokens = {
         name: weight and weight * sizes[name].tokens / sizes[name].in_unit(unit) for name, weight in weights.items()
     }
-    return {name: part / math.fsum(tokens.values()) for name, part in tokens.items()}
+    total = math.fsum(tokens.values())
+    return {name: part / total for name, part in tokens.items()}
 
 
-def default_batch_tokens(spec: JobSpec, known: Mapping[str, Counts]) -> int:
+def default_batch_tokens(spec: JobSpec, known: Mapping[str, Counts], piece: int) -> int:
     """A hundredth of the run; from 2.5M tokens on less, growing with the root of the run as the best batch size does.
 
-    `known` has the sources that are not replay. `train.steps` plays no part, so a short trial has the real batches.
+    `known` has the sources that are not replay, and `piece` is the most tokens of plain text.
+    `train.steps` plays no part, so a short trial has the real batches.
     """
-    schedule, sizes = _provisional_phases(spec, known)
+    schedule, sizes = _provisional_phases(spec, known, piece)
     shares = _token_shares(schedule[0].weights, sizes, spec.mix.unit)
     own = [name for name in known if shares[name]]
     epoch = max((sizes[name].tokens / shares[name] for name in own), default=math.inf)
@@ -49,17 +53,19 @@ def default_batch_tokens(spec: JobSpec, known: Mapping[str, Counts]) -> int:
     return max(1, int(tokens) // 64 * 64 if tokens > 640 else int(tokens))
 
 
-def replay_piece_length(spec: JobSpec, known: Mapping[str, Counts], name: str, max_length: int) -> int:
-    """No longer than the source's share of one step. Else most steps would have no replay, and a few little else."""
-    schedule, sizes = _provisional_phases(spec, known)
-    phase = next((phase for phase in schedule if phase.weights[name]), None)
-    if phase is None or spec.mix.unit == "examples":
-        return max_length
-    shares = _token_shares(phase.weights, sizes, spec.mix.unit)
-    step = spec.train.batch_tokens or (spec.train.batch_examples or 1) * sizes[name].tokens
-    if not known and spec.train.batch_examples:
-        return max_length
-    return min(max_length, max(MIN_PIECE_TOKENS, int(step * shares[name])))
+def replay_piece_lengths(spec: JobSpec, known: Mapping[str, Counts], longest: int) -> dict[int, int]:
+    """By source: no longer than its share of one step. Else most steps would have no replay, and a few little else."""
+    lengths = {index: longest for index, source in enumerate(spec.sources) if source.replay}
+    if not lengths or spec.mix.unit == "examples" or (not known and spec.train.batch_examples):
+        return lengths
+    schedule, sizes = _provisional_phases(spec, known, longest)
+    shares = [_token_shares(phase.weights, sizes, spec.mix.unit) for phase in schedule]
+    for index in lengths:
+        name, is_split = spec.sources[index].name, spec.sources[index].overflow in (None, "split")
+        step = spec.train.batch_tokens or (spec.train.batch_examples or 1) * sizes[name].tokens
+        if is_split and (share := next((phase[name] for phase in shares if phase[name]), None)):
+            lengths[index] = min(longest, max(MIN_PIECE_TOKENS, int(step * share)))
+    return lengths
 
 
 @dataclass(frozen=True)
@@ -74,7 +80,8 @@ class Forecast:
         return sum(self.amounts.values(), Counts())
 
     def shares(self, unit: str) -> dict[str, float]:
-        return {name: amount.in_unit(unit) / max(self.total.in_unit(unit), 1) for name, amount in self.amounts.items()}
+        total = max(self.total.in_unit(unit), 1)
+        return {name: amount.in_unit(unit) / total for name, amount in self.amounts.items()}
 
 
 def forecast(spec: JobSpec, sources: Sequence[SourcePlan]) -> Forecast:

@@ -1,7 +1,8 @@
 """Reads one source before the run: all of a counted one, a sample of a streamed one."""
 
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -12,16 +13,19 @@ from mixtune.spec import SourceSpec
 from mixtune_data.examples.encoder import Encoder, Recipe
 from mixtune_data.examples.table import Entries, count
 from mixtune_data.files.file import DataFile
-from mixtune_data.files.listing import Listing, list_files
+from mixtune_data.files.listing import Listing, list_eval_files
+from mixtune_data.order import Shuffle
 from mixtune_data.plan import SourcePlan, blaming
 from mixtune_data.rows.windows import WINDOW_ROWS, Reading
 from mixtune_data.streams import Stream
 from mixtune_data.survey import holdout
-from mixtune_data.survey.sample import take_sample
-from mixtune_data.survey.scan import Scan
+from mixtune_data.survey.objective import found_objective, require_clear_meaning
+from mixtune_data.survey.sample import rough_row_count, take_sample
+from mixtune_data.survey.scan import Partition, Scan
 from mixtune_data.survey.sizes import scaled
 
 STREAM_ABOVE_BYTES = 10**9
+_UNSEEN_MARGIN = 4
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,10 @@ class SourceSurvey:
     scan: Scan | None = None
     eval_scan: Scan | None = None
     total_rows: float = 0
+    shuffle: Shuffle = field(default_factory=Shuffle)
+    own_objectives: Counter[str] = field(default_factory=Counter)
+    """The rows by the objective that their shape shows, if the spec gives none."""
+    sample_warnings: list[str] = field(default_factory=list)
     duplicates: int = 0
     leaked_rows: int = 0
     """Training rows that `eval_path` has too."""
@@ -67,30 +75,33 @@ class SourceSurvey:
     def run(self, bench: Bench, recipe: Recipe, eval_tokens: float, *, watched: bool, steers: bool) -> None:
         """`eval_tokens` is what evaluating this source may cost, unless the user says how many rows."""
         source, files = self.source, self.listing.files
-        self.scan = scan = Scan(
-            bench.scratch / f"{self.index}", source.name, [file.name for file in files], bench.samples
-        )
-        if self.streamed:
-            self._read_sample(scan, bench, recipe)
-        else:
-            _read_all(scan, files, bench, recipe)
-            self.total_rows = scan.tally.rows_read
-        _require_usable(scan, source)
+        scan = self._read(bench, recipe)
+        objective = source.objective or found_objective(source, scan.tally)
+        recipe = replace(recipe, source=source.model_copy(update={"objective": objective}))
+        self.own_objectives = scan.tally.objectives
+        if scan.tally.objectives.keys() != {objective}:
+            scan = self._read(bench, recipe)
         self.duplicates = scan.tally.rows_kept - scan.distinct("content")[0]
+        validation = [] if watched else self.listing.validation
         with blaming(source.name, self.index, "holdout"):
-            keys = self._held_out_keys(scan, eval_tokens, watched, steers)
+            keys = np.empty(0, np.uint64) if validation else self._held_out_keys(scan, eval_tokens, watched, steers)
         parts = scan.partition(keys)
         self.evaluated = holdout.evaluated(parts.held_out, first_pieces_only=source.replay)
         rows_held_out = int(np.count_nonzero(parts.held_out["piece"] == 0))
         eval_files: list[DataFile] = []
         if source.eval_path is not None:
             with blaming(source.name, self.index, "eval_path"):
-                eval_files, self.evaluated = self._read_eval_path(source.eval_path, scan, bench, recipe)
+                eval_files = list_eval_files(source.eval_path, source).files
+                self.evaluated = self._read_evaluated(eval_files, scan, bench, recipe)
+        elif validation:
+            entries = self._read_evaluated(validation, scan, bench, recipe)
+            self.evaluated = holdout.at_most(entries, holdout.MAX_DEFAULT_ROWS)
         unread = scaled(scan.counts, self.total_rows / scan.tally.rows_read - 1)
         self.plan = SourcePlan(
             name=source.name,
             index=self.index,
             streamed=self.streamed,
+            shuffle=self.shuffle,
             files=files,
             eval_files=eval_files,
             piece_length=recipe.piece_length,
@@ -102,12 +113,44 @@ class SourceSurvey:
             held_out=count(self.evaluated),
             held_out_keys=[f"{key:016x}" for key in keys.tolist()] if self.streamed else [],
             longest=max(parts.longest, int(self.evaluated["tokens"].max(initial=0)))
-            if not unread.examples
-            else recipe.max_length,
+            if not self.is_sampled
+            else _longest_possible(recipe.max_length, objective),
             typical_length=parts.typical_length,
             eval_rows=len(np.unique(self.evaluated["content"])),
-            chat=bool((self.eval_scan or scan).tally.formats.keys() & {"chat", "prompt"}),
+            chat=(self.eval_scan or scan).tally.has_chat,
+            objective=objective,
+            good_share=_good_share(scan, parts) if objective == "kto" else 1.0,
         )
+
+    @property
+    def is_sampled(self) -> bool:
+        """Whether rows will be trained that have not been seen."""
+        return self.scan is not None and self.total_rows > self.scan.tally.rows_read
+
+    def needed_length(self) -> int:
+        """The tokens that its rows need to stay whole. Rows outside a sample may be longer than any in it."""
+        if self.plan is None:
+            return 0
+        longest = max(scan.tally.longest_exchange for scan in (self.scan, self.eval_scan) if scan)
+        return longest * (_UNSEEN_MARGIN if self.is_sampled else 1)
+
+    def bounded(self, max_length: int) -> int:
+        """The tokens of its longest example, now that `max_length` is known to bound the rows not seen."""
+        if self.plan and self.is_sampled:
+            self.plan = self.plan.model_copy(update={"longest": _longest_possible(max_length, self.plan.objective)})
+        return self.plan.longest if self.plan else 0
+
+    def _read(self, bench: Bench, recipe: Recipe) -> Scan:
+        files, self.plan = self.listing.files, None
+        names = [file.name for file in files]
+        self.scan = scan = Scan(bench.scratch / f"{self.index}", self.source.name, names, bench.samples)
+        if self.streamed:
+            self._read_sample(scan, bench, recipe)
+        else:
+            _read_all(scan, files, bench, recipe)
+            self.total_rows = scan.tally.rows_read
+        _require_usable(scan, self.source)
+        return scan
 
     def _read_sample(self, scan: Scan, bench: Bench, recipe: Recipe) -> None:
         files, asked = self.listing.files, self.source.holdout or 0
@@ -124,39 +167,36 @@ class SourceSurvey:
         for start in range(0, len(sample.rows), WINDOW_ROWS):
             scan.add(*bench.encoder.encode(sample.rows[start : start + WINDOW_ROWS], recipe))
             bench.on_progress(Progress(self.source.name, scan.tally.rows_read, scan.tally.rows_read / len(sample.rows)))
-        self.total_rows = sample.total_rows
+        self.total_rows, self.shuffle = sample.total_rows, sample.shuffle
+        self.sample_warnings = sample.warnings
 
     def _held_out_keys(self, scan: Scan, eval_tokens: float, watched: bool, steers: bool) -> NDArray[np.uint64]:
         source, tally = self.source, scan.tally
         distinct = round(scan.distinct("key")[0] * self.total_rows / tally.rows_read)
         row_tokens = scan.counts.tokens / (scan.counts.examples if source.replay else tally.rows_kept)
         rows = holdout.rows_to_hold_out(source, distinct, eval_tokens / row_tokens, watched=watched, steers=steers)
-        return holdout.first_distinct_keys(scan.entries(), rows) if self.streamed else scan.distinct("key", rows)[1]
+        return scan.distinct("key", rows)[1]
 
-    def _read_eval_path(self, path: str, scan: Scan, bench: Bench, recipe: Recipe) -> tuple[list[DataFile], Entries]:
-        files = list_eval_files(path, self.source)
+    def _read_evaluated(self, files: list[DataFile], scan: Scan, bench: Bench, recipe: Recipe) -> Entries:
         self.eval_scan = Scan(bench.scratch / f"{self.index}-eval", self.source.name, [file.name for file in files], 0)
-        _read_all(self.eval_scan, files, bench, recipe)
+        # These rows may say that they belong to another split.
+        source = recipe.source.model_copy(update={"ignore": [*recipe.source.ignore, "split"]})
+        _read_all(self.eval_scan, files, bench, replace(recipe, source=source))
         _require_usable(self.eval_scan, self.source)
         entries = self.eval_scan.entries()
+        self.leaked_rows = 0
         for chunk in scan.chunks():
             self.leaked_rows += int(np.count_nonzero(np.isin(chunk["key"][chunk["piece"] == 0], entries["key"])))
-        return files, entries
+        return entries
 
 
-def list_eval_files(path: str, source: SourceSpec) -> list[DataFile]:
-    """A folder or dataset with splits gives its validation split, or else its test split."""
-    same_dataset = path.split("/")[:5] == source.path.split("/")[:5] and path.startswith("hf://")
-    plain = source.model_copy(
-        update={"split": "train", "subset": None, "revision": source.revision if same_dataset else None}
-    )
-    subset = source.subset if path == source.path else None
-    for split in ("validation", "test"):
-        try:
-            return list_files(path, plain.model_copy(update={"split": split, "subset": subset})).files
-        except UserError:
-            continue
-    return list_files(path, plain).files
+def _longest_possible(max_length: int, objective: str) -> int:
+    return max_length * (2 if objective == "dpo" else 1)
+
+
+def _good_share(scan: Scan, parts: Partition) -> float:
+    bad = scan.tally.answers.bad.total() - scan.table(parts.held_out).bad_answers()
+    return 1 - bad / max(parts.train.examples, 1)
 
 
 def _read_all(scan: Scan, files: list[DataFile], bench: Bench, recipe: Recipe) -> None:
@@ -164,7 +204,7 @@ def _read_all(scan: Scan, files: list[DataFile], bench: Bench, recipe: Recipe) -
     for block in bench.stream(Reading(files, source), bench.encoder, recipe):
         scan.add(block.table, block.tally)
         if block.start.window > 0:  # long enough to be worth an estimate
-            expected_rows = expected_rows or max(take_sample(files, source, 0).total_rows, 1)
+            expected_rows = expected_rows or max(rough_row_count(files, source), 1)
             bench.on_progress(
                 Progress(source.name, scan.tally.rows_read, min(scan.tally.rows_read / expected_rows, 0.99))
             )
@@ -175,6 +215,7 @@ def _require_usable(scan: Scan, source: SourceSpec) -> None:
     tally = scan.tally
     if not tally.rows_read:
         raise UserError(f"{', '.join(scan.file_names[:5])} holds no rows.")
+    require_clear_meaning(source, tally, scan.file_names)
     tally.check_broken(source.max_broken, scan.file_names)
     if not tally.rows_kept:
         raise UserError(f"All {tally.rows_read:,} rows are skipped. {tally.commonest(tally.skipped, scan.file_names)}")

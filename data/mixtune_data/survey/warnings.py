@@ -2,33 +2,34 @@
 
 from collections.abc import Iterator, Sequence
 
-from mixtune.spec import JobSpec
-from mixtune_data.examples.encoder import UNUSED_COLUMN, Encoder
+from mixtune.spec import JobSpec, SourceSpec
+from mixtune_data.examples.encoder import Encoder
 from mixtune_data.examples.tally import Case
-from mixtune_data.mix.schedule import is_watched
 from mixtune_data.plan import Problem, SourcePlan
-from mixtune_data.rows.record import FILTERED
+from mixtune_data.rows.columns import ROLES, as_yaml, looks_conversational, plain_name
+from mixtune_data.rows.record import FILTERED, UNCLEAR_FLAG
+from mixtune_data.survey.guards import watched_sources
+from mixtune_data.survey.objective import preference_warnings
 from mixtune_data.survey.scan import Scan
 from mixtune_data.survey.sizes import Forecast
 from mixtune_data.survey.source import SourceSurvey
 
 MANY_PASSES = 4
 LORA_TOKENS = 100_000_000
-_LINES_NAMED = 5
+_DETAILS_SHOWN = 30
 
 _NOTES = {
-    "answer_cut": "the answer is cut off before its end, which teaches the model not to stop. "
-    "Raise train.max_length, or set overflow to truncate_left or drop.",
+    "answer_cut": "one question with its answer is longer than train.max_length, so the answer is cut off before its "
+    "end, and no end of turn is trained there. Raise that limit if the model and the memory allow it, or set "
+    "`overflow: drop`.",
+    "answers_left_out": "a question alone fills train.max_length, so its answer is left out. The others are trained.",
     "no_end_of_turn": "the chat template writes no end-of-turn token after an answer, so none is trained there.",
     "reasoning_dropped": "the chat template leaves out reasoning, which is therefore not trained. "
     "Most keep it only in the last answer: give each such answer a row of its own.",
-    "reasoning_inline": "an answer holds its reasoning between think tags, but this chat template expects it in the "
-    "message's reasoning_content. Move it there.",
     "system_in_user": "the chat template takes no system message there, so its text opens the user's message.",
     "unknown_characters": "the tokenizer has no token for some characters, and trains its unknown token instead.",
     "tools_dropped": "the chat template does not show the tools' definitions, so the model never sees them.",
-    "control_text": "the text spells a control token of the model. It is trained as ordinary text; "
-    "give conversations as messages instead of formatting them.",
+    "control_text": "the text spells a control token of the model. It is trained as ordinary text.",
 }
 
 
@@ -41,45 +42,66 @@ def source_warnings(survey: SourceSurvey) -> Iterator[Problem]:
     for scan in filter(None, (survey.scan, survey.eval_scan)):
         yield from _skipped_rows(name, scan)
         yield from _noted_rows(name, scan)
-    for message in (*survey.listing.warnings, *_about_the_source(survey)):
+        yield from _unused_columns(name, scan, replay=survey.source.replay)
+    for message in (*survey.listing.warnings, *survey.sample_warnings, *_about_the_source(survey)):
         yield Problem(source=name, message=message)
 
 
 def _at(name: str, scan: Scan, case: Case, message: str) -> Problem:
-    return Problem(source=name, file=scan.file_names[case.file], line=case.line, message=message)
+    return Problem(source=name, file=scan.file_names[case.file], line=case.line or None, message=message)
 
 
 def _skipped_rows(name: str, scan: Scan) -> Iterator[Problem]:
-    """The first few broken rows of each kind one by one; of rows that a setting filters, only the first."""
+    """Broken rows by what is wrong with them, with their lines. Rows that a setting or mark filters go together."""
     for reason, rows in scan.tally.skipped.most_common():
-        cases = scan.tally.cases[reason]
-        shown = cases[
-            : 1
-            if reason in FILTERED or len({case.detail for case in cases}) == 1 < rows - _LINES_NAMED
-            else _LINES_NAMED
-        ]
-        for case in shown:
-            others = f" So are {rows - len(shown):,} more{_lines(scan, case, cases[len(shown) :], rows - len(shown))}."
-            more = others if case is shown[-1] and rows > len(shown) else ""
-            yield _at(name, scan, case, f"{case.detail} It is skipped ({reason}).{more}")
+        groups: dict[str, list[Case]] = {}
+        for case in scan.tally.cases[reason]:
+            is_new = not groups or (reason not in (*FILTERED, UNCLEAR_FLAG) and len(groups) < _DETAILS_SHOWN)
+            groups.setdefault(case.detail if is_new or case.detail in groups else next(reversed(groups)), []).append(
+                case
+            )
+        unnamed = rows - len(scan.tally.cases[reason])
+        for number, (first, *others) in enumerate(groups.values(), 1):
+            more = len(others) + unnamed * (number == len(groups))
+            lines = _lines(scan, first, others[:_DETAILS_SHOWN] if reason in FILTERED else others, more)
+            yield _at(
+                name,
+                scan,
+                first,
+                f"{first.detail} It is skipped ({reason})."
+                + f" So {'is' if more == 1 else 'are'} {more:,} more{lines}." * bool(more),
+            )
 
 
-def _lines(scan: Scan, after: Case, cases: Sequence[Case], rows: int) -> str:
-    places = [f"{scan.file_names[case.file]}:" * (case.file != after.file) + str(case.line) for case in cases]
-    return f", at line {', '.join(places)}{', ...' * (rows > len(places))}"
+def _lines(scan: Scan, first: Case, cases: Sequence[Case], rows: int) -> str:
+    places = [
+        f"{scan.file_names[case.file]}:" * (case.file != first.file) + str(case.line) for case in cases if case.line
+    ]
+    return f", at line {', '.join(places)}{', ...' * (rows > len(places))}" if places else ""
+
+
+def _in_rows(rows: int) -> str:
+    return "In this row" if rows == 1 else f"In this row and {rows - 1:,} more"
 
 
 def _noted_rows(name: str, scan: Scan) -> Iterator[Problem]:
     for key, rows in scan.tally.notes.most_common():
-        if key.startswith(UNUSED_COLUMN):
-            column = key.removeprefix(UNUSED_COLUMN)
+        if key in _NOTES:
+            yield _at(name, scan, scan.tally.cases[key][0], f"{_in_rows(rows)}, {_NOTES[key]}")
+
+
+def _unused_columns(name: str, scan: Scan, *, replay: bool) -> Iterator[Problem]:
+    """Only those whose names suggest that they matter. The inspection lists all."""
+    may_be_class = not (replay or scan.tally.has_chat)
+    for column, rows in scan.tally.unused.most_common():
+        if not column.startswith(("message.", "part.")) and (
+            looks_conversational(column) or (may_be_class and plain_name(column) in ROLES["topic"])
+        ):
             remark = (
-                f"the column {column!r} is not trained. If it should be, name it in the source's columns or template."
+                f"the column {column!r} is not trained. If it should be, name it in the source's columns or template; "
+                f"if not, set `ignore: [{as_yaml(column)}]`."
             )
-        elif (remark := _NOTES.get(key, "")) == "":
-            continue
-        where = "In this row" if rows == 1 else f"In this row and {rows - 1:,} more"
-        yield _at(name, scan, scan.tally.cases[key][0], f"{where}, {remark}")
+            yield _at(name, scan, scan.tally.first_unused[column], f"{_in_rows(rows)}, {remark}")
 
 
 def _about_the_source(survey: SourceSurvey) -> Iterator[str]:
@@ -87,6 +109,11 @@ def _about_the_source(survey: SourceSurvey) -> Iterator[str]:
     if plan is None or scan is None:
         return
     formats = scan.tally.formats
+    yield from preference_warnings(plan.objective, scan.tally)
+    if plan.objective == "sft" and (pairs := survey.own_objectives["dpo"]):
+        yield f"Most rows are no pairs, so of the {counted(pairs, 'pair')} only the chosen answer is trained."
+    if plan.objective == "sft" and source.beta != SourceSpec.model_fields["beta"].default:
+        yield "beta has no effect, since the objective is sft."
     if survey.leaked_rows:
         yield (
             f"eval_path repeats the text or question of {counted(survey.leaked_rows, 'training row')}, so "
@@ -107,7 +134,7 @@ def _about_the_source(survey: SourceSurvey) -> Iterator[str]:
             f"{plan.rows_held_out:,} of {plan.rows_kept:,} rows are held out, because "
             "rows with one question stay together. Set holdout lower."
         )
-    if source.system and not formats.keys() & {"chat", "prompt"}:
+    if source.system and not scan.tally.has_chat:
         yield "system has no effect, since no row is a conversation or a question with its answer."
     if source.answer_markers and "text" not in formats:
         yield "answer_markers has no effect, since no row is plain text."
@@ -125,20 +152,21 @@ def run_warnings(
     context_limit: int | None,
 ) -> list[Problem]:
     messages = [*_about_the_run(spec, forecast, context_limit), *(_about_stopping(spec, encoder) if has_chat else ())]
+    watched = watched_sources(spec)
     by_source = [
         Problem(source=plan.name, message=message)
         for plan in plans
-        for message in _about_its_part(spec, plan, forecast)
+        for message in _about_its_part(spec, plan, forecast, watched=plan.name in watched)
     ]
     return by_source + [Problem(message=message) for message in messages]
 
 
-def _about_its_part(spec: JobSpec, plan: SourcePlan, forecast: Forecast) -> Iterator[str]:
+def _about_its_part(spec: JobSpec, plan: SourcePlan, forecast: Forecast, *, watched: bool) -> Iterator[str]:
     source, passes = spec.sources[plan.index], forecast.passes[plan.name]
     if passes > MANY_PASSES + 0.05:
         advice = "Give it more rows or a lower weight, or shorten the run."
         yield f"It is repeated {passes:,.1f} times, and the model may learn it by heart. {advice}"
-    if is_watched(spec, plan.name) and not plan.held_out.examples:
+    if watched and not plan.held_out.examples:
         yield "With weight 0 and no held-out rows it is neither trained nor evaluated."
     for phase in spec.mix.schedule:
         if plan.name not in phase.weights and source.weight != 0:
