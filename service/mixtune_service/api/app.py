@@ -12,7 +12,19 @@ from pydantic.json_schema import models_json_schema
 from mixtune import __version__
 from mixtune.client.outside import RunReport
 from mixtune.spec import JobSpec
-from mixtune_service.api import events, files, fine_tuning, inspections, jobs, operations, results, runs, secrets, specs
+from mixtune_service.api import (
+    docs,
+    events,
+    files,
+    fine_tuning,
+    inspections,
+    jobs,
+    operations,
+    results,
+    runs,
+    secrets,
+    specs,
+)
 from mixtune_service.api.context import Service
 from mixtune_service.api.errors import DOCUMENTED, handle_errors
 from mixtune_service.api.event_poller import EventPoller
@@ -21,7 +33,15 @@ from mixtune_service.history import Histories
 from mixtune_service.openai.requests import FineTuningRequest
 from mixtune_service.web import pages
 
-BODIES = (JobSpec, jobs.ResumeRequest, events.EventReport, RunReport, FineTuningRequest, secrets.SecretValue)
+BODIES = (
+    JobSpec,
+    jobs.ResumeRequest,
+    events.EventReport,
+    RunReport,
+    FineTuningRequest,
+    secrets.SecretValue,
+    specs.SpecEdit,
+)
 _UPLOADS_AT_ONCE = 64
 _DESCRIPTION = """
 Fine-tune open language models on a shared cluster.
@@ -58,13 +78,15 @@ def create_app(service: Service) -> FastAPI:
         description=_DESCRIPTION,
         lifespan=lifespan,
         responses=DOCUMENTED,
+        docs_url=None,
         redoc_url=None,
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.service, app.state.poller = service, poller
     app.state.meters = operations.PrometheusMetrics(service, poller)
     app.state.histories = Histories(service.store.events)
-    for part in (files, jobs, runs, events, results, inspections, fine_tuning, secrets, operations, specs, pages):
+    app.include_router(events.streams)  # First, since it has the same path as the list of events.
+    for part in (files, jobs, runs, events, results, inspections, fine_tuning, secrets, operations, specs, docs, pages):
         app.include_router(part.router)
     handle_errors(app)
     app.add_middleware(LocalOnly, keys=service.store.keys)

@@ -2,14 +2,17 @@
 
 import hmac
 import time
-from collections.abc import AsyncIterator, Callable
-from functools import partial
-from typing import Annotated, Any
+from collections.abc import AsyncIterator
+from typing import Annotated
 
 from anyio import to_thread
 from fastapi import APIRouter, Depends, Header, Query, Request, Response
-from fastapi.responses import StreamingResponse
+from fastapi.routing import APIRoute
+from fastapi.sse import EventSourceResponse, ServerSentEvent
 from pydantic import BaseModel, ValidationError
+from starlette.datastructures import Headers
+from starlette.routing import Match
+from starlette.types import Scope
 
 from mixtune.client.objects import Metrics, Page
 from mixtune.errors import UserError
@@ -24,13 +27,24 @@ from mixtune_service.run_events import accept_report
 from mixtune_service.store.events import MAX_SEQ
 from mixtune_service.store.records import JobRecord, hash_secret
 
-router = APIRouter(prefix="/v1/jobs/{job_id}", tags=["Events"])
-
 MAX_REPORT_BYTES = 8 << 20
-KEEP_ALIVE_SECONDS = 15.0
-_STREAM = "text/event-stream"
-_STREAM_EXAMPLE = 'id: 1\ndata: {"seq": 1, "time": 1798218000.5, "type": "status", "status": "preparing"}\n\n'
+KEY_CHECK_SECONDS = 15.0
+_STREAM = EventSourceResponse.media_type
+_STREAM_EXAMPLE = 'data: {"seq": 1, "time": 1798218000.5, "type": "status", "status": "preparing"}\nid: 1\n\n'
 _REPORT_EXAMPLE = {"events": [{"seq": 1, "time": 1798218000.5, "type": "status", "status": "preparing"}]}
+
+
+class _StreamRoute(APIRoute):
+    """Takes only the requests that ask for a stream."""
+
+    def matches(self, scope: Scope) -> tuple[Match, Scope]:
+        return super().matches(scope) if _STREAM in Headers(scope=scope).get("accept", "") else (Match.NONE, {})
+
+
+router = APIRouter(prefix="/v1/jobs/{job_id}", tags=["Events"])
+streams = APIRouter(prefix=router.prefix, route_class=_StreamRoute, include_in_schema=False)
+
+AfterSeq = Annotated[int, Query(ge=0, le=MAX_SEQ, description="Only events with a higher `seq`.")]
 
 
 class EventPage(Page[Event]):
@@ -50,30 +64,47 @@ class Receipt(BaseModel):
     response_model=EventPage,
     responses={200: {"content": {_STREAM: {"schema": {"type": "string"}, "example": _STREAM_EXAMPLE}}}},
 )
-def list_events(
-    request: Request,
-    job: TheJob,
-    store: TheStore,
-    secret: BearerToken,
-    after: Annotated[int, Query(ge=0, le=MAX_SEQ, description="Only events with a higher `seq`.")] = 0,
-    limit: Limit = 100,
-    last_event_id: Annotated[int, Header(ge=0, le=MAX_SEQ, description="For a stream, the same as `after`.")] = 0,
-) -> Response:
+def list_events(job: TheJob, store: TheStore, after: AfterSeq = 0, limit: Limit = 100) -> Response:
     """Events in order, numbered from 1 without gaps.
 
     With `Accept: text/event-stream` they come as server-sent events, live, until the job has ended or is paused. A
-    stream also ends when the service restarts: if the job is still going, connect again with `after`.
+    stream also ends when the service restarts: if the job is still going, connect again with `after` or
+    the header `Last-Event-ID`.
     """
-    if _STREAM in request.headers.get("accept", ""):
-        messages = _messages(
-            request.app.state.poller, job, max(after, last_event_id), partial(authenticate, store, secret)
-        )
-        headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
-        return StreamingResponse(messages, media_type=_STREAM, headers=headers)
     # The events were validated on their way in, and are stored as the JSON that goes out.
     page = store.events.after(job.number, after, limit)
     data, has_more = ",".join(body for _, body in page.items), str(page.has_more).lower()
     return Response(f'{{"object":"list","data":[{data}],"has_more":{has_more}}}', media_type="application/json")
+
+
+@streams.get("/events", response_class=EventSourceResponse)
+async def stream_events(
+    request: Request,
+    job: TheJob,
+    store: TheStore,
+    key: BearerToken,
+    after: AfterSeq = 0,
+    last_event_id: Annotated[int, Header(ge=0, le=MAX_SEQ)] = 0,
+) -> AsyncIterator[ServerSentEvent]:
+    poller: EventPoller = request.app.state.poller
+    position, checked_at = (job.number, max(after, last_event_id)), time.monotonic()
+    poller.open_streams += 1
+    try:
+        batch = await poller.now(position)
+        while True:
+            for seq, body in batch.events:
+                position = (job.number, seq)
+                yield ServerSentEvent(id=str(seq), raw_data=body)
+            if batch.is_last:
+                return
+            batch = await (poller.now(position) if batch.has_more else poller.next(position, KEY_CHECK_SECONDS))
+            if time.monotonic() >= checked_at + KEY_CHECK_SECONDS:
+                await to_thread.run_sync(authenticate, store, key)
+                checked_at = time.monotonic()
+    except Unauthorized:
+        return
+    finally:
+        poller.open_streams -= 1
 
 
 def _reporting_job(job_id: JobId, token: BearerToken, store: TheStore) -> JobRecord:
@@ -110,25 +141,3 @@ def _parse_report(body: bytes) -> list[Event]:
         finding = error.errors()[0]
         param = join_key(finding["loc"]) or "events"
         raise UserError(f"{param}: {finding['msg']}.", param) from None
-
-
-async def _messages(
-    poller: EventPoller, job: JobRecord, after: int, check_key: Callable[[], Any]
-) -> AsyncIterator[str]:
-    poller.open_streams += 1
-    try:
-        batch, checked_at = await poller.now((job.number, after)), time.monotonic()
-        while True:
-            yield "".join(f"id: {seq}\ndata: {body}\n\n" for seq, body in batch.events) or ": waiting\n\n"
-            if batch.is_last:
-                return
-            after = batch.events[-1][0] if batch.events else after
-            position = (job.number, after)
-            batch = await (poller.now(position) if batch.has_more else poller.next(position, KEEP_ALIVE_SECONDS))
-            if time.monotonic() >= checked_at + KEEP_ALIVE_SECONDS:
-                await to_thread.run_sync(check_key)
-                checked_at = time.monotonic()
-    except Unauthorized:
-        return
-    finally:
-        poller.open_streams -= 1

@@ -8,9 +8,10 @@ from pydantic import ValidationError
 
 from mixtune.client.outside import RunReceipt, RunReport
 from mixtune.errors import UserError
+from mixtune.spec.document import parse_document
 from mixtune.spec.keys import join_key
 from mixtune_service import outside_runs
-from mixtune_service.api.bodies import documented_body, parse_document, read_body
+from mixtune_service.api.bodies import documented_body, read_body
 from mixtune_service.api.context import TheCaller, TheStore
 from mixtune_service.api.events import MAX_REPORT_BYTES
 from mixtune_service.api.jobs import SPEC_EXAMPLE
@@ -45,5 +46,5 @@ def _parse(body: bytes) -> RunReport:
         param = join_key(finding["loc"])
         raise UserError(f"{param or 'The body'}: {finding['msg']}.", param or None) from None
     # These two go into the job's row, so they must be as plain as any other body.
-    parse_document(json.dumps({"output": report.output, "spec": report.spec}).encode(), is_yaml=False)
+    parse_document(json.dumps({"output": report.output, "spec": report.spec}).encode(), yaml=False)
     return report

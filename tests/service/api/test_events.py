@@ -32,7 +32,7 @@ def test_a_stream_goes_on_from_the_last_id_and_ends_with_the_job(site, http):
 
 
 def test_an_open_stream_is_live_until_its_key_is_revoked(site, monkeypatch):
-    monkeypatch.setattr(routes, "KEEP_ALIVE_SECONDS", 0.3)
+    monkeypatch.setattr(routes, "KEY_CHECK_SECONDS", 0.3)
     job_id, key = site.start(), site.key("default")
     with (
         site.listening() as url,

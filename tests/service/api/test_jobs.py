@@ -1,5 +1,6 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import httpx2
 
@@ -12,6 +13,7 @@ def test_a_wrong_body_gets_a_refusal_that_names_the_field(http):
     def with_raw(text):
         return json.dumps(spec())[:-1] + f", {text}}}"
 
+    alias_bomb = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
     cases = [
         ({"json": spec(train={"step": 5})}, 400, "train.step", "Did you mean steps?"),
         ({"json": spec(priority=2**70)}, 400, "priority", "less than"),
@@ -23,17 +25,20 @@ def test_a_wrong_body_gets_a_refusal_that_names_the_field(http):
         ({"content": "model: a/b"}, 400, None, "application/yaml"),
         ({"content": with_raw('"name": "\\ud800"')}, 400, "name", "text"),
         ({"content": with_raw('"train": {"epochs": NaN}')}, 400, "train.epochs", "finite"),
-        ({"content": with_raw('"seed": ' + "9" * 5000)}, 400, None, "not valid JSON"),
+        ({"content": with_raw('"seed": ' + "9" * 6000)}, 400, "seed", "digits"),
+        ({"content": "seed: " + "9" * 6000, "headers": YAML}, 400, "seed", "digits"),
+        ({"json": spec(train={"batch_tokens": 1e12})}, 400, "train.batch_tokens", "at most"),
+        ({"json": spec(compute={"workers": 1e12})}, 400, "compute.workers", "at most"),
         ({"content": with_raw('"model": "other"')}, 400, None, "given twice"),
         ({"content": "[" * 40 + "]" * 40}, 400, None, "nested"),
         ({"content": "[" * 200_000}, 400, None, "nested"),
         ({"content": "[" * 200, "headers": YAML}, 400, None, "nested"),
-        ({"content": "a: &a [1, 1]\nb: [*a, *a]", "headers": YAML}, 400, None, "aliases"),
-        ({"content": "a: !!binary eA==", "headers": YAML}, 400, None, "tags"),
-        ({"content": "name: 2026-01-01", "headers": YAML}, 400, "name", "quoted"),
-        ({"content": "{[{a: b}]: 1}", "headers": YAML}, 400, None, "not text"),
+        ({"content": alias_bomb, "headers": YAML}, 400, None, "every alias written out"),
+        ({"content": "a: !!binary eA==", "headers": YAML}, 400, "a", "should be text"),
+        ({"content": "name: 2026-01-01", "headers": YAML}, 400, "name", "in quotes"),
+        ({"content": "{[{a: b}]: 1}", "headers": YAML}, 400, None, "YAML"),
         ({"content": "%YAML 1.9\n---\na: 1", "headers": YAML}, 400, None, "not valid YAML"),
-        ({"json": [0] * 20_000}, 413, None, "10,000 values"),
+        ({"json": [0] * 30_000}, 400, None, "20,000 values"),
         ({"content": bytes(2 << 20)}, 413, None, "1,024 KiB"),
         ({"content": iter([bytes(1 << 20)] * 2)}, 413, None, "1,024 KiB"),
     ]
@@ -50,6 +55,18 @@ def test_a_wrong_body_gets_a_refusal_that_names_the_field(http):
 def test_a_spec_may_be_yaml(http):
     text = "model: a/b\nsources: [{name: c, path: 'hf://datasets/a/b'}]\ntrain: {learning_rate: 1e-5}\n"
     assert http.post("/v1/jobs", content=text, headers=YAML).json()["spec"]["train"] == {"learning_rate": 1e-5}
+
+
+def test_a_stored_job_outside_todays_ranges_is_still_listed_and_resumed(site, http):
+    job_id = site.submit()
+    site.store.jobs.change(
+        job_id, lambda job: replace(job, status="paused", spec={**job.spec, "eval": {"every": 10**12}})
+    )
+    assert http.get("/v1/fine_tuning/jobs").json()["data"][0]["id"] == job_id
+    assert http.post(f"/v1/jobs/{job_id}/resume", json={"compute": {"workers": 10**12}}).status_code == 400
+    assert http.post(f"/v1/jobs/{job_id}/resume", json={"compute": {"workers": 2}}).is_success
+    site.reconcile()
+    assert site.job(job_id).status == "starting"
 
 
 def test_the_same_idempotency_key_twenty_times_at_once_makes_one_job(make_site, database_url):
@@ -103,7 +120,7 @@ def test_a_job_cannot_be_resumed_without_its_data(site, http):
 
 
 def test_operators_see_the_queue_the_cluster_and_the_jobs_id_in_the_log(site, http, caplog):
-    caplog.set_level("INFO", "mixtune")
+    caplog.set_level("INFO", "mixtune_service")
     job_id = site.start()
     http.get(f"/v1/jobs/{job_id}")
     assert f"job={job_id} attempt=1 status=starting" in caplog.text
