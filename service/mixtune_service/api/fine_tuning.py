@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request
 from mixtune.client.objects import Page
 from mixtune.errors import UserError
 from mixtune.runs.events import EVENT
-from mixtune.spec import parse_spec
+from mixtune.spec.job import stored_spec
 from mixtune_service import actions
 from mixtune_service.api.bodies import Document, documented_body, validated
 from mixtune_service.api.context import After, IdempotencyKey, Limit, TheCaller, TheJob, TheStore
@@ -33,7 +33,7 @@ _EXAMPLE = {
 def create_fine_tuning_job(
     body: Document, caller: TheCaller, store: TheStore, idempotency_key: IdempotencyKey = None
 ) -> FineTuningJob:
-    """Queues a supervised LoRA job. What mixtune does not support is refused by name."""
+    """Queues a LoRA job, supervised or with DPO. What mixtune does not support is refused by name."""
     refuse_unsupported(body)
     request = validated(FineTuningRequest, body, "is not supported. Leave it out.")
     try:
@@ -90,7 +90,7 @@ def list_fine_tuning_events(
     if after is not None and not re.fullmatch(EVENT_PREFIX + "[0-9]{1,15}", after):
         raise UserError(f"{after!r} is no event's id; those look like {EVENT_PREFIX}12.", "after")
     found = store.events.before(job.number, int(after.removeprefix(EVENT_PREFIX)) if after else MAX_SEQ, limit)
-    source = objects.client_source(parse_spec(job.spec))
+    source = objects.client_source(stored_spec(job.spec))
     shown = [objects.event_object(EVENT.validate_json(body), source) for _, body in found.items]
     return Page[FineTuningEvent](data=shown, has_more=found.has_more)
 
@@ -100,6 +100,6 @@ def list_fine_tuning_checkpoints(
     job: TheJob, store: TheStore, after: After = None, limit: Limit = 10
 ) -> Page[FineTuningCheckpoint]:
     """Newest first."""
-    found, source = checkpoints_page(job, store, after, limit), objects.client_source(parse_spec(job.spec))
+    found, source = checkpoints_page(job, store, after, limit), objects.client_source(stored_spec(job.spec))
     shown = [objects.checkpoint_object(checkpoint, job.id, source) for checkpoint in found.items]
     return Page[FineTuningCheckpoint](data=shown, has_more=found.has_more)

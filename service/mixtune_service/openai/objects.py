@@ -4,7 +4,8 @@ from typing import Any, Literal
 
 from mixtune.client.objects import ApiObject, Checkpoint
 from mixtune.runs.events import CheckpointEvent, EvalEvent, Event, MixEvent, NoticeEvent, StatusEvent, StepEvent
-from mixtune.spec import JobSpec, parse_spec
+from mixtune.spec import JobSpec
+from mixtune.spec.job import stored_spec
 from mixtune_service.store.records import JobRecord
 
 EVENT_PREFIX = "ftevent-"
@@ -70,9 +71,10 @@ def client_source(spec: JobSpec) -> str:
 
 
 def job_object(job: JobRecord, now: float) -> FineTuningJob:
-    spec = parse_spec(job.spec)
+    spec = stored_spec(job.spec)
     source = next(source for source in spec.sources if source.name == client_source(spec))
     hyperparameters = _hyperparameters(spec)
+    kind, beta = ("dpo", {"beta": source.beta}) if source.objective == "dpo" else ("supervised", {})
     return FineTuningJob(
         id=job.id,
         model=spec.model.path or spec.model.factory or "",
@@ -84,7 +86,7 @@ def job_object(job: JobRecord, now: float) -> FineTuningJob:
         user_provided_suffix=spec.name,
         seed=spec.seed,
         hyperparameters=hyperparameters,
-        method={"type": "supervised", "supervised": {"hyperparameters": hyperparameters}},
+        method={"type": kind, kind: {"hyperparameters": {**hyperparameters, **beta}}},
         metadata=(job.fine_tuning or {}).get("metadata"),
         organization_id=job.team,
         result_files=[],
@@ -138,11 +140,13 @@ def _described(event: Event, source: str) -> tuple[Level, str, dict[str, float |
     match event:
         case StepEvent():
             data = {"step": event.step, "train_loss": event.loss, "learning_rate": event.learning_rate}
+            data |= _named_metrics(event, source, "train")
             return "info", f"Step {event.step}: training loss={_loss(event.loss)}", data
         case EvalEvent():
             losses = ", ".join(f"{name}={_loss(result.loss)}" for name, result in event.sources.items())
             held_out = event.sources[source].loss if source in event.sources else None
             data = {"step": event.step, "valid_loss": held_out, "full_valid_loss": held_out}
+            data |= _named_metrics(event, source, "valid")
             return "info", f"Step {event.step}: held-out loss {losses}", data
         case CheckpointEvent():
             return "info", f"Saved a checkpoint at step {event.step}", {}
@@ -153,6 +157,11 @@ def _described(event: Event, source: str) -> tuple[Level, str, dict[str, float |
         case StatusEvent():
             message = ": ".join(filter(None, [event.status.capitalize(), event.reason]))
             return "error" if event.status == "failed" else "info", message, {}
+
+
+def _named_metrics(event: StepEvent | EvalEvent, source: str, prefix: str) -> dict[str, float | None]:
+    metrics = event.sources[source].metrics if source in event.sources else {}
+    return {f"{prefix}_{name}": value for name, value in metrics.items()}
 
 
 def _loss(loss: float | None) -> str:

@@ -14,6 +14,7 @@ _FIELDS = {
     "name": "suffix",
     "sources[0].path": "training_file",
     "sources[0].eval_path": "validation_file",
+    "sources[0].beta": "method.dpo.hyperparameters.beta",
     "sources[1].path": "replay.path",
 }
 
@@ -33,13 +34,23 @@ class Hyperparameters(_RequestModel):
         return {name: value for name, value in self if value not in (None, "auto")}
 
 
+class DpoHyperparameters(Hyperparameters):
+    beta: Annotated[Positive | Literal["auto"] | None, one_of("a number above 0, or auto")] = "auto"
+    """The higher, the closer the model stays to the one that it started from."""
+
+
 class Supervised(_RequestModel):
     hyperparameters: Hyperparameters | None = None
 
 
+class Dpo(_RequestModel):
+    hyperparameters: DpoHyperparameters | None = None
+
+
 class Method(_RequestModel):
-    type: str = Field(examples=["supervised"])
+    type: Literal["supervised", "dpo"]
     supervised: Supervised | None = None
+    dpo: Dpo | None = None
 
 
 class Replay(_RequestModel):
@@ -72,32 +83,38 @@ class FineTuningRequest(_RequestModel):
     settings: dict[str, Any] | None = None
     """mixtune's own: any other settings of a spec, such as `{"compute.workers": 2}`."""
 
-    def tuning(self) -> Hyperparameters:
-        supervised = self.method.supervised if self.method else None
-        inner = (supervised.hyperparameters if supervised else None) or Hyperparameters()
-        outer = self.hyperparameters or Hyperparameters()
-        for name, value in outer.chosen().items():
-            if inner.chosen().get(name, value) != value:
+    def tuning(self) -> dict[str, float]:
+        """The hyperparameters that were chosen, in either place."""
+        section = self.method and (self.method.dpo if self.method.type == "dpo" else self.method.supervised)
+        inner = section.hyperparameters.chosen() if section and section.hyperparameters else {}
+        outer = self.hyperparameters.chosen() if self.hyperparameters else {}
+        for name, value in outer.items():
+            if inner.get(name, value) != value:
                 param = f"hyperparameters.{name}"
                 raise UserError(f"{param} differs from the one under method. Give it once.", param)
-        return Hyperparameters.model_validate(outer.chosen() | inner.chosen())
+        return outer | inner
 
 
 def refuse_unsupported(document: Any) -> None:
-    """Before validation, which would only call `method.dpo` unknown."""
+    """Before validation, which would only call `method.reinforcement` unknown."""
     fields = document if isinstance(document, dict) else {}
-    method = fields.get("method")
-    if isinstance(method, dict) and method.get("type", "supervised") != "supervised":
-        raise UserError(f"The method {method['type']!r} is not supported; only supervised is.", "method.type")
+    if isinstance(method := fields.get("method"), dict) and "type" in method:
+        if method["type"] not in ("supervised", "dpo"):
+            raise UserError(f"The method {method['type']!r} is not supported; supervised and dpo are.", "method.type")
+        other = "dpo" if method["type"] == "supervised" else "supervised"
+        if method.get(other):
+            raise UserError(f"method.{other} does not go with the type {method['type']}. Remove it.", f"method.{other}")
     if fields.get("integrations"):
         raise UserError("integrations is not supported. Leave it out.", "integrations")
 
 
 def to_spec(request: FineTuningRequest, default_replay: str | None) -> JobSpec:
     """As at OpenAI, every row of the training file is trained, and the last checkpoint is the result."""
-    tuning = request.tuning().chosen()
+    tuning = request.tuning()
     training: dict[str, Any] = {"name": "training", "path": request.training_file}
     training |= {"eval_path": request.validation_file} if request.validation_file else {"holdout": 0}
+    training["objective"] = "dpo" if request.method and request.method.type == "dpo" else "sft"
+    training |= {"beta": tuning["beta"]} if "beta" in tuning else {}
     sources = [training]
     if replay := _replay(request, default_replay):
         sources.append({"name": "replay", "path": replay.path, "replay": True})

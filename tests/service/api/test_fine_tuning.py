@@ -3,7 +3,8 @@
 import openai
 import pytest
 
-from mixtune.runs.events import StatusEvent
+from mixtune.runs.events import EvalEvent, SourceEval, StatusEvent
+from mixtune.spec import parse_spec
 from tests.service.site import step
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK says so of all its fine-tuning methods
@@ -42,7 +43,7 @@ def test_a_request_becomes_a_spec_and_reads_back(site, sdk, create, place):
     spec = site.job(job.id).spec
     assert spec["train"] == {"epochs": 3, "batch_examples": 8, "learning_rate": pytest.approx(6e-5)}
     assert spec["sources"] == [
-        {"name": "training", "path": job.training_file, "eval_path": validation, "weight": 0.75},
+        {"name": "training", "path": job.training_file, "eval_path": validation, "objective": "sft", "weight": 0.75},
         {"name": "replay", "path": CORPUS, "replay": True, "weight": 0.25},
     ]
     assert (spec["name"], spec["seed"], spec["compute"]) == ("pirate", 7, {"workers": 2})
@@ -50,6 +51,22 @@ def test_a_request_becomes_a_spec_and_reads_back(site, sdk, create, place):
     openai.types.fine_tuning.FineTuningJob.model_validate(job.to_dict())
     assert job.method.supervised.hyperparameters.to_dict() == job.hyperparameters.to_dict() == tuning["hyperparameters"]
     assert sdk.fine_tuning.jobs.retrieve(job.id) == job
+
+
+@pytest.mark.parametrize(("beta", "trained_with"), [(0.3, 0.3), ("auto", 0.1)])
+def test_the_method_dpo_is_the_objective_of_the_training_file_alone(site, sdk, create, beta, trained_with):
+    job = create(method={"type": "dpo", "dpo": {"hyperparameters": {"beta": beta, "n_epochs": 2}}})
+    spec = parse_spec(site.job(job.id).spec)
+    assert [source.objective for source in spec.sources] == ["dpo", None]
+    assert (spec.sources[0].beta, spec.train.epochs) == (trained_with, 2)
+    openai.types.fine_tuning.FineTuningJob.model_validate(job.to_dict())
+    assert (job.method.type, job.method.dpo.hyperparameters.beta) == ("dpo", trained_with)
+
+    site.reconcile()
+    held_out = SourceEval(loss=0.6, loss_tokens=9, metrics={"preference_accuracy": 0.75})
+    site.write(job.id, EvalEvent(step=1, sources={"training": held_out}))
+    site.reconcile()
+    assert sdk.fine_tuning.jobs.list_events(job.id).data[0].data["valid_preference_accuracy"] == 0.75
 
 
 def test_the_operators_replay_applies_unless_it_is_turned_off(site, create):
@@ -61,7 +78,10 @@ def test_the_operators_replay_applies_unless_it_is_turned_off(site, create):
 def test_what_is_not_supported_is_refused_by_name(create):
     supervised = {"type": "supervised", "supervised": {"hyperparameters": {"n_epochs": 2}}}
     for fields, param in [
-        ({"method": {"type": "dpo", "dpo": {}}}, "method.type"),
+        ({"method": {"type": "reinforcement", "reinforcement": {}}}, "method.type"),
+        ({"method": {**supervised, "type": "dpo"}}, "method.supervised"),
+        ({"method": {"type": "dpo", "dpo": {"hyperparameters": {"beta": 0}}}}, "method.dpo.hyperparameters.beta"),
+        ({"method": {"type": "dpo", "dpo": {"hyperparameters": {"beta": 1e6}}}}, "method.dpo.hyperparameters.beta"),
         ({"integrations": [{"type": "wandb", "wandb": {"project": "p"}}]}, "integrations"),
         ({"hyperparameters": {"beta": 0.1}}, "hyperparameters.beta"),
         ({"hyperparameters": {"n_epochs": 0}}, "hyperparameters.n_epochs"),
