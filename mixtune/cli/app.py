@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from mixtune import __version__
-from mixtune.cli import chat, doctor, export, inspect, jobs, keys, serve, submit, train
+from mixtune.cli import chat, doctor, export, inspect, jobs, keys, secrets, serve, submit, train
 from mixtune.errors import RunError, UserError
 from mixtune.terminal import printable
 
@@ -27,6 +27,7 @@ app.command(rich_help_panel="With a service")(jobs.download)
 app.command(rich_help_panel="With a service")(jobs.files)
 app.command(rich_help_panel="With a service")(jobs.delete)
 app.command(rich_help_panel="With a service")(doctor.doctor)
+app.add_typer(secrets.app, name="secrets", rich_help_panel="With a service")
 app.add_typer(keys.app, name="keys", rich_help_panel="With a service")
 
 

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from mixtune.cli.progress import plain
 from mixtune.cli.serve import Home
+from mixtune.terminal import printable
 
 _COLOURS = {"ok": "green", "skipped": None, "warning": "yellow", "failed": "red"}
 
@@ -26,11 +26,11 @@ def doctor(
     from mixtune_service.settings import read_settings
 
     findings = []
-    for finding in examine(read_settings(home), wait):
+    for finding in examine(read_settings(home), wait, lambda line: typer.echo(printable(line), err=True)):
         findings.append(finding)
         if not as_json:
             level = typer.style(f"{finding.level:<8}", fg=_COLOURS[finding.level])
-            typer.echo(f"{level} {finding.check:<11} {plain(finding.message)}")
+            typer.echo(f"{level} {finding.check:<11} {printable(finding.message)}")
             if finding.fix:
                 typer.echo(f"{'':<20} {finding.fix}")
     if as_json:

@@ -1,6 +1,7 @@
 """The commands that list and steer the service's jobs, and fetch their results."""
 
 import itertools
+import re
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -9,13 +10,15 @@ from typing import Annotated
 import typer
 from rich.filesize import decimal
 
-from mixtune.cli.progress import plain
 from mixtune.cli.submit import JobId, Overrides
 from mixtune.cli.tables import AsJson, local_time, print_json, print_table
 from mixtune.client import Client, Job, JobStatus
-from mixtune.errors import RunError
+from mixtune.errors import RunError, UserError
 from mixtune.spec.keys import with_values
 from mixtune.spec.load import parse_override
+from mixtune.terminal import printable
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 Limit = Annotated[int, typer.Option(min=1, help="How many of the newest to show.")]
 
@@ -51,7 +54,7 @@ def logs(job_id: JobId) -> None:
     """Print a job's log."""
     with Client() as client:
         text = client.logs(job_id)
-    sys.stdout.write(plain(text.expandtabs()) if sys.stdout.isatty() else text)
+    sys.stdout.write(printable(_COLOUR.sub("", text).replace("\r\n", "\n").expandtabs()))
 
 
 def pause(job_id: JobId, as_json: AsJson = False) -> None:
@@ -77,10 +80,16 @@ def cancel(job_id: JobId, as_json: AsJson = False) -> None:
 
 def delete(ids: Annotated[list[str], typer.Argument(metavar="ID...", help="Ids of jobs or uploads.")]) -> None:
     """Free the storage of finished jobs, with their models, or of uploads."""
+    refusals = []
     with Client() as client:
-        for one in ids:
-            (client.delete_file if one.startswith("file-") else client.delete_job)(one)
-            print(f"Deleted {one}.", file=sys.stderr)
+        for one in ids:  # One that is refused, or already gone, does not keep the others.
+            try:
+                (client.delete_file if one.startswith("file-") else client.delete_job)(one)
+                _say(f"Deleted {one}.")
+            except UserError as error:
+                refusals.append(error.message)
+    if refusals:
+        raise UserError("\n".join(dict.fromkeys(refusals)))
 
 
 def download(
@@ -94,9 +103,13 @@ def download(
     """Fetch a job's model, and print where it is."""
     with Client() as client:
         try:
-            print(client.download(job_id, output or job_id, merged=merged, step=step))
+            print(printable(str(client.download(job_id, output or job_id, merged=merged, step=step, on_wait=_say))))
         except OSError as error:
-            raise RunError(f"Cannot write {error.filename or output or job_id}: {error.strerror}.") from None
+            raise RunError(f"Cannot write {output or job_id}: {error.strerror}. Mend that, and run it again.") from None
+
+
+def _say(line: str) -> None:
+    print(printable(line), file=sys.stderr)
 
 
 def _about(job: Job) -> str:
@@ -108,4 +121,4 @@ def _print_state(job: Job, as_json: bool) -> None:
     if as_json:
         print_json(job)
     else:
-        print(plain(f"Job {job.id} is {job.status}. {job.reason or ''}".strip()))
+        print(printable(f"Job {job.id} is {job.status}. {job.reason or ''}".strip()))

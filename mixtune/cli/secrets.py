@@ -2,7 +2,7 @@
 
 import getpass
 import sys
-from typing import Annotated, cast
+from typing import Annotated
 
 import typer
 
@@ -57,4 +57,4 @@ def delete_secret(name: Name) -> None:
 def _known(name: str) -> SecretName:
     if name not in PROVIDER_OF:  # It is not repeated, since it may be the secret itself.
         raise UserError(f"A secret's name is one of {', '.join(PROVIDER_OF)}.")
-    return cast(SecretName, name)
+    return name

@@ -1,5 +1,6 @@
 """`mixtune submit` and `mixtune watch`."""
 
+import json
 import sys
 from contextlib import nullcontext
 from typing import Annotated
@@ -7,11 +8,12 @@ from typing import Annotated
 import typer
 
 from mixtune.cli.outcome import print_outcome
-from mixtune.cli.progress import ProgressDisplay, plain
+from mixtune.cli.progress import ProgressDisplay
 from mixtune.cli.tables import AsJson, print_json
 from mixtune.client import Client, Job
 from mixtune.errors import RunError, UserError
 from mixtune.spec import load_spec
+from mixtune.terminal import printable
 
 JobId = Annotated[str, typer.Argument(metavar="JOB", help="The job's id.")]
 Overrides = Annotated[
@@ -55,7 +57,7 @@ def _follow(client: Client, job_id: str, *, as_json: bool) -> None:
         with nullcontext() if as_json else display:
             for event in client.follow(job_id, on_wait=display.say):
                 if as_json:
-                    print(event.model_dump_json(), flush=True)
+                    print(json.dumps(json.loads(event.model_dump_json())), flush=True)  # In ASCII, so no escape is raw.
                 else:
                     display.show(event)
     except KeyboardInterrupt:
@@ -66,11 +68,11 @@ def _follow(client: Client, job_id: str, *, as_json: bool) -> None:
 
 def _conclude(client: Client, job: Job) -> None:
     if job.status == "failed":
-        raise (UserError if job.user_error else RunError)(f"Job {job.id} failed. {plain(job.reason or '')}")
+        raise (UserError if job.user_error else RunError)(f"Job {job.id} failed. {printable(job.reason or '')}")
     if job.status != "succeeded":
         advice = f" `mixtune resume {job.id}` goes on with it." if job.status == "paused" and not job.output else ""
         print(f"Job {job.id} is {job.status}.{advice}", file=sys.stderr)
         raise typer.Exit(143)
     print_outcome(client.summary(job.id))
-    where = f"The model is in {plain(job.output)}/model" if job.output else None
+    where = f"The model is in {printable(job.output)}/model" if job.output else None
     print(where or f"Get the model with: mixtune download {job.id}", file=sys.stderr)

@@ -1,8 +1,6 @@
 """Internal: the client's methods, one for each thing that the API does."""
 
 import os
-import tarfile
-import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
@@ -14,10 +12,22 @@ from urllib.parse import quote
 import httpx2
 import tenacity
 
-from mixtune.client.archive import PieceReader
+from mixtune.client import downloads
 from mixtune.client.connection import ApiError, ServiceConnection, ServiceError
 from mixtune.client.local_files import local_paths, open_upload
-from mixtune.client.objects import AT_REST, Checkpoint, Cluster, File, Inspection, Job, JobStatus, Metrics, Page, Secret
+from mixtune.client.objects import (
+    AT_REST,
+    Checkpoint,
+    Cluster,
+    File,
+    Inspection,
+    Job,
+    JobStatus,
+    Metrics,
+    Page,
+    PendingExport,
+    Secret,
+)
 from mixtune.errors import UserError
 from mixtune.runs.events import EVENT, Event
 from mixtune.runs.summary import Summary
@@ -26,7 +36,10 @@ from mixtune.spec import JobSpec, load_spec
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 _POLL_SECONDS = 1.0
-_NO_DEADLINE = httpx2.Timeout(None, connect=10)
+_EXPORT_POLL_SECONDS = 5
+_RECONNECT_SECONDS = 900
+# For each silence, and not for the whole: the service itself waits out five minutes of a bucket's outage.
+_WITH_STORAGE = httpx2.Timeout(600, connect=10)
 
 SpecOrPath = JobSpec | str | os.PathLike[str]
 
@@ -50,7 +63,7 @@ class Client:
     def upload(self, path: str | os.PathLike[str]) -> File:
         """Uploads a file, a folder, or the files of a glob."""
         with open_upload(os.fspath(path)) as named_content:
-            response = self._connection.request("POST", "/files", files={"file": named_content}, timeout=_NO_DEADLINE)
+            response = self._connection.request("POST", "/files", files={"file": named_content}, timeout=_WITH_STORAGE)
         return File.model_validate_json(response.content)
 
     def files(self) -> Iterator[File]:
@@ -65,7 +78,7 @@ class Client:
             yield from response.iter_bytes()
 
     def delete_file(self, file_id: str) -> None:
-        self._connection.request("DELETE", _path("files", file_id), timeout=_NO_DEADLINE)
+        self._connection.request("DELETE", _path("files", file_id), timeout=_WITH_STORAGE)
 
     def submit(self, spec: SpecOrPath, *, upload: bool = True) -> Job:
         """Creates a job. Paths that exist on this machine are uploaded, unless `upload` is false."""
@@ -98,7 +111,7 @@ class Client:
         return Job.model_validate(self._post(_path("jobs", job_id, "cancel")))
 
     def delete_job(self, job_id: str) -> None:
-        self._connection.request("DELETE", _path("jobs", job_id), timeout=_NO_DEADLINE)
+        self._connection.request("DELETE", _path("jobs", job_id), timeout=_WITH_STORAGE)
 
     def events(self, job_id: str, after: int = 0) -> Iterator[Event]:
         """The events so far."""
@@ -107,27 +120,34 @@ class Client:
     def follow(self, job_id: str, after: int = 0, on_wait: Callable[[str], None] | None = None) -> Iterator[Event]:
         """Every event once, live, until the job has ended or is paused. Outlasts restarts of the service.
 
-        `on_wait` is told why nothing arrives: the job is queued, or the service is away.
+        `on_wait` is told why nothing arrives: the job is queued, or the service is away. Raises `ServiceError` when the
+        service has been away for 15 minutes.
         """
         self.job(job_id)  # A service that is not there at the start is more likely a wrong URL than a restart.
-        told = None
+        told, away_since, has_spoken = None, None, False
         while True:
             try:
-                job = self.job(job_id)
-                waiting = job.reason if job.status == "queued" else None
+                job, away_since = self.job(job_id), None
+                has_spoken = has_spoken and job.status != "queued"
                 if job.status != "queued":
-                    read = self.events if job.status in AT_REST else self._stream_events
+                    # Until its first step, the job's own reason may be all that there is to tell.
+                    read = self._stream_events if job.status == "running" else self.events
                     for event in read(job_id, after):
-                        after = event.seq
+                        after, has_spoken = event.seq, True
                         yield event
                 if job.status in AT_REST:
                     return
-            except ServiceError:
+                waiting = None if has_spoken else job.reason
+            except ServiceError as error:
+                away_since = away_since or time.monotonic()
+                if time.monotonic() > away_since + _RECONNECT_SECONDS:
+                    gave_up = f"Gave up after {_RECONNECT_SECONDS // 60} minutes; job {job_id} may still be going."
+                    raise ServiceError(f"{gave_up} {error}") from None
                 waiting = "The service does not answer. Reconnecting."
             if on_wait and waiting and waiting != told:
                 on_wait(waiting)
             told = waiting
-            time.sleep(_POLL_SECONDS if waiting else 0.1)
+            time.sleep(_POLL_SECONDS)
 
     def checkpoints(self, job_id: str) -> list[Checkpoint]:
         return list(map(Checkpoint.model_validate, self._items(_path("jobs", job_id, "checkpoints"), "id")))
@@ -146,25 +166,29 @@ class Client:
         return Metrics.model_validate(self._get(_path("jobs", job_id, "metrics"), points=points))
 
     def download(
-        self, job_id: str, folder: str | os.PathLike[str], *, merged: bool = False, step: int | None = None
+        self,
+        job_id: str,
+        folder: str | os.PathLike[str],
+        *,
+        merged: bool = False,
+        step: int | None = None,
+        on_wait: Callable[[str], None] | None = None,
     ) -> Path:
-        """Writes the model into `folder`, which must be new or empty. A download that breaks off leaves nothing."""
-        target = Path(folder).resolve()
-        if target.exists() and (not target.is_dir() or any(target.iterdir())):
-            raise UserError(f"{folder} already exists and is not an empty folder. Name another one.")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        path, params = _path("jobs", job_id, "model"), {"merged": merged, "step": step}
-        with (
-            self._connection.stream("GET", path, params=params, timeout=_NO_DEADLINE) as response,
-            tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{target.name}-") as staging,
-        ):
-            content = response.iter_bytes()
-            with tarfile.open(fileobj=PieceReader(content), mode="r|", bufsize=1 << 20) as archive:
-                archive.extractall(staging, filter="data")
-            target.mkdir(exist_ok=True)
-            for entry in Path(staging).iterdir():
-                entry.rename(target / entry.name)
-        return target
+        """Writes the model into `folder`, which must be new or empty. A download that breaks off leaves nothing.
+
+        `on_wait` is told why it has not begun: the service is still exporting the model.
+        """
+        target, told = Path(folder).resolve(), None
+        downloads.require_free(target)
+        path, params = _path("jobs", job_id, "model"), {"merged": merged, "step": step, "wait": _EXPORT_POLL_SECONDS}
+        while True:
+            with self._connection.stream("GET", path, params=params, timeout=_WITH_STORAGE) as response:
+                if response.status_code != 202:
+                    downloads.unpack(response.iter_bytes(), target)
+                    return target
+                waiting = PendingExport.model_validate_json(response.read()).message
+            if on_wait and waiting != told:
+                on_wait(told := waiting)
 
     def inspect(self, spec: SpecOrPath, *, upload: bool = True, samples: int | None = None) -> Inspection:
         """Starts a dry run and waits for it."""
@@ -213,7 +237,8 @@ class Client:
     def _stream_events(self, job_id: str, after: int) -> Iterator[Event]:
         path, headers = _path("jobs", job_id, "events"), {"Accept": "text/event-stream"}
         with self._connection.stream("GET", path, params={"after": after}, headers=headers) as response:
-            yield from (EVENT.validate_json(message.data) for message in httpx2.EventSource(response) if message.data)
+            messages = httpx2.EventSource(response, max_event_size=None)
+            yield from (EVENT.validate_json(message.data) for message in messages if message.data)
 
     def _items(self, path: str, cursor: str, **params: Any) -> Iterator[dict[str, Any]]:
         """Stays a page ahead, so the caller may delete what it is given: a page is found by the item before it."""

@@ -48,12 +48,16 @@ class ServiceConnection:
     @contextmanager
     def stream(self, method: str, path: str, **options: Any) -> Iterator[httpx2.Response]:
         params = {name: value for name, value in options.pop("params", {}).items() if value is not None}
+        response = None
         try:
             with self._http.stream(method, path, params=params, **options) as response:
                 if not response.is_success:
                     raise self._failure(response)
                 yield response
         except httpx2.TransportError as error:
+            if response is not None:
+                cause = str(error) or "timed out"
+                raise ServiceError(f"The answer from {self.url} broke off ({cause}). Try again.") from None
             raise ServiceError(
                 f"No answer from the service at {self.url} ({str(error) or 'timed out'}). "
                 "Start it with `mixtune serve`, or set MIXTUNE_URL."

@@ -103,6 +103,11 @@ class Checkpoint(ApiObject):
     created_at: float
 
 
+class PendingExport(ApiObject):
+    object: Literal["export"] = "export"
+    message: str
+
+
 class Curve(ApiObject):
     steps: list[int]
     values: list[float]

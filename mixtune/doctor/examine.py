@@ -2,14 +2,14 @@
 
 import re
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 
 from sqlalchemy.exc import DBAPIError
 
 from mixtune.doctor import probes, verdicts
-from mixtune.doctor.facts import MARKER, ClusterSurvey, Finding, Machine
+from mixtune.doctor.facts import MARKER, PHASE_MARKER, ClusterSurvey, Finding, Machine
 from mixtune.errors import UserError
 from mixtune.runs.storage import Location
 from mixtune_service.reasons import cause_in
@@ -21,16 +21,21 @@ from mixtune_service.store.records import new_id
 
 _SURVEY_SECONDS = 600
 
+Say = Callable[[str], None]
 
-def examine(settings: ServiceSettings, wait: float) -> Iterator[Finding]:
+
+def examine(settings: ServiceSettings, wait: float, say: Say) -> Iterator[Finding]:
+    """`say` is told what is waited for."""
     yield check_database(settings)
+    yield check_secrets(settings)
     storage = settings.storage_location
     test_file = storage / new_id("doctor") / "witness"
+    say(f"Trying {storage} and the Hub.")
     if unwritable := _write(test_file, settings):
         yield unwritable
     try:
         here = Machine(name="This machine", versions=probes.versions(), hub=probes.hub())
-        survey = yield from _check_cluster(settings, test_file, wait)
+        survey = yield from _check_cluster(settings, test_file, wait, say)
     finally:
         if not unwritable:
             test_file.parent.delete()
@@ -41,6 +46,7 @@ def examine(settings: ServiceSettings, wait: float) -> Iterator[Finding]:
         yield from verdicts.on_devices(nodes, survey.pools)
         yield verdicts.on_all_reduce(survey.all_reduce)
     elif not settings.ray_url:
+        say("Asking PyTorch for the GPUs.")
         yield _own_devices()
     if not unwritable:
         yield from verdicts.on_storage(str(storage), nodes)
@@ -64,6 +70,15 @@ def check_database(settings: ServiceSettings) -> Finding:
     return Finding(check="database", level="ok", message=f"{place} answers.")
 
 
+def check_secrets(settings: ServiceSettings) -> Finding:
+    if not settings.secrets_key and not settings.database.startswith("sqlite"):
+        fix = "Set MIXTUNE_SECRETS_KEY to the output of `openssl rand -hex 32`, the same on every replica."
+        return Finding(check="secrets", level="warning", message="Teams cannot store secrets of their own.", fix=fix)
+    shared = ", ".join(settings.shared_secrets) or "nothing (MIXTUNE_SHARED_SECRETS)"
+    message = f"Teams can store their own. Once there are keys, the operator's are shared for {shared}."
+    return Finding(check="secrets", level="ok", message=message)
+
+
 def _write(test_file: Location, settings: ServiceSettings) -> Finding | None:
     storage = settings.storage_location
     try:
@@ -77,7 +92,7 @@ def _write(test_file: Location, settings: ServiceSettings) -> Finding | None:
 
 
 def _check_cluster(
-    settings: ServiceSettings, test_file: Location, wait: float
+    settings: ServiceSettings, test_file: Location, wait: float, say: Say
 ) -> Generator[Finding, None, ClusterSurvey | None]:
     if not (url := settings.ray_url):
         yield Finding(check="ray", level="skipped", message="MIXTUNE_RAY_URL is not set, so mixtune embeds its own.")
@@ -85,7 +100,7 @@ def _check_cluster(
     try:
         with closing(RayHttp(lambda: Address(url, token_from_environment()), settings.python)) as cluster:
             cluster.ping()
-            log = _run_survey(cluster, test_file, wait)
+            log = _run_survey(cluster, test_file, wait, say)
     except ClusterUnavailable as error:
         fix = "MIXTUNE_RAY_URL is the head's dashboard, port 8265. Check that the head is up and lets this pod in."
         yield Finding(
@@ -101,16 +116,21 @@ def _check_cluster(
     return survey
 
 
-def _run_survey(cluster: RayHttp, test_file: Location, wait: float) -> str:
+def _run_survey(cluster: RayHttp, test_file: Location, wait: float, say: Say) -> str:
     name, deadline = new_id("mixtune-doctor"), time.monotonic() + wait + _SURVEY_SECONDS
     # The tasks ask for no GPU, so that busy nodes answer. They must still see the GPUs.
     environment = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
     cluster.submit(Submission(name, ["-m", "mixtune.doctor.survey", str(test_file), str(wait)], environment))
     try:
+        told = None
         while (job := cluster.job(name)) and not job.has_ended:
+            phases = re.findall(f"^{PHASE_MARKER}(.*)", cluster.logs(name) or "", re.MULTILINE)
+            phase = phases[-1] if phases else "Waiting for Ray's head to start a job"
+            if phase != told:
+                say(f"{(told := phase)}.")
             if time.monotonic() > deadline:
-                raise ClusterUnavailable(f"The job {name} is still {job.status.lower()} after {_SURVEY_SECONDS} s.")
-            time.sleep(0.5)
+                raise ClusterUnavailable(f"Gave up the job {name} after {wait + _SURVEY_SECONDS:g} s, at: {phase}.")
+            time.sleep(1)
         return cluster.logs(name) or (job.message if job else "")
     finally:
         with suppress(ClusterUnavailable):

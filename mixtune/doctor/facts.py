@@ -7,6 +7,7 @@ from pydantic import BaseModel
 from mixtune.cluster.capacity import DeviceKind
 
 MARKER = "survey: "
+PHASE_MARKER = "phase: "
 
 
 class Hub(BaseModel):

@@ -10,7 +10,7 @@ from mixtune.cluster import state
 from mixtune.cluster.capacity import Need, accelerators, need_of
 from mixtune.cluster.nodes import Node, live_nodes, on_each
 from mixtune.doctor import all_reduce
-from mixtune.doctor.facts import MARKER, AllReduce, ClusterSurvey, Machine, Pool
+from mixtune.doctor.facts import MARKER, PHASE_MARKER, AllReduce, ClusterSurvey, Machine, Pool
 from mixtune.doctor.probes import this_machine
 from mixtune.spec import ComputeSpec
 from mixtune_service.reasons import cause_in
@@ -27,11 +27,18 @@ def survey(test_file: str, wait: float) -> ClusterSurvey:
     if free >= 2 or wait:
         # It is held until this job ends, so that the nodes which it has brought up stay for their examination.
         group = placement_group([need.bundle] * max(2, free), strategy="STRICT_SPREAD")
+        _announce(f"Waiting up to {max(wait, _LEAST_WAIT_SECONDS):g} s for two free nodes")
         if group.wait(max(wait, _LEAST_WAIT_SECONDS)):
+            _announce("Timing an all-reduce")
             reduced = all_reduce.measure(need.kind, group)
     nodes = live_nodes()
+    _announce("Examining the nodes")
     answers = on_each(nodes, _NODE_SECONDS, _examine, test_file, [node.id for node in nodes if "GPU" in node.resources])
     return ClusterSurvey(nodes=list(map(_named, nodes, answers)), pools=_pools(nodes), all_reduce=reduced)
+
+
+def _announce(phase: str) -> None:
+    print(PHASE_MARKER + phase, flush=True)
 
 
 def _examine(test_file: str, gpu_nodes: list[str]) -> Machine:
@@ -54,5 +61,6 @@ def _pools(nodes: list[Node]) -> list[Pool]:
 
 
 if __name__ == "__main__":
+    _announce("Joining the cluster")
     ray.init(log_to_driver=False)
     print(MARKER + survey(sys.argv[1], float(sys.argv[2])).model_dump_json())

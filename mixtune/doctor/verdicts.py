@@ -89,7 +89,7 @@ def on_hub(machines: Sequence[Machine]) -> Iterator[Finding]:
         state, _, detail = outcome.partition("\n")
         level, message, fix = {
             "signed in": ("ok", "It accepts HF_TOKEN.", None),
-            "anonymous": ("ok", "It answers. Without HF_TOKEN, gated models stay closed.", None),
+            "anonymous": ("ok", "It answers. The operator has no HF_TOKEN, so gated models need a team's.", None),
             "offline": ("skipped", "HF_HUB_OFFLINE is set.", None),
             "refused": (
                 "failed",

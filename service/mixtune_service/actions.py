@@ -10,6 +10,7 @@ from typing import Any
 
 from mixtune.errors import UserError
 from mixtune.spec import JobSpec, parse_spec
+from mixtune.spec.job import stored_spec
 from mixtune_service.inputs import admit
 from mixtune_service.refusals import Conflict
 from mixtune_service.store.records import Caller, JobRecord, new_id
@@ -110,7 +111,7 @@ def _with_changes(spec: dict[str, Any], changes: Changes) -> dict[str, Any]:
                 f"train.{name}",
             )
     sections = {name: {**spec.get(name, {}), **settings} for name, settings in changes.items() if settings}
-    changed = parse_spec({**spec, **sections}).given()
+    changed = parse_spec({**spec, **sections}, earlier=stored_spec(spec)).given()
     for name in _LIMITS:
         before, after = spec.get("train", {}).get(name), changed.get("train", {}).get(name)
         if before and after and after < before:

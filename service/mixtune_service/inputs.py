@@ -8,7 +8,8 @@ from typing import Any
 from mixtune.errors import UserError
 from mixtune.runs.confinement import Confinement
 from mixtune.runs.storage import Location
-from mixtune.spec import JobSpec, parse_spec
+from mixtune.spec import JobSpec
+from mixtune.spec.job import stored_spec
 from mixtune_service.refusals import NotFound
 from mixtune_service.settings import ServiceSettings
 from mixtune_service.store.records import Caller, JobRecord
@@ -101,7 +102,7 @@ def _lineage(job: JobRecord, store: Store) -> list[str]:
     if job.output:
         raise UserError(f"Job {job.id} was started outside the service. Name its run folder, {job.output}, instead.")
     needed = [job.id]
-    while (spec := parse_spec(job.spec)).tune.method == "lora":
+    while (spec := stored_spec(job.spec)).tune.method == "lora":
         model_paths = [path for key, path in spec.paths().items() if key in ("model.path", "model.weights")]
         needed += filter(_FILE_ID.fullmatch, model_paths)
         if not (earlier_id := parent_id(job.spec)):

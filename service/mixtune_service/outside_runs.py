@@ -10,7 +10,7 @@ from dataclasses import replace
 from mixtune.client.objects import JobStatus
 from mixtune.client.outside import RunReport, is_ending
 from mixtune.runs.events import StatusEvent
-from mixtune.spec import parse_spec
+from mixtune.spec.job import stored_spec
 from mixtune_service.reasons import one_line
 from mixtune_service.store.records import FINISHED, Caller, JobRecord, new_id
 from mixtune_service.store.store import Store
@@ -22,7 +22,7 @@ _STOPPED = "Its run was stopped. The same command goes on with it."
 
 def accept(report: RunReport, caller: Caller, store: Store) -> JobRecord:
     """One run is one job, however often it is submitted."""
-    spec, now = parse_spec(report.spec).given(), time.time()
+    spec, now = stored_spec(report.spec).given(), time.time()
     # The time of the first event tells a run from an earlier one that was deleted from the same folder.
     identity = "run:" + hashlib.sha256(f"{report.began_at!r} {report.output}".encode()).hexdigest()
     new = JobRecord(

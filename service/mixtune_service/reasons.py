@@ -2,12 +2,14 @@
 
 import re
 
+from mixtune.terminal import printable
+
 _MAX_LENGTH = 1000
 _COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
 
 def one_line(text: str) -> str:
-    line = " ".join(re.sub(r"[\x00-\x1f\x7f\ud800-\udfff]", " ", _COLOURS.sub("", text)).split())
+    line = printable(" ".join(_COLOURS.sub("", text).split()))
     return line if len(line) <= _MAX_LENGTH else line[: _MAX_LENGTH - 3] + "..."
 
 

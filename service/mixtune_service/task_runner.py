@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import secrets
+import signal
 import subprocess
 import sys
 import tempfile
@@ -17,7 +18,8 @@ from typing import Any
 from mixtune.errors import RunError, UserError
 from mixtune.runs.confinement import Confinement
 from mixtune.runs.storage import Location
-from mixtune.spec import JobSpec, parse_spec
+from mixtune.spec import JobSpec
+from mixtune.spec.job import stored_spec
 from mixtune_service.inputs import confinement, located
 from mixtune_service.reasons import cause_in, one_line
 from mixtune_service.settings import without_secrets
@@ -60,7 +62,7 @@ class TaskRunner:
                     raise RunError(f"It was interrupted {_MAX_TRIES} times.")
                 result = self._inspect(task) if task.kind == "inspection" else self._export(task)
                 task = replace(task, status="succeeded", result=result)
-            except (UserError, RunError) as error:
+            except (UserError, RunError, OSError) as error:
                 task = replace(task, status="failed", error=one_line(str(error)))
             except _Abandoned:
                 task = replace(task, status="queued", leased_until=0)
@@ -68,7 +70,7 @@ class TaskRunner:
             log.info("task=%s status=%s %s", task.id, task.status, task.error or "")
 
     def _inspect(self, task: TaskRecord) -> dict[str, Any]:
-        spec = located(parse_spec(task.arguments["spec"]), self._store)
+        spec = located(stored_spec(task.arguments["spec"]), self._store)
         with tempfile.TemporaryDirectory(prefix="mixtune-inspection-") as folder:
             spec_file = Path(folder) / "spec.json"
             spec_file.write_text(json.dumps(spec.given()))
@@ -118,7 +120,8 @@ class TaskRunner:
             try:
                 output, errors = self._wait(task, process)
             finally:
-                process.kill()
+                if process.poll() is None:
+                    os.killpg(process.pid, signal.SIGKILL)
         return subprocess.CompletedProcess(process.args, process.returncode, output, errors)
 
     def _wait(self, task: TaskRecord, process: subprocess.Popen[str]) -> tuple[str, str]:
@@ -129,7 +132,10 @@ class TaskRunner:
             except subprocess.TimeoutExpired:
                 now = time.monotonic()
             if now > started + _MAX_SECONDS[task.kind]:
-                raise RunError(f"The {task.kind} took more than {_MAX_SECONDS[task.kind] // 60} minutes.")
+                raise RunError(
+                    f"The {task.kind} was ended after {_MAX_SECONDS[task.kind] // 60} minutes. A download from the Hub "
+                    "or the storage may hang, or the service's machine be too small for this model."
+                )
             if now > renewed + LEASE_SECONDS / 6:
                 renewed = now
                 if not self._store.tasks.renew(task):

@@ -35,9 +35,9 @@ def test_every_failure_is_named_with_its_fix_and_hides_no_other(tmp_path, monkey
     closed = f"127.0.0.1:{free_port()}"
     monkeypatch.setattr(constants, "ENDPOINT", f"http://{closed}")
     (tmp_path / "file").touch()
-    database, storage = f"postgresql://me:secret@{closed}/db", str(tmp_path / "file/storage")
+    database, storage = f"postgresql://me:hunter2@{closed}/db", str(tmp_path / "file/storage")
     findings = list(
-        examine(ServiceSettings(database_url=database, storage=storage, ray_url=f"http://{closed}"), wait=0)
+        examine(ServiceSettings(database_url=database, storage=storage, ray_url=f"http://{closed}"), wait=0, say=print)
     )
     failed = {finding.check: finding.fix for finding in findings if finding.level == "failed"}
     settings = {
@@ -48,14 +48,17 @@ def test_every_failure_is_named_with_its_fix_and_hides_no_other(tmp_path, monkey
     }
     assert failed.keys() == settings.keys()
     assert all(settings[check] in fix for check, fix in failed.items())
-    assert "secret" not in str(findings)
+    assert "MIXTUNE_SECRETS_KEY" in next(finding.fix for finding in findings if finding.level == "warning")
+    assert "hunter2" not in str(findings)
 
 
 def test_one_machine_passes_and_is_left_as_it_was(tmp_path):
-    findings = {finding.check: finding.level for finding in examine(ServiceSettings(home=tmp_path / "home"), wait=0)}
+    findings = {
+        finding.check: finding.level for finding in examine(ServiceSettings(home=tmp_path / "home"), wait=0, say=print)
+    }
     assert findings.pop("ray") == "skipped"
     del findings["devices"]  # The tests hide any GPU from PyTorch.
-    assert findings == dict.fromkeys(["database", "versions", "storage", "hub"], "ok")
+    assert findings == dict.fromkeys(["database", "secrets", "versions", "storage", "hub"], "ok")
     assert Location(tmp_path).files() == {}
 
 

@@ -1,17 +1,26 @@
 """The Python client and the commands, over real HTTP."""
 
+import io
 import json
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import replace
 
 import pytest
 
 from mixtune.cli.app import main
-from mixtune.client import ApiError, Client, ServiceError
+from mixtune.client import ApiError, Client, NoticeEvent, ServiceError, StatusEvent, api
 from mixtune.errors import UserError
 from mixtune_service.api import downloads
 from tests.service.site import step
 from tests.support.programs import free_port, wait_until
+
+
+@pytest.fixture(autouse=True)
+def quick_polls(monkeypatch):
+    monkeypatch.setattr(api, "_POLL_SECONDS", 0.05)
 
 
 @pytest.fixture
@@ -112,9 +121,77 @@ def test_a_download_is_whole_or_absent(site, client, tmp_path, monkeypatch):
 
     whole = downloads.pack
     monkeypatch.setattr(downloads, "pack", lambda *arguments: iter(list(whole(*arguments))[:3]))
-    with pytest.raises(ServiceError):
+    with pytest.raises(ServiceError, match="broke off"):
         client.download(job_id, tmp_path / "cut" / "model")
     assert list((tmp_path / "cut").iterdir()) == []
+
+    site.run(job_id).model.delete()
+    with pytest.raises(ApiError, match="gone from the service's storage"):
+        client.download(job_id, tmp_path / "empty")
+
+
+def test_a_download_says_that_it_waits_for_an_export(site, client, tmp_path, monkeypatch):
+    monkeypatch.setattr(api, "_EXPORT_POLL_SECONDS", 0)
+    job_id, told, tasks = site.start(), [], site.store.tasks
+    site.save(job_id, 4)
+
+    def play_the_task_runner(message):
+        told.append(message)
+        if len(told) == 1:
+            tasks.lease("export", 1e10)
+        else:
+            (site.store.places.exports(site.job(job_id)) / "made" / "config.json").write_bytes(b"{}")
+            tasks.save(replace(tasks.find(f"{job_id}-1-step-4"), status="succeeded", result={"folder": "made"}))
+
+    assert (client.download(job_id, tmp_path / "model", step=4, on_wait=play_the_task_runner) / "config.json").exists()
+    assert told == ["Waiting for other exports to finish.", "Exporting the model."]
+
+
+def test_follow_gives_up_on_a_service_that_stays_away(site, monkeypatch):
+    monkeypatch.setattr(api, "_RECONNECT_SECONDS", 0)
+    job_id = site.submit()
+    with (
+        ExitStack() as serving,
+        Client(serving.enter_context(site.listening())) as client,
+        pytest.raises(ServiceError, match=f"{job_id} may still be going"),
+    ):
+        list(client.follow(job_id, on_wait=lambda reason: serving.close()))
+
+
+def test_no_command_prints_a_users_escape_codes_raw(site, client, run, tmp_path):
+    text = "a\x1b]0;title\x07\x1b[2J\x9b2J\u202e\rb"
+    (tmp_path / "c\x9b2J.jsonl").write_text("rows")
+    job_id = client.submit(write_spec(tmp_path, "c\x9b2J.jsonl", name=text)).id
+    site.reconcile()
+    site.write(job_id, NoticeEvent(message=text), StatusEvent(status="failed", reason=text))
+    site.end(job_id, "FAILED", 1, f"\x1b[31m{text}\x1b[0m\n")
+    commands = [["jobs"], ["files"], ["watch", job_id]]
+    printed = [run(*command, *option) for command in commands for option in ([], ["--json"])] + [run("logs", job_id)]
+    run("keys", "create", "--name", text)
+    for _, out, errors in [*printed, run("keys", "list")]:
+        assert "2J" in out + errors
+        assert (out + errors).replace("\n", "").isprintable()
+
+
+def test_delete_goes_on_past_a_refusal_so_that_it_can_be_run_again(site, run):
+    done, running = site.start(), site.start()
+    site.succeed(done)
+    assert run("delete", running, done)[0] == 2
+    site.succeed(running)
+    assert run("delete", done, running)[0] == 2
+    assert (site.job(done), site.job(running)) == (None, None)
+
+
+def test_a_secret_comes_from_a_pipe_and_never_from_the_command_line(site, client, run, monkeypatch):
+    for arguments in (["HF_TOKEN", "hf_mine"], ["HF_TOKEN=hf_mine"], ["hf_mine"]):
+        code, _, errors = run("secrets", "set", *arguments)
+        assert (code, "hf_mine" in errors) == (2, False)
+    monkeypatch.setattr(sys, "stdin", io.StringIO("hf_mine\n"))
+    assert run("secrets", "set", "HF_TOKEN")[0] == 0
+    assert list(map(site.store.secrets.decrypt, site.store.secrets.of_team("default"))) == ["hf_mine"]
+    assert re.search(r"HF_TOKEN +your team's", run("secrets", "list")[1])
+    assert run("secrets", "delete", "HF_TOKEN")[0] == 0
+    assert {secret.source for secret in client.secrets()} == {"operator"}
 
 
 def test_logs_are_live_and_then_outlive_the_cluster(site, client):

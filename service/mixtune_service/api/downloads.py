@@ -8,6 +8,7 @@ from fastapi.responses import StreamingResponse
 
 from mixtune.client.archive import pack, packed_size, pieces
 from mixtune.runs.storage import Location
+from mixtune_service.refusals import NotFound
 
 TAR = "application/x-tar"
 BYTES = "application/octet-stream"
@@ -23,7 +24,8 @@ def file_response(file: Location, filename: str) -> StreamingResponse:
 
 
 def folder_response(folder: Location, filename: str) -> StreamingResponse:
-    sizes = folder.files()
+    if not (sizes := folder.files()):
+        raise NotFound(f"The files of {filename} are gone from the service's storage. Ask its operator.")
     return _attachment(pack(folder, sizes), packed_size(sizes), TAR, filename)
 
 

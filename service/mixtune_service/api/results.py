@@ -1,16 +1,18 @@
 """What a job leaves behind: checkpoints, logs, the summary, the report and the model."""
 
+import math
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Annotated
 
 import anyio
 from anyio import to_thread
-from fastapi import APIRouter, Query, Request
-from fastapi.responses import HTMLResponse, PlainTextResponse, StreamingResponse
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import HTMLResponse, JSONResponse, PlainTextResponse, StreamingResponse
 
 from mixtune.client.archive import pieces
-from mixtune.client.objects import Checkpoint, Page
+from mixtune.client.objects import Checkpoint, Page, PendingExport
 from mixtune.runs.checkpoints import list_checkpoints
 from mixtune.runs.storage import Location
 from mixtune.runs.summary import Summary
@@ -73,21 +75,29 @@ def get_report(job: TheJob, store: TheStore) -> HTMLResponse:
     return HTMLResponse(file.read_bytes(), headers={"Content-Security-Policy": policy})
 
 
-@router.get("/model", response_class=StreamingResponse, responses=documented_download("The model's files.", TAR))
+@router.get(
+    "/model",
+    response_class=StreamingResponse,
+    responses=documented_download("The model's files.", TAR)
+    | {202: {"model": PendingExport, "description": "`wait` has passed, and the export goes on. Ask again."}},
+)
 async def download_model(
     request: Request,
     job: TheJob,
     service: TheService,
     merged: Annotated[bool, Query(description="LoRA merged into the base model, instead of the adapter.")] = False,
     step: Annotated[int | None, Query(ge=0, description="This checkpoint, instead of the delivered model.")] = None,
-) -> StreamingResponse:
+    wait: Annotated[int | None, Query(ge=0, le=3600, description="The most seconds to wait for an export.")] = None,
+) -> Response:
     """A tar archive of a folder that `transformers` or `peft` loads.
 
     What the run did not write itself is exported first, and the answer waits for that. If the connection is lost
     meanwhile, ask again: the export goes on, and is kept.
     """
     found = await to_thread.run_sync(_model_or_export, job, service.store, merged, step)
-    folder = found if isinstance(found, Location) else await _exported(found, job, service, request)
+    folder = found if isinstance(found, Location) else await _exported(found, job, service, request, wait)
+    if isinstance(folder, PendingExport):
+        return JSONResponse(folder.model_dump(), 202)
     return await to_thread.run_sync(folder_response, folder, f"{job.id}.tar")
 
 
@@ -123,11 +133,17 @@ def _model_or_export(job: JobRecord, store: Store, merged: bool, step: int | Non
     return store.tasks.ensure(export_task(job, step, merged), store.settings.max_queued_jobs)
 
 
-async def _exported(task: TaskRecord, job: JobRecord, service: Service, request: Request) -> Location:
+async def _exported(
+    task: TaskRecord, job: JobRecord, service: Service, request: Request, wait: int | None
+) -> Location | PendingExport:
+    deadline = math.inf if wait is None else time.monotonic() + wait
     current: TaskRecord | None = task
     while current and current.status in ("queued", "running"):
         if service.stopping.is_set() or await request.is_disconnected():
             raise Unavailable("The export is not finished yet. Ask again.")
+        if time.monotonic() >= deadline:
+            waits = current.status == "queued"
+            return PendingExport(message="Waiting for other exports to finish." if waits else "Exporting the model.")
         await anyio.sleep(0.3)
         current = await to_thread.run_sync(service.store.tasks.find, task.id)
     if not current or not current.result:

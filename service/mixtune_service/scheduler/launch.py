@@ -3,7 +3,7 @@
 import json
 import secrets
 
-from mixtune.spec import parse_spec
+from mixtune.spec.job import stored_spec
 from mixtune_service.inputs import confinement, located
 from mixtune_service.scheduler.cluster import Submission
 from mixtune_service.store.records import JobRecord, hash_secret
@@ -14,7 +14,7 @@ from mixtune_service.team_access import grant
 def write_launch_files(job: JobRecord, store: Store) -> str:
     """Stores the attempt's spec and its token, which must stay out of Ray's job record. Returns the token's hash."""
     folder, token = store.places.launch_folder(job), secrets.token_urlsafe(32)
-    (folder / "spec.json").write_bytes(json.dumps(located(parse_spec(job.spec), store).given()).encode())
+    (folder / "spec.json").write_bytes(json.dumps(located(stored_spec(job.spec), store).given()).encode())
     (folder / "token").write_bytes(token.encode())
     if path := (folder / "token").local:
         path.chmod(0o640)

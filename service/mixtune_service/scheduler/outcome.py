@@ -11,6 +11,7 @@ from mixtune_service.scheduler.cluster import RayJob
 from mixtune_service.store.records import FINISHED, JobRecord
 
 MAX_CRASHES = 3
+STALL_MINUTES = 15
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ def settled(job: JobRecord, ending: Ending, now: float) -> JobRecord:
     crashes = 0 if ending.saved else job.crashes
     if not (decided := _decided(job, ending)):
         crashes += 1
-        decided = _after_crash(crashes, ending)
+        decided = _after_crash(job, crashes, ending)
     status, reason = decided
     return replace(
         job,
@@ -50,6 +51,7 @@ def settled(job: JobRecord, ending: Ending, now: float) -> JobRecord:
         user_error=status == "failed" and ending.blames_user,
         desired_state="pause" if status == "paused" else "cancel" if status == "cancelled" else "run",
         stop_requested=False,
+        stalled=False,
         token_hash=None,
         crashes=crashes,
         progress=1.0 if status == "succeeded" else job.progress,
@@ -73,6 +75,8 @@ def _decided(job: JobRecord, ending: Ending) -> tuple[JobStatus, str | None] | N
         return "failed", said.reason or cause_in(ending.log)
     if job.stop_requested:
         return ("paused", None) if job.desired_state == "pause" else ("queued", JUST_QUEUED)
+    if job.stalled:
+        return None
     if ray_job and ending.blames_user:
         return "failed", cause_in(ending.log or ray_job.message)
     if ray_job and ray_job.status == "STOPPED":
@@ -80,9 +84,15 @@ def _decided(job: JobRecord, ending: Ending) -> tuple[JobStatus, str | None] | N
     return None
 
 
-def _after_crash(crashes: int, ending: Ending) -> tuple[JobStatus, str]:
+def _after_crash(job: JobRecord, crashes: int, ending: Ending) -> tuple[JobStatus, str]:
     ray_job = ending.ray_job
-    if ray_job is None:
+    if job.stalled:
+        when = "before its first event" if job.last_seq < job.attempt_first_seq else f"at step {job.step}"
+        cause = (
+            f"its driver gave no sign of life for {STALL_MINUTES} minutes, {when}. Ray's head may be short of memory, "
+            "or the storage may hang there"
+        )
+    elif ray_job is None:
         cause = "the Ray cluster lost it"
     elif ray_job.exit_code is None:
         cause = f"Ray gave it up ({cause_in(ray_job.message)})"

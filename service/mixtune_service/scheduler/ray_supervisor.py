@@ -7,6 +7,7 @@ from typing import Self
 
 from mixtune.cluster.embedded import EmbeddedRay
 from mixtune.errors import RunError
+from mixtune_service.reasons import cause_in
 from mixtune_service.scheduler.cluster import ClusterUnavailable
 from mixtune_service.scheduler.ray_http import Address
 from mixtune_service.settings import without_secrets
@@ -18,6 +19,7 @@ class RaySupervisor:
     def __init__(self, cpus: int | None) -> None:
         self._cpus = cpus
         self._address: Address | None = None
+        self._why_away = "The embedded Ray is starting."
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._keep_running, name="embedded-ray", daemon=True)
 
@@ -31,7 +33,7 @@ class RaySupervisor:
 
     def address(self) -> Address:
         if (address := self._address) is None:
-            raise ClusterUnavailable("The embedded Ray is starting.")
+            raise ClusterUnavailable(self._why_away)
         return address
 
     def _keep_running(self) -> None:
@@ -44,7 +46,8 @@ class RaySupervisor:
                         if not ray.alive():
                             log.warning("The embedded Ray has died; starting another")
                             break
-                    self._address = None
+                    self._address, self._why_away = None, "The embedded Ray is starting again."
             except (RunError, OSError) as error:
                 log.error("%s", error)
+                self._why_away = f"The embedded Ray failed to start, and is tried again ({cause_in(str(error))})."
                 self._closing.wait(10)

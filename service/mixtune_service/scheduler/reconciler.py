@@ -17,7 +17,7 @@ from mixtune_service.run_events import catch_up
 from mixtune_service.scheduler import queue
 from mixtune_service.scheduler.cluster import ClusterBackend, ClusterUnavailable, RayJob
 from mixtune_service.scheduler.launch import submission, write_launch_files
-from mixtune_service.scheduler.outcome import Ending, settled
+from mixtune_service.scheduler.outcome import STALL_MINUTES, Ending, settled
 from mixtune_service.store.jobs import Change
 from mixtune_service.store.records import ACTIVE, JobRecord
 from mixtune_service.store.store import Store
@@ -25,6 +25,7 @@ from mixtune_service.store.store import Store
 log = logging.getLogger(__name__)
 
 COPY_SECONDS = 15
+_NOT_STARTED = "Ray has taken the job, and has not started its driver yet."
 
 
 class Reconciler:
@@ -36,16 +37,14 @@ class Reconciler:
         self._api_url = api_url
         self._clock = clock
         self._copied_at: dict[str, float] = {}
+        self._last_sign: dict[str, tuple[object, float]] = {}
         self._complained_at: dict[str, float] = {}
         self.last_pass = 0.0
 
     def reconcile(self, *, admit: bool = True) -> None:
         with self._store.database.reconciler_turn() as ours:
             if ours:
-                with self._ray_may_be_away():
-                    for job in self._store.jobs.with_status(*ACTIVE):
-                        with self._isolated(job):
-                            self._tend(job)
+                self._tend_all()
                 if admit:
                     self._admit()
         self.last_pass = self._clock()
@@ -62,6 +61,18 @@ class Reconciler:
                 self.reconcile(admit=False)
                 time.sleep(0.2)
 
+    def _tend_all(self) -> None:
+        try:
+            for job in self._store.jobs.with_status(*ACTIVE):
+                with self._isolated(job):
+                    self._tend(job)
+        except ClusterUnavailable as error:
+            self._complain("ray", "%s", error)
+            self._last_sign.clear()  # Silence counts only while it could have been heard.
+            for job in self._store.jobs.with_status(*ACTIVE):
+                if job.stop_requested or (job.submitted and job.last_seq < job.attempt_first_seq):
+                    self._explain(job, f"Waiting for the cluster. {error}")
+
     def _tend(self, job: JobRecord) -> None:
         ray_job = self._cluster.job(job.submission_id)
         if ray_job and not job.submitted:
@@ -71,12 +82,30 @@ class Reconciler:
         elif ray_job is None or ray_job.has_ended:
             self._settle(job, ray_job)
         else:
-            if job.stop_requested:
+            if job.stop_requested or job.stalled:
                 self._cluster.stop(job.submission_id)
             if self._clock() >= self._copied_at.setdefault(job.id, 0) + COPY_SECONDS:
                 self._copied_at[job.id] = self._clock()
-                catch_up(job, self._store)
-                self._copy_log(job)
+                self._watch_driver(catch_up(job, self._store), ray_job, self._copy_log(job))
+
+    def _watch_driver(self, job: JobRecord, ray_job: RayJob, output: str) -> None:
+        """A driver watches its own phases and workers. This is for one that is frozen itself, or never starts."""
+        claim = b""
+        with suppress(FileNotFoundError):
+            claim = self._store.places.run(job).claim_file.read_bytes()  # A live driver keeps renewing it.
+        sign = (job.attempt, job.last_seq, len(output), claim)
+        seen, since = self._last_sign.get(job.id, (None, 0))
+        if sign != seen:
+            self._last_sign[job.id] = (sign, self._clock())
+        elif self._clock() >= since + 60 * STALL_MINUTES:
+            reason = f"Ending its driver, which has given no sign of life for {STALL_MINUTES} minutes."
+            self._update(job, lambda job: replace(job, stalled=True, reason=reason))
+        elif ray_job.status == "PENDING":
+            self._explain(job, _NOT_STARTED)
+
+    def _explain(self, job: JobRecord, reason: str) -> None:
+        if job.reason != (line := one_line(reason)):
+            self._update(job, lambda job: replace(job, reason=line))
 
     def _submit(self, job: JobRecord) -> None:
         try:
@@ -92,8 +121,7 @@ class Reconciler:
         try:
             self._cluster.submit(prepared)
         except ClusterUnavailable as error:
-            reason = one_line(f"Ray has not taken the job yet. {error}")
-            self._update(job, lambda job: replace(job, reason=reason))
+            self._explain(job, f"Ray has not taken the job yet. {error}")
             raise
         self._update(job, lambda job: replace(job, submitted=True))
 
@@ -108,6 +136,7 @@ class Reconciler:
         tokens = summary.tokens if summary else None
         self._update(job, lambda job: replace(settled(job, ending, self._clock()), trained_tokens=tokens))
         self._copied_at.pop(job.id, None)
+        self._last_sign.pop(job.id, None)
 
     def _copy_log(self, job: JobRecord) -> str:
         try:
@@ -209,6 +238,9 @@ class Reconciler:
             pass  # deleted meanwhile
         except Exception as error:
             self._complain(job.id, "job=%s will be tried again: %s", job.id, error, trace=True)
+            cause = str(error) if isinstance(error, OSError) else "an error that is in its log"
+            with suppress(NotFound):
+                self._explain(job, f"The service keeps trying to go on with this job, and is held up by {cause}.")
 
     def _complain(self, topic: str, message: str, *arguments: object, trace: bool = False) -> None:
         if self._clock() >= self._complained_at.get(topic, 0) + 60:

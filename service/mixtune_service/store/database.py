@@ -16,6 +16,14 @@ from sqlalchemy.exc import ArgumentError, OperationalError
 
 from mixtune.errors import UserError
 
+# A server that vanishes without a word would otherwise hold a query for hours.
+_POSTGRES_TIMEOUTS = {
+    "connect_timeout": 5,
+    "keepalives_idle": 30,
+    "keepalives_interval": 10,
+    "tcp_user_timeout": 60_000,
+}
+
 
 class _Lock(IntEnum):
     """PostgreSQL advisory lock numbers, in a range that other users of the database are unlikely to pick."""
@@ -37,7 +45,7 @@ class Database:
             return
         try:
             self.engine = create_engine(
-                self._url, pool_size=8, max_overflow=16, pool_pre_ping=True, connect_args={"connect_timeout": 5}
+                self._url, pool_size=8, max_overflow=16, pool_pre_ping=True, connect_args=_POSTGRES_TIMEOUTS
             )
         except ImportError:
             raise UserError("PostgreSQL needs its driver: pip install 'mixtune[postgres]'") from None
@@ -65,6 +73,7 @@ class Database:
         """A transaction in which a row read `FOR UPDATE` stays as it was read."""
         if not self.is_sqlite:
             with self.engine.begin() as connection:
+                connection.exec_driver_sql("SET LOCAL lock_timeout = '60s'")
                 yield connection
             return
         # SQLite's own wait for the write lock polls, so this process's threads queue on a real lock first.
@@ -100,7 +109,7 @@ class Database:
             "Replicas need PostgreSQL, and the same MIXTUNE_RAY_URL and MIXTUNE_STORAGE."
         )
         if self.is_sqlite:
-            with open(f"{self._url.database}.lock", "w") as lock:
+            with open(f"{self._url.database}.lock", "a") as lock:
                 try:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 except BlockingIOError:

@@ -105,6 +105,7 @@ class JobRecord:
     submitted: bool = False  # Ray has confirmed this attempt
     attempt_first_seq: int = 1
     crashes: int = 0  # attempts in a row that died without saving anything new
+    stalled: bool = False  # this attempt's driver gave no sign of life, and is being ended for that
     token_hash: str | None = None
 
     last_seq: int = 0  # every event up to this one is stored, and none after it

@@ -13,6 +13,7 @@ from sqlalchemy import (
     Table,
     Text,
     UniqueConstraint,
+    false,
 )
 
 schema = MetaData()
@@ -82,6 +83,7 @@ jobs = Table(
     Column("submitted", Boolean, nullable=False),
     Column("attempt_first_seq", BigInteger, nullable=False),
     Column("crashes", Integer, nullable=False),
+    Column("stalled", Boolean, nullable=False, server_default=false()),
     Column("token_hash", Text),
     Column("last_seq", BigInteger, nullable=False),
     Column("step", BigInteger, nullable=False),

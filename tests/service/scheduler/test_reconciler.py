@@ -2,13 +2,15 @@ import itertools
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 from sqlalchemy import event as sql_event
 
 from mixtune.runs.events import StatusEvent
+from mixtune.runs.storage import Location
 from mixtune_service import actions
-from mixtune_service.scheduler.cluster import Capacity, ClusterUnavailable
+from mixtune_service.scheduler.cluster import Capacity, ClusterUnavailable, RayJob
 from tests.service.site import CALLER, Site, step
 
 RUNNING = StatusEvent(status="running", step=0)
@@ -268,3 +270,37 @@ def test_replicas_on_one_postgresql_start_each_job_once_and_never_overfill(make_
             for job_id in ids[first : first + 2]:
                 sites[0].end(job_id, "SUCCEEDED", 0, then_reconcile=False)
     assert submitted == [f"{job_id}-1" for job_id in ids]
+
+
+@pytest.mark.parametrize(("events", "when"), [((), "before its first event"), ((RUNNING, step(3)), "at step 3")])
+def test_a_frozen_driver_is_ended_and_in_the_end_fails_the_job_by_name(site, events, when):
+    job_id = site.start()
+    for _ in range(4):
+        attempt = site.job(job_id).submission_id
+        site.write(job_id, *events)
+        for renewal in range(4):  # A long silence is no stall while the driver renews its claim.
+            site.run(job_id).claim_file.write_bytes(b"%d" % renewal)
+            site.reconcile(seconds_later=600)
+        assert attempt not in site.ray.stopped
+        site.reconcile(seconds_later=901)
+        site.reconcile()
+        assert attempt in site.ray.stopped
+        site.end(job_id, "STOPPED")
+    assert site.job(job_id).status == "failed"
+    assert f"no sign of life for 15 minutes, {when}" in site.job(job_id).reason
+
+
+def test_whatever_holds_up_a_job_is_its_reason(site, monkeypatch):
+    job_id = site.start()
+    site.ray.jobs[f"{job_id}-1"] = RayJob("PENDING")
+    site.reconcile()
+    site.reconcile(seconds_later=20)
+    assert "has not started its driver" in site.job(job_id).reason
+    ask(site, actions.pause, job_id)
+    site.ray.is_away = True
+    site.reconcile()
+    assert site.job(job_id).reason == "Waiting for the cluster. Ray does not answer (timed out)."
+    site.ray.is_away = False
+    monkeypatch.setattr(Location, "delete", Mock(side_effect=OSError("a read-only file system")))
+    site.end(job_id, "STOPPED")
+    assert "held up by a read-only file system" in site.job(job_id).reason

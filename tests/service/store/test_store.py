@@ -95,7 +95,7 @@ def test_events_are_stored_once_and_never_past_a_gap(store):
     events = numbered(
         [StatusEvent(status="preparing", reason="a\0b"), step(1), NoticeEvent(message="\0é"), step(2), step(3)]
     )
-    assert store.events.append(one.id, events[:1]).reason == "a b"
+    assert store.events.append(one.id, events[:1]).reason == r"a\x00b"
     assert store.events.append(one.id, events[2:]).last_seq == 1
     assert {job.last_seq for job in at_once(8, lambda _: store.events.append(one.id, events))} == {5}
 

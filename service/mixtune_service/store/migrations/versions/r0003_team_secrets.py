@@ -1,7 +1,7 @@
-"""Teams' secrets, and plain names for two columns."""
+"""Teams' secrets, drivers that stall, and plain names for two columns."""
 
 from alembic import op
-from sqlalchemy import Column, Double, Text
+from sqlalchemy import Boolean, Column, Double, Text, false
 
 revision = "0003"
 down_revision = "0002"
@@ -10,6 +10,7 @@ down_revision = "0002"
 def upgrade() -> None:
     op.alter_column("jobs", "wish", new_column_name="desired_state")
     op.alter_column("jobs", "losses", new_column_name="crashes")
+    op.add_column("jobs", Column("stalled", Boolean, nullable=False, server_default=false()))
     op.create_table(
         "team_secrets",
         Column("team", Text, primary_key=True),
