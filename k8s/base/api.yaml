@@ -36,6 +36,9 @@ spec:
             - name: MIXTUNE_ADMIN_KEY
               valueFrom:
                 secretKeyRef: {name: mixtune-api, key: admin_key}
+            - name: MIXTUNE_SECRETS_KEY
+              valueFrom:
+                secretKeyRef: {name: mixtune-encryption, key: secrets_key, optional: true}
             - {name: RAY_AUTH_MODE, value: token}
             - name: RAY_AUTH_TOKEN
               valueFrom:

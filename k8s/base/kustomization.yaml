@@ -14,6 +14,8 @@ configMapGenerator:
     literals:
       - MIXTUNE_RAY_URL=http://mixtune-head-svc:8265
       - MIXTUNE_INTERNAL_URL=http://mixtune:8000
+      # Who may use the Hub token and tracker keys in mixtune-credentials, such as hub,wandb:research. Nobody if empty.
+      - MIXTUNE_SHARED_SECRETS=
   # For every pod of mixtune. A change here restarts the Ray cluster.
   - name: mixtune-shared
     literals:

@@ -68,6 +68,8 @@ def test_every_variable_of_the_api_is_a_setting(name, monkeypatch):
     settings = settings_of(build, monkeypatch)
     assert settings.storage
     assert settings.admin_key
+    assert settings.secrets_key
+    assert settings.shared_secrets == ()
 
 
 def test_ray_reads_every_variable_that_is_set_for_it():

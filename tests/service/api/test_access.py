@@ -36,13 +36,13 @@ def test_a_second_team_is_denied_on_every_route(site, http):
     before = site.job(ids["job_id"])
 
     for method, template in routes(http):
-        path = template.format(**ids)
+        path = template.format(**ids, name="HF_TOKEN")
         if path in WITHOUT_A_KEY:
             assert not re.search("|".join([r"\bred\b", *ids.values()]), http.get(path).text)
             continue
         assert http.request(method, path).status_code == 401, path
         answer = http.request(method, path, headers=blue)
-        if "{" in template:
+        if "_id}" in template:
             assert answer.status_code == (401 if (method, path[-7:]) == ("post", "/events") else 404), path
         else:
             assert not any(one in answer.text for one in ids.values()), path
@@ -175,13 +175,26 @@ def test_a_jobs_token_reports_for_that_job_and_attempt_and_does_nothing_else(sit
 
 def test_children_inherit_neither_the_database_nor_a_key(site):
     key = site.key("red")["Authorization"][7:]
-    secret = {"MIXTUNE_DATABASE_URL": "x", "MIXTUNE_ADMIN_KEY": "x", "PGPASSWORD": "x", "OPENAI_API_KEY": key}
+    secret = {
+        "MIXTUNE_DATABASE_URL": "x",
+        "MIXTUNE_ADMIN_KEY": "x",
+        "MIXTUNE_SECRETS_KEY": "x",
+        "PGPASSWORD": "x",
+        "OPENAI_API_KEY": key,
+    }
     assert without_secrets({**secret, "HF_TOKEN": "t", "PATH": "/bin"}) == {"HF_TOKEN": "t", "PATH": "/bin"}
 
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("ALLOWED_PATHS", "data"), ("RAY_URL", "ray://head:10001"), ("ADMIN_KEY", "hunter2"), ("ALLOW_CODE", "maybe")],
+    [
+        ("ALLOWED_PATHS", "data"),
+        ("RAY_URL", "ray://head:10001"),
+        ("ADMIN_KEY", "hunter2"),
+        ("ALLOW_CODE", "maybe"),
+        ("SECRETS_KEY", "hunter2"),
+        ("SHARED_SECRETS", "HF_TOKEN=hunter2"),
+    ],
 )
 def test_a_wrong_setting_is_named(monkeypatch, name, value):
     monkeypatch.setenv(f"MIXTUNE_{name}", value)

@@ -26,7 +26,7 @@ def test_every_route_is_described_and_every_json_body_has_an_example_that_works(
 @pytest.mark.slow
 def test_schemathesis_finds_no_500_and_no_reply_outside_the_schema(make_site, postgres, tmp_path):
     """On PostgreSQL, which is stricter about what it stores. Nothing runs: no task runner, and Ray is a stand-in."""
-    site = make_site(database_url=postgres.new_database(), max_queued_jobs=10_000)
+    site = make_site(database_url=postgres.new_database(), max_queued_jobs=10_000, secrets_key="k" * 32)
     with ExitStack() as stack:
         http = stack.enter_context(site.http())
         file_id = http.post("/v1/files", files={"file": ("rows.jsonl", b"x")}).json()["id"]
