@@ -1,5 +1,6 @@
 """The command line. Commands import Ray and torch only when they run, so that `--help` is instant."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -45,6 +46,8 @@ def _root(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # As stderr does, for a name that the locale cannot show.
     try:
         app(prog_name="mixtune")
     except (UserError, RunError) as error:

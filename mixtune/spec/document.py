@@ -36,6 +36,8 @@ def parse_document(content: bytes, *, yaml: bool) -> Any:
         text = content.decode("utf-8-sig")
     except UnicodeDecodeError:
         raise UserError("The text is not UTF-8. Save it as UTF-8.") from None
+    if text.lstrip().startswith("```"):
+        raise UserError("line 1 is a Markdown fence. Remove the lines with ``` around the text.")
     return _plain(_from_yaml(text) if yaml else _from_json(text), ())
 
 
@@ -43,7 +45,7 @@ def _from_json(text: str) -> Any:
     try:
         document = json.loads(text if text.strip() else "null", object_pairs_hook=_unique, parse_int=_whole_number)
     except json.JSONDecodeError as error:
-        raise UserError(f"line {error.lineno} is not valid JSON: {error.msg}.") from None
+        raise UserError(f"line {error.lineno} is not valid JSON: {error.msg}.{_json_hint(text, error.pos)}") from None
     except RecursionError:
         raise UserError(_TOO_DEEP) from None
     pending = [document]
@@ -52,6 +54,13 @@ def _from_json(text: str) -> Any:
         if len(pending) > MAX_VALUES:
             raise UserError(_TOO_MUCH)
     return document
+
+
+def _json_hint(text: str, place: int) -> str:
+    if text.startswith(("//", "/*", "#"), place):
+        return " JSON has no comments; YAML has."
+    after_comma = text[:place].rstrip().endswith(",") and text.startswith(("}", "]"), place)
+    return " Remove the comma after the last entry." if after_comma else ""
 
 
 def _whole_number(digits: str) -> int:

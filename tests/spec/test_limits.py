@@ -93,11 +93,14 @@ NESTED_MERGES = "a0: &a0 {x: 1}\n" + "".join(f"a{n}: &a{n} {{<<: [{f'*a{n - 1},'
         ('{"seed": ' + "9" * 6000 + "}", False, "seed has more than 40 digits"),
         ('{"a": 1, "a": 2}', False, "given twice"),
         ('{"a": "\\ud800"}', False, "surrogate"),
+        ("```yaml\na: 1\n```", True, "Markdown fence"),
+        ('{"a": 1,\n}', False, "comma"),
+        ("// a job\n{}", False, "no comments"),
         ('{"a": NaN}', False, "finite"),
     ],
     ids=lambda value: str(value)[:20],
 )
-def test_a_document_past_a_limit_is_refused(text, yaml, words):
+def test_a_document_that_is_malformed_or_past_a_limit_is_refused(text, yaml, words):
     with pytest.raises(UserError, match=words):
         parse_document(text.encode(), yaml=yaml)
 
