@@ -2,6 +2,9 @@
 
 `format_1/job.json` was trained for 4 steps on 2 workers under ZeRO-3, in another place. `expected.json` has steps 5 to
 8 of the same job when it runs for 8 steps without a stop.
+
+`paused_1/job.json` has a counted and a streamed source under a forgetting budget, and got SIGINT in step 13 of 30.
+Its `expected.json` is how the same release went on from there.
 """
 
 import json
@@ -41,3 +44,15 @@ def test_a_kept_run_is_made_longer_on_another_layout(ray_cluster, kept):
     assert run.digests[4:] == expected["digests"]
     assert [event.loss for event in run.steps[4:]] == pytest.approx(expected["losses"], abs=1e-4)
     assert (run.summary.status, run.summary.steps, list_checkpoints(run.folder)[-1].step) == ("succeeded", 8, 8)
+
+
+def test_a_paused_run_goes_on_with_the_batches_decisions_and_losses_of_its_release(ray_cluster, tmp_path):
+    paused = shutil.copytree(Path(__file__).with_name("paused_1"), tmp_path / "moved")
+    run = train(ray_cluster, paused / "job.json", paused / "run", flags=["--resume", "must"])
+    expected = json.loads((paused / "expected.json").read_text())
+    assert [event.step for event in run.events("step")] == list(range(1, 31))
+    assert run.digests[13:] == expected["digests"]
+    assert [event.learning_rate for event in run.steps[13:]] == pytest.approx(expected["learning_rates"], rel=1e-3)
+    assert [event.loss for event in run.steps[13:]] == pytest.approx(expected["losses"], abs=1e-3)
+    held_out = {name: source.eval_loss_after for name, source in run.summary.sources.items()}
+    assert held_out == pytest.approx(expected["held_out"], abs=1e-3)
