@@ -140,6 +140,17 @@ def test_the_hubs_rate_limit_is_waited_out(pile, monkeypatch, request_path):
     assert 299 <= sum(waits) <= 301
 
 
+def test_a_file_that_a_card_names_is_never_passed_over(server, monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+    put(server, "a.jsonl", "in a")
+    put(server, "b.jsonl", "in b")
+    declare(server, train=["a.jsonl", "b.jsonl"], test=["a.jsonl", "gone.jsonl"])
+    server.limited = {"/paths-info/": 1}
+    assert texts(DATASET) == ["in a", "in b"]
+    with pytest.raises(UserError, match=r"names gone\.jsonl, which the dataset does not have"):
+        read(DATASET, split="test")
+
+
 def test_a_card_cannot_name_files_outside_its_dataset(server, tmp_path):
     declare(server, train=write_rows(tmp_path / "private.jsonl", questions(1)))
     with pytest.raises(UserError, match="outside the dataset"):

@@ -1,5 +1,7 @@
 """Datasets on the Hugging Face Hub, at one commit. `datasets` says which files make up a subset and a split."""
 
+import functools
+import glob
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import PurePosixPath
@@ -39,6 +41,11 @@ def download_request(url: str) -> tuple[str, dict[str, str]]:
     return address, build_hf_headers(library_name="mixtune")
 
 
+def _filesystem() -> HfFileSystem:
+    """The one that `datasets` lists through, since fsspec shares them. It remembers what it has listed."""
+    return HfFileSystem(endpoint=constants.ENDPOINT, token=None)
+
+
 class HubDataset:
     def __init__(self, url: str, revision: str | None) -> None:
         use_team_secrets()
@@ -57,8 +64,16 @@ class HubDataset:
 
     def _ask(self, request: Callable[[], T]) -> T:
         page = f"{constants.ENDPOINT}/datasets/{self._name}"
+
+        def attempt() -> T:
+            try:
+                return request()
+            except BaseException:
+                _filesystem().invalidate_cache()  # It may hold the first pages of a listing as the whole of it.
+                raise
+
         try:
-            return patiently(request, answered_before=bool(self.commit))
+            return patiently(attempt, answered_before=bool(self.commit))
         except RevisionNotFoundError:
             raise UserError(f"The dataset {self._name} has no revision {self._revision}. See {page}.") from None
         except RepositoryNotFoundError:
@@ -80,24 +95,29 @@ class HubDataset:
 
     def matching(self, patterns: list[str], folder: str = "") -> list[DataFile]:
         """Only the folders that the patterns reach into are listed."""
+        from datasets.data_files import contains_wildcards
+
+        paths = [str(PurePosixPath(folder, pattern)) for pattern in patterns]
+        for path, pattern in zip(paths, patterns, strict=True):
+            if "://" in pattern or "::" in path or path.startswith("/") or ".." in path.split("/"):
+                raise UserError(f"The card of {self._name} names {pattern}, which is outside the dataset.")
+        # Given a plain name, `datasets` would take a failed request for a missing file.
+        named = [path for path in paths if not contains_wildcards(path)]
+        files = self.files_at(*named) if named else []
+        if missing := set(named) - {file.name for file in files}:
+            raise UserError(f"The card of {self._name} names {min(missing)}, which the dataset does not have.")
+        for path in filter(contains_wildcards, paths):
+            files += self._ask(functools.partial(self._resolve, path))
+        return list(dict.fromkeys(files))
+
+    def _resolve(self, pattern: str) -> list[DataFile]:
         from datasets.data_files import resolve_pattern
 
-        def resolve(pattern: str) -> list[DataFile]:
-            if (
-                "://" in pattern
-                or "::" in pattern
-                or pattern.startswith("/")
-                or ".." in f"{folder}/{pattern}".split("/")
-            ):
-                raise UserError(f"The card of {self._name} names {pattern}, which is outside the dataset.")
-            try:
-                urls = resolve_pattern(pattern.removeprefix("./"), f"{self._root}/{folder}".rstrip("/"))
-            except FileNotFoundError:
-                return []
-            hub = HfFileSystem(endpoint=constants.ENDPOINT, token=None)  # The one that has just listed them.
-            return [self._file(_parse(url).path_in_repo, hub.info(url)["size"]) for url in urls]
-
-        return self._ask(lambda: list(dict.fromkeys(file for pattern in patterns for file in resolve(pattern))))
+        try:
+            urls = resolve_pattern(pattern, self._root)
+        except FileNotFoundError:
+            return []
+        return [self._file(_parse(url).path_in_repo, _filesystem().info(url)["size"]) for url in urls]
 
     def split(self, subset: str | None, split: str) -> list[DataFile]:
         from datasets.data_files import EmptyDatasetError, get_data_patterns, sanitize_patterns
@@ -113,7 +133,9 @@ class HubDataset:
             except EmptyDatasetError:
                 return {"train": []}
             # Beside a folder `train/`, as in the Pile, `datasets` overlooks a file `val.jsonl.zst`.
-            beside = group_by_split([PurePosixPath(file.name).name for file in self.matching(["*"], folder)])
+            beside = group_by_split(
+                [glob.escape(PurePosixPath(file.name).name) for file in self.matching(["*"], folder)]
+            )
             return splits | {name: files for name, files in beside.items() if name not in splits and name != "train"}
 
         files = self.matching(chosen_split(self._ask(patterns), split, f"hf://datasets/{self._name}"), folder)

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from pathlib import PurePosixPath
 from urllib.parse import unquote, urlsplit
 
 from mixtune.errors import RunError, UserError
@@ -136,7 +137,8 @@ def _on_hub(url: str, source: SourceSpec) -> Listing:
         listing = _matching(dataset.matching([path]), path, url)
     elif path or (not dataset.has_subsets and (source.subset or dataset.files_at("dataset_dict.json", "state.json"))):
         folder = "/".join(filter(None, (path, source.subset)))
-        files = dataset.matching(["**", "dataset_dict.json", "dataset_info.json"], folder)
+        about = (str(PurePosixPath(folder, name)) for name in ("dataset_dict.json", "dataset_info.json"))
+        files = dataset.matching(["**"], folder) + dataset.files_at(*about)
         listing = _in_folder(_below(files, path), url, source)
         listing = replace(listing, files=of_one_format(listing.files))
     else:
