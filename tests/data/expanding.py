@@ -47,6 +47,14 @@ def arrow_with_one_text(folder, text_bytes=1 << 30):
     return folder / "rows.arrow"
 
 
+def arrow_with_one_packed_batch(folder, text_bytes=1 << 30):
+    table = pyarrow.table({"text": pyarrow.repeat("word " * 6400, text_bytes // 32_000)})
+    options = pyarrow.ipc.IpcWriteOptions(compression="zstd")
+    with pyarrow.ipc.new_file(str(folder / "packed.arrow"), table.schema, options=options) as writer:
+        writer.write(table)
+    return folder / "packed.arrow"
+
+
 def _workbook(path, texts, rows):
     """`rows` is the XML below the header."""
     plain = io.BytesIO()
@@ -85,5 +93,6 @@ EXPANDING = [
     zstd_of_equal_rows,
     parquet_with_one_text,
     arrow_with_one_text,
+    arrow_with_one_packed_batch,
     workbook_with_one_text,
 ]

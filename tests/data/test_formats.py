@@ -145,14 +145,19 @@ def test_a_text_file_is_one_document(tmp_path):
 def test_an_end_of_text_mark_parts_documents(tmp_path, monkeypatch, block):
     monkeypatch.setattr("mixtune_data.rows.documents._BLOCK_BYTES", block)
     path = save(
-        tmp_path, "tales.txt", "One.\n<|endoftext|>\nTwo\nlines.<|endoftext|>On `<|endoftext|>`.<|endoftext|>\n"
+        tmp_path, "tales.txt", "One.\n<|endoftext|> \nTwo\nlines.<|endoftext|>On `<|endoftext|>`.<|endoftext|>\n"
     )
     assert parsed(path) == [{"text": "One."}, {"text": "Two\nlines."}, {"text": "On `<|endoftext|>`."}]
     assert read(path).lines == [1, 3, 4]
 
 
-def test_a_file_with_one_conversation_is_one_row(tmp_path):
-    row = {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]}
+CHAT = {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]}
+
+
+@pytest.mark.parametrize(
+    "row", [CHAT, {"body": CHAT}, {"request": CHAT, "response": {"status": 200}}, {"instruction": "Add", "cases": ROWS}]
+)
+def test_a_file_with_one_conversation_is_one_row(tmp_path, row):
     assert parsed(save(tmp_path, "chat.json", json.dumps(row, indent=2))) == [row]
 
 
@@ -190,7 +195,12 @@ def test_a_workbooks_cells_read_as_they_are_shown(tmp_path, stray_cell):
         loaded["Rows"][stray_cell] = "a note"
         loaded.save(book)
     shown = ["4", "0", "0.3", "TRUE", "2026-01-02", "007"]
-    assert read(book, sheet="rows").trained == [[f"{text}<|im_end|>"] for text in shown]
+    assert read(book).trained == [[f"{text}<|im_end|>"] for text in shown]
+
+
+def test_a_sheet_with_many_rows_is_never_passed_over(tmp_path):
+    book = save_workbook(tmp_path, first=[["Frage", "Antwort"]] + [["Wo?", "Hier"]] * 9, Rows=TABLE)
+    assert read(book, sheet="rows").ids == encode(ROWS).ids
     with pytest.raises(UserError, match=r"sheet setting picks another: 'Rows'"):
         read(book)
 

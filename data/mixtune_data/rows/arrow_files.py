@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from mixtune_data.rows.slices import MIN_ROW_BYTES, SLICE_BYTES, Slice
 
 _BATCH_ROWS = 64
 _MEASURED_FILE_BYTES = 4 << 20
+_ZSTD_MAGIC = re.escape(b"\x28\xb5\x2f\xfd")
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
@@ -173,7 +175,17 @@ def _is_text(kind: Any) -> bool:
     return kind in (pyarrow.string(), pyarrow.large_string(), pyarrow.binary(), pyarrow.large_binary())
 
 
+def _unpacked_bytes(content: bytes) -> int:
+    """Arrow unpacks a batch whole. Each of its zstd buffers starts with the size that it will have."""
+    starts = (found.start() for found in re.finditer(_ZSTD_MAGIC, content))
+    return sum(max(int.from_bytes(content[at - 8 : at], "little", signed=True), 0) for at in starts if at % 8 == 0)
+
+
 def _arrow_batches(stream: Any, file: DataFile) -> _Batches:
+    if file.size <= _MEASURED_FILE_BYTES:
+        if _unpacked_bytes(stream.read()) > expansion_limit(file):
+            raise expands_too_far(file)
+        stream.seek(0)
     if stream.peek(6).startswith(b"ARROW1"):
         reader = pyarrow.ipc.open_file(stream)
         batches = map(reader.get_batch, range(reader.num_record_batches))

@@ -13,6 +13,7 @@ _BLOCK_BYTES = 256 << 10
 # In backticks, the text is about the mark.
 _SEPARATOR = re.compile(rb"<(?<!`<)\|(?:endoftext|end_of_text|startoftext)\|>")
 _SEPARATOR_BYTES = 16
+_EMPTY_LINES = re.compile(rb"(?:\xef\xbb\xbf)?(?:\s*[\r\n])?")
 
 
 def document_records(file: DataFile, source: SourceSpec, start: Mark) -> Iterator[Record]:
@@ -26,10 +27,11 @@ def document_records(file: DataFile, source: SourceSpec, start: Mark) -> Iterato
     with open_utf8(file, source.encoding, offset) as stream:
         for content, size, breaks in _between_separators(stream):
             is_whole_file = offset == 0 and size == len(content)
-            text = content if is_whole_file or len(content) > MAX_ROW_BYTES else content.strip(b"\r\n")
-            line = lines + 1 + (content.count(b"\n", 0, content.find(text)) if text else 0)
+            gap = None if is_whole_file or len(content) > MAX_ROW_BYTES else _EMPTY_LINES.match(content)
+            text = content[gap.end() :].rstrip() if gap else content
+            line = lines + 1 + (gap[0].count(b"\n") if gap else 0)
             offset, lines = offset + size, lines + breaks
-            if is_whole_file or text.removeprefix("\ufeff".encode()).strip():
+            if is_whole_file or text:
                 rows += 1
                 yield Record(line, _row(text, source), size, Mark(offset, lines, rows))
 

@@ -58,7 +58,7 @@ def is_json_lines(file: DataFile, source: SourceSpec) -> bool:
 
 def _wrapped_records(file: DataFile, source: SourceSpec, layout: Layout) -> list[Record] | None:
     """The rows of a file that is one object around them; None for any other file."""
-    if layout == "array" or file.reader_version < 2:
+    if layout == "array" or file.suffix in (".jsonl", ".ndjson") or file.reader_version < 2:
         return None
     with open_utf8(file, source.encoding) as stream:
         if layout == "lines":

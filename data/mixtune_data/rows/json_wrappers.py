@@ -6,7 +6,7 @@ from mixtune.errors import UserError
 from mixtune.spec import SourceSpec
 from mixtune_data.files.file import DataFile
 from mixtune_data.files.splits import standard_split
-from mixtune_data.rows.columns import is_header
+from mixtune_data.rows.columns import column_roles, is_header
 from mixtune_data.rows.json_values import parse_json
 from mixtune_data.rows.record import Mark, Record, Row, SkippedRowError, decoded
 
@@ -36,6 +36,9 @@ def _rows_in(value: Row, file: DataFile, source: SourceSpec) -> list[Any] | None
             numbers = dict.fromkeys(key for member in members for key in member)
             return [{name: column.get(number) for name, column in value.items()} for number in numbers]
         return None
+    has = column_roles(tuple(value), source.columns).candidates
+    if any(isinstance(value.get(name), str) for name in (*has["prompt"], *has["input"]) if name != "query"):
+        return None  # Its list holds answers to it. An API's `query` only says how the rows were found.
     if _is_table(value):
         return [dict(zip(value["columns"], cells, strict=True)) for cells in value["data"]]
     lists: dict[str, list[Any]] = {name: member for name, member in value.items() if _holds_rows(member)}
@@ -44,14 +47,18 @@ def _rows_in(value: Row, file: DataFile, source: SourceSpec) -> list[Any] | None
         return _train_split(usable, file)
     if lists:
         return max((usable or lists).values(), key=len)
-    if all_objects and (
-        _is_usable(members[0], source) or (len(members) > 1 and members[0].keys() == members[1].keys())
-    ):
+    if all_objects and _are_alike(members, source):
         return members
     inner = [
         rows for member in members if isinstance(member, dict) and member and (rows := _rows_in(member, file, source))
     ]
     return inner[0] if len(inner) == 1 and _is_usable(inner[0][0], source) else None
+
+
+def _are_alike(members: list[Row], source: SourceSpec) -> bool:
+    """Unlike the `request` and the `response` of one row."""
+    usable = sum(_is_usable(member, source) for member in members)
+    return len(members) > 1 and (2 * usable > len(members) or members[0].keys() == members[1].keys())
 
 
 def _is_table(value: Row) -> bool:

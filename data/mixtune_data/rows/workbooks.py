@@ -33,6 +33,8 @@ from mixtune_data.rows.tables import (
 )
 
 MAX_WORKBOOK_BYTES = 1 << 30
+_MAX_COVER_ROWS = 5
+"""A sheet with no header and no more rows than this is a title page, and is passed over."""
 _MAX_SHEET_ROWS = 1 << 20
 _MAX_SPARSE_COLUMNS = 256
 _DAMAGE = (
@@ -56,12 +58,17 @@ def workbook_records(file: DataFile, source: SourceSpec, start: Mark) -> Iterato
     with open_plain(file) as stream:
         content = stream.read(MAX_WORKBOOK_BYTES)
     with _blaming(file):
-        is_compact = _is_compact(content, file)
+        is_compact, tops = _is_compact(content, file), []
         workbook = CalamineWorkbook.from_filelike(io.BytesIO(content))
-        name = _sheet_name(workbook, file, source.sheet)
-        rows = _dense_rows(workbook, name) if is_compact else iter(_sparse_rows(content, name, file))
-        top = list(itertools.islice(rows, HEADER_SEARCH_ROWS))
-    if (header := find_header(top, source)) is None:
+        for name in _sheet_names(workbook, file, source.sheet):
+            rows = _dense_rows(workbook, name) if is_compact else iter(_sparse_rows(content, name, file))
+            top = list(itertools.islice(rows, HEADER_SEARCH_ROWS))
+            header = find_header(top, source)
+            tops.append((name, top))
+            if header is not None or len(top) > _MAX_COVER_ROWS:
+                break
+    if header is None:
+        name, top = max(tops, key=lambda sheet: len(sheet[1]))
         place = f"Sheet {name!r} of {file.name}"
         if others := [other for other in workbook.sheet_names if other != name]:
             place += f" (the source's sheet setting picks another: {', '.join(map(repr, others))})"
@@ -109,14 +116,14 @@ def _is_compact(content: bytes, file: DataFile) -> bool:
     return True
 
 
-def _sheet_name(workbook: CalamineWorkbook, file: DataFile, wanted: str | None) -> str:
+def _sheet_names(workbook: CalamineWorkbook, file: DataFile, wanted: str | None) -> list[str]:
     if wanted is None:
         names = [sheet.name for sheet in workbook.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
     else:
         names = [name for name in workbook.sheet_names if name.strip().casefold() == wanted.strip().casefold()]
     if not names:
         raise UserError(f"{file.name} has no such sheet. Set sheet to one of: {', '.join(workbook.sheet_names)}.")
-    return names[0]
+    return names
 
 
 def _dense_rows(workbook: CalamineWorkbook, name: str) -> Iterator[Cells]:
