@@ -23,10 +23,12 @@ DEPTHS_IN_WINDOWS = (50, 500)
 def position_at(plan, windows):
     """Found by reading alone: training up to there would give the same window."""
     source = plan.sources[0]
-    reading = Reading(source.files, plan.spec.sources[0], plan.spec.seed)
-    start = next(itertools.islice(reading.windows(), windows, None)).start
-    sources = {source.name: SourcePosition(cursor=Cursor(window=start))}
-    return Position(fingerprint=plan.fingerprint, sources=sources).model_dump(mode="json"), start.open_files[0][1]
+    reading = Reading(source.files, plan.spec.sources[0], plan.spec.seed, shuffle=source.shuffle)
+    rows = 0
+    for window in itertools.islice(reading.windows(), windows + 1):
+        rows += len(window.rows)
+    sources = {source.name: SourcePosition(cursor=Cursor(window=window.start))}
+    return Position(fingerprint=plan.fingerprint, sources=sources).model_dump(mode="json"), rows - len(window.rows)
 
 
 def main():
@@ -40,13 +42,13 @@ def main():
             sources = [{"name": "pile", "path": str(file), "stream": True}]
             plan, folder = prepared(f"{file}-run", sources, batch_tokens=8192)
             for windows in DEPTHS_IN_WINDOWS:
-                position, mark = position_at(plan, windows)
+                position, rows = position_at(plan, windows)
                 with mock.patch.object(Encoder, "encode", autospec=True, side_effect=Encoder.encode) as encode:
                     start = time.process_time()
                     next(local_batches(plan, folder, position))
                     seconds = time.process_time() - start
                 tokenised = sum(len(call.args[1]) for call in encode.call_args_list)
-                depth = f"{mark.rows:,} rows, {mark.offset / 1e6:,.0f} MB"
+                depth = f"{rows:,} rows"
                 print(f"| `{''.join(file.suffixes)}` | {depth} | {tokenised} | {seconds:.2f} s |", flush=True)
 
 

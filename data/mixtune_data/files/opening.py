@@ -3,14 +3,22 @@
 import codecs
 import io
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO, cast
+
+from isal import igzip, isal_zlib
 
 from mixtune.errors import UserError
 from mixtune.runs.confinement import require_allowed
 from mixtune.runs.storage import Location, retried
 from mixtune_data.files.file import DataFile
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 MAX_EXPANSION = 500
 """Text shrinks 3 to 50 times. A file that grows more than this, and past `ALWAYS_EXPANDABLE`, is refused."""
@@ -19,6 +27,7 @@ _BUFFER_BYTES = 64 << 10
 _BUCKET_BUFFER_BYTES = 1 << 20
 _HEAD_BYTES = 128 << 10
 _MAX_HEAD_LINES = 2_000_000
+_DAMAGE: tuple[Any, ...] = (EOFError, igzip.BadGzipFile, isal_zlib.error, zstd.ZstdError)
 _MAX_POINTER_BYTES = 1024
 _LFS_POINTER = re.compile(rb"(\xef\xbb\xbf)?version https://(git-lfs|hawser)\.github\.com/spec/")
 
@@ -102,13 +111,9 @@ class _StoredFile(io.RawIOBase):
     """A file on a disk or in a bucket, up to the size that it had when it was listed."""
 
     def __init__(self, location: Location, file: DataFile) -> None:
-        self._file, self._position = file, 0
-        self._handle: BinaryIO = io.BytesIO()
+        self._location, self._file, self._position = location, file, 0
+        self._handle: BinaryIO | None = None
         self._read = self._read_once if location.local else retried(self._read_once)
-        try:
-            self._handle = location.open_read()
-        except (FileNotFoundError, PermissionError) as error:
-            raise UserError(f"{location} cannot be opened: {error.strerror or error}.") from None
 
     def readable(self) -> bool:
         return True
@@ -121,8 +126,15 @@ class _StoredFile(io.RawIOBase):
         return self._position
 
     def _read_once(self, count: int) -> bytes:
-        self._handle.seek(self._position)
-        return self._handle.read(count)
+        try:
+            self._handle = self._handle or self._location.open_read()
+            self._handle.seek(self._position)
+            return self._handle.read(count)
+        except (FileNotFoundError, PermissionError) as error:
+            raise UserError(f"{self._location} cannot be opened: {error.strerror or error}.") from None
+        except OSError:
+            self._handle = None  # A download that has broken stays broken.
+            raise
 
     def readinto(self, buffer: Any) -> int:
         wanted = min(len(buffer), self._file.size - self._position)
@@ -136,7 +148,8 @@ class _StoredFile(io.RawIOBase):
         return len(block)
 
     def close(self) -> None:
-        self._handle.close()
+        if self._handle is not None:
+            self._handle.close()
         super().close()
 
 
@@ -156,19 +169,12 @@ class _Metered(io.RawIOBase):
 
 
 class _Decompressed(io.RawIOBase):
-    """Both decompressors read every frame, and notice one that is cut short. ISA-L is three times as fast as zlib."""
+    """A shuffle sweeps whole files, so speed counts: ISA-L is three times as fast as zlib."""
 
     def __init__(self, stored: io.BufferedReader, file: DataFile) -> None:
-        import pyarrow
-        from isal import igzip, isal_zlib
-
         self._file, self._source, self._given = file, _Metered(stored), 0
-        self._damage: tuple[Any, ...] = (OSError, igzip.BadGzipFile, EOFError, isal_zlib.error)
-        self._stream: Any = (
-            igzip.IGzipFile(fileobj=self._source, mode="rb")  # type: ignore[no-untyped-call]
-            if file.compression == "gzip"
-            else pyarrow.CompressedInputStream(self._source, file.compression)
-        )
+        opener: Any = igzip.open if file.compression == "gzip" else zstd.open
+        self._stream = opener(self._source, "rb")
         # The head is unpacked ahead, so that a file that expands too far is refused before any row costs work.
         head = bytearray()
         while self._source.taken <= _HEAD_BYTES and (block := self._read(_BUFFER_BYTES)):
@@ -192,9 +198,7 @@ class _Decompressed(io.RawIOBase):
     def _read(self, count: int) -> bytes:
         try:
             block = cast(bytes, self._stream.read(count))
-        except self._damage as error:
-            if type(error) not in self._damage:  # the storage's error, which says nothing about the file
-                raise
+        except _DAMAGE as error:
             raise UserError(
                 f"{self._file.name} is damaged, cut short or not {self._file.compression} ({error}). "
                 "Copy or download it again."

@@ -22,8 +22,8 @@ T = TypeVar("T")
 _SAMPLE_BYTES = 2 << 20
 _SAMPLE_ROWS = 4096
 _SAMPLED_FILES = 8
-# The most text that is swept: in seconds from a disk, in seconds over a network, and when nothing else would mix it.
-SWEPT_BYTES, SWEPT_REMOTE_BYTES, SWEPT_AT_ANY_COST_BYTES = 2e9, 64e6, 32e9
+# The most text that is swept: in seconds from a disk, in seconds over a network, and when little else would mix it.
+SWEPT_BYTES, SWEPT_REMOTE_BYTES, SWEPT_AT_MOST_BYTES = 2e9, 64e6, 16e9
 _MAX_SWEPT_FILES = 1024
 _ENOUGH_PARTS = 16
 # An open range of JSON Lines takes its own size in memory, and any other open part takes megabytes.
@@ -63,13 +63,15 @@ def _choose_shuffle(files: list[DataFile], source: SourceSpec) -> tuple[Shuffle,
     text_bytes = expansion * sum(file.size for file in files)
     in_groups = Shuffle("groups", groups=max(math.ceil(text_bytes / GROUP_BYTES), 1))
     is_local = all("://" not in file.url for file in files)
-    if len(files) <= _MAX_SWEPT_FILES and text_bytes <= (SWEPT_BYTES if is_local else SWEPT_REMOTE_BYTES):
+    can_sweep = len(files) <= _MAX_SWEPT_FILES and text_bytes <= (SWEPT_BYTES if source.replay else SWEPT_AT_MOST_BYTES)
+    if can_sweep and text_bytes <= (SWEPT_BYTES if is_local else SWEPT_REMOTE_BYTES):
         return in_groups, []
     in_parts = _in_parts(files, some, source)
-    if (parts := len(Parts(files, source, in_parts.part_bytes))) >= _ENOUGH_PARTS:
-        return in_parts, []
-    if text_bytes <= (SWEPT_BYTES if source.replay else SWEPT_AT_ANY_COST_BYTES):
+    parts = len(Parts(files, source, in_parts.part_bytes))
+    if can_sweep and (parts < _ENOUGH_PARTS or (is_local and in_parts.lanes < _RANGE_LANES)):
         return in_groups, []
+    if parts >= _ENOUGH_PARTS:
+        return in_parts, []
     warning = (
         f"Its {text_bytes / 1e9:,.0f} GB of text can be entered at only {parts} place{'s' * (parts > 1)}, so rows are "
         "trained nearly in their stored order. If they are sorted, give them as uncompressed JSON Lines, as Parquet in "
