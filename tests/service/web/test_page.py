@@ -171,7 +171,7 @@ def test_named_metrics_are_shown_and_jobs_that_differ_in_beta_are_ranked_by_accu
         tell(site, job_ids[-1], before, *trained, after)
     with site.listening() as url, Visit(browser, url, f"/jobs/{job_ids[0]}") as visit:
         page, tiles = visit.page, visit.page.locator("#measures .tile")
-        expect(tiles).to_contain_text(["Preference accuracy50.0% → 60.0%", f"{JOB_NAME}−2 → 1.25"])
+        expect(tiles).to_contain_text(["Preference accuracy50.0% → 60.0%", f"{JOB_NAME}−2.000 → 1.250"])
         assert visit.curves("measure-preference_accuracy") == [[[1, 2], [0.25, 0.5]], [[0, 2], [0.5, 0.6]]]
 
         visit.go(f"/compare?jobs={','.join(job_ids)}")

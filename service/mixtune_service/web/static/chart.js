@@ -144,5 +144,7 @@ export async function drawAll(charts) {
 
 export const points = (curve, scale = 1) => ({ x: curve?.steps, y: curve?.values.map((value) => value * scale) });
 
-plotly().catch(() => {}); // It loads while the data is on its way; `draw` tries again if it must.
+/** Loads Plotly while the data is on its way; `draw` tries again if it must. */
+export const prepareCharts = () => plotly().catch(() => {});
+
 darkness.addEventListener("change", () => shown.forEach(({ chart }, id) => draw(id, chart)));

@@ -1,7 +1,7 @@
 // Several jobs side by side.
 
 import { get, jobPath, keepFresh, optional } from "./api.js";
-import { drawAll, points, swatch } from "./chart.js";
+import { drawAll, points, prepareCharts, swatch } from "./chart.js";
 import { byId, el, fill, say, table } from "./dom.js";
 import { describe, lookUp } from "./files.js";
 import * as format from "./format.js";
@@ -158,4 +158,5 @@ function charts(runs) {
   };
 }
 
+prepareCharts();
 keepFresh(refresh, () => 5);

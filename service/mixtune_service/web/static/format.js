@@ -7,7 +7,7 @@ export const compact = known((value) => value.toLocaleString("en", { notation: "
 export const loss = known((value) => value.toFixed(3));
 export const percent = known((fraction) => `${Math.round(fraction * 100)}%`);
 export const finePercent = known((fraction) => `${(fraction * 100).toFixed(1)}%`.replace("-", "−"));
-export const figure = known((value) => value.toLocaleString("en", { maximumSignificantDigits: 4 }).replace("-", "−"));
+export const figure = known((value) => (Math.abs(value) < 1000 ? loss(value) : count(value)).replace("-", "−"));
 export const counted = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
 export const listed = (...parts) => parts.filter(Boolean).join(" · ");
 

@@ -1,6 +1,7 @@
 // One job, live.
 
 import { get, jobPath, keepFresh } from "./api.js";
+import { prepareCharts } from "./chart.js";
 import { byId, el, fill, say, tile } from "./dom.js";
 import { lookUp } from "./files.js";
 import * as format from "./format.js";
@@ -90,6 +91,7 @@ function trainedTile(summary) {
 }
 
 const openTab = connectTabs(() => refreshSoon());
+if (openTab() === "charts") prepareCharts();
 const refreshSoon = keepFresh(refresh, () => (isBusy ? 1.5 : 5));
 connectActions(id, refreshSoon);
 byId("with-defaults").addEventListener("change", refreshSoon);

@@ -8,8 +8,8 @@ import { sentence } from "./status.js";
 const KNOWN = new Map([
   ["preference_accuracy", { label: "Preference accuracy", hint: "how often the good answer is favoured", isShare: true }],
   ["margin", { label: "Margin", hint: "by how much the good answer is favoured" }],
-  ["chosen_logp", { label: "Likelihood of good answers", hint: "log-probability a token" }],
-  ["rejected_logp", { label: "Likelihood of bad answers", hint: "log-probability a token" }],
+  ["chosen_logp", { label: "Log-likelihood of good answers", hint: "per token" }],
+  ["rejected_logp", { label: "Log-likelihood of bad answers", hint: "per token" }],
 ]);
 
 const about = (name) => KNOWN.get(name) ?? { label: sentence(name.replaceAll("_", " ")), isShare: /(^|_)accuracy$/.test(name) };

@@ -7,7 +7,7 @@ import { referenceTo } from "./edits.js";
 import { connectForm, showForm, showProblems } from "./form.js";
 import { errorsOf, findings, showColumns } from "./inspection.js";
 import { sourcesOf } from "./settings.js";
-import { link } from "./status.js";
+import { link, sentence } from "./status.js";
 import { connectUploads } from "./uploads.js";
 
 const yaml = byId("yaml");
@@ -38,7 +38,8 @@ function showText(problems) {
   const wrongLines = new Set(problems.map(({ line }) => line));
   fill(byId("gutter"), draft.text.split("\n").map((_, index) => el(wrongLines.has(index + 1) ? "div.wrong" : "div", index + 1)));
   byId("gutter").scrollTop = yaml.scrollTop;
-  fill(byId("yaml-error"), problems.map(({ line, message }) => el("p", line && `Line ${line}: `, message)));
+  const located = ({ line, message }) => (message.startsWith("line ") ? sentence(message) : line ? `Line ${line}: ${message}` : message);
+  fill(byId("yaml-error"), problems.map((problem) => el("p", located(problem))));
 }
 
 function show() {
@@ -50,7 +51,7 @@ function show() {
   showColumns(byId("findings"), (name) => sourceNamed(spec, name)?.columns);
   byId("editor").ariaBusy = !isSettled();
   byId("form").disabled = isUnreadable;
-  byId("form-waits").hidden = !isUnreadable;
+  byId("form").classList.toggle("waiting", isUnreadable);
   byId("start-over").hidden = !draft.text;
   say(byId("started"), draft.startedJob && ["This was started as ", link(draft.startedJob), ". Change a setting to start another job."]);
 
@@ -68,6 +69,7 @@ function show() {
 
 function readiness(problems, isCurrent) {
   if (draft.uploading.length) return "A file is still being uploaded.";
+  if (draft.reading.unreadable) return "The form waits until the YAML can be read.";
   if (problems.length) return `Mend the marked setting${problems.length > 1 ? "s" : ""} first.`;
   if (!verdict) return "A check shows what would be trained, and takes no GPU.";
   if (!isCurrent) return "The job has changed since this check.";

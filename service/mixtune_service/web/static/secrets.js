@@ -15,7 +15,7 @@ const pathOf = (name) => `/v1/secrets/${encodeURIComponent(name)}`;
 
 function state({ source, updated_at, updated_by }) {
   if (source === "team") return [el("span.badge.succeeded", "Set"), el("p.hint", format.listed(updated_by, format.ago(updated_at)))];
-  return el("span.badge", source === "operator" ? "The operator's is used" : "Not set");
+  return el("span.badge", source === "operator" ? "The operator's, if any" : "Not set");
 }
 
 function row(secret) {
