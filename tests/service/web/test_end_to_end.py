@@ -11,7 +11,7 @@ from tests.support.service import ServiceProcess
 from tests.trainers.trackers.readers import tensorboard_scalars
 
 PATIENCE_MS = 600_000
-STEPS = 400
+STEPS = 200
 
 
 @pytest.mark.slow

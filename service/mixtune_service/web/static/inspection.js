@@ -112,7 +112,7 @@ function sample({ file, line, segments, loss_mask, answers = [] }) {
   const answer = (one) => el("div", el("p.hint", one.good ? good : bad), tokens(one.segments, one.good ? "mark" : "mark.bad"));
   return el(
     "div.sample",
-    el("p.hint", format.listed(fileName(file), `line ${format.count(line)}`, counts)),
+    el("p.hint", format.listed(fileName(file), line > 0 && `line ${format.count(line)}`, counts)),
     tokens(segments),
     answers.length > 0 && el("div.answers", answers.map(answer)),
   );
