@@ -25,7 +25,7 @@ from mixtune.cluster.embedded import LOOPBACK_ENV, EmbeddedRay
 from mixtune_data.batches import local_batches
 from mixtune_data.store import load_held_out
 
-NAMES = ("rows.jsonl", "rows.jsonl.gz", "rows.jsonl.zst", "rows.csv", "rows.parquet")
+NAMES = ("unshuffled.jsonl", "rows.jsonl", "rows.jsonl.gz", "rows.jsonl.zst", "rows.csv", "rows.parquet")
 TEXT_BYTES = 10**9
 SHARES = np.array([30, 20, 12, 10, 8, 6, 5, 4, 3, 2]) / 100
 EXAMPLES = 2000
@@ -110,7 +110,9 @@ def main(names):
     for name in names:
         with tempfile.TemporaryDirectory() as scratch:
             write(Path(scratch, name), batches)
-            sources = [{"name": "rows", "path": f"{scratch}/{name}", "stream": True}]
+            sources = [
+                {"name": "rows", "path": f"{scratch}/{name}", "stream": True, "shuffle": "unshuffled" not in name}
+            ]
             start, cpu = time.perf_counter(), time.process_time()
             plan, folder = prepared(f"{scratch}/run", sources, batch_tokens=65_536)
             survey = f"{time.perf_counter() - start:.1f} s ({time.process_time() - cpu:.1f})"
@@ -120,7 +122,7 @@ def main(names):
             size = plan.sources[0].train.examples / last_lines[-1] - 1
             seconds, cpu, memory = through_the_feeder(plan, folder)
             print(
-                f"| `{name.removeprefix('rows')}` | {survey} | {seconds:.1f} s ({cpu:.1f}) | {memory / 1e9:.2f} GB "
+                f"| `{name}` | {survey} | {seconds:.1f} s ({cpu:.1f}) | {memory / 1e9:.2f} GB "
                 f"| {trained:.1f} points | {held_out:.1f} points | {size:+.1%} |",
                 flush=True,
             )

@@ -216,15 +216,24 @@ def test_a_3_mb_row_between_short_ones_keeps_the_count_exact(tmp_path, name):
     assert parsed(save(tmp_path, name, content[name])) == rows
 
 
-def parsed(path):
+def records_of(path):
+    """Checks that every way into the file gives the same."""
     source = SourceSpec(name="s", path=str(path))
     (file,) = list_files(source.path, source).files
     records = list(read_records(file, source))
-    for index, record in enumerate(records):  # from every mark, the rest follows
-        assert list(read_records(file, source, record.end)) == records[index + 1 :]
-    sliced = [record for rows in read_slices(file, source) for record in pickle.loads(pickle.dumps(rows))()]
-    assert [record[:2] for record in sliced] == [record[:2] for record in records]
-    return [parse_row(record.content, source) for record in records]
+    for index, record in enumerate(records):
+        assert plainly(read_records(file, source, record.end)) == plainly(records[index + 1 :])
+    slices = [pickle.loads(pickle.dumps(rows)) for rows in read_slices(file, source)]
+    assert plainly(record for rows in slices for record in rows()) == plainly(records)
+    return records
+
+
+def plainly(records):
+    return [(record.line, getattr(record.content, "reason", record.content)) for record in records]
+
+
+def parsed(path):
+    return [parse_row(record.content, SourceSpec(name="s", path=".")) for record in records_of(path)]
 
 
 cells = st.text(st.sampled_from('ab ,;"\\\n\t[]{}é😀'), min_size=1, max_size=12).filter(str.strip)
@@ -282,13 +291,15 @@ def test_one_broken_row_is_skipped_with_its_line_and_the_rest_train(tmp_path, re
 
 def test_one_broken_element_of_an_array_is_skipped(tmp_path):
     elements = [json.dumps(ROWS[0]), '{"question": "q" "answer": "a"}', "null", *map(json.dumps, ROWS[1:])]
-    result = read(save(tmp_path, "rows.json", "[\n" + ",\n".join(elements) + ",\n]"))
+    result = read(path := save(tmp_path, "rows.json", "[\n" + ",\n".join(elements) + ",\n]"))
+    assert len(records_of(path)) == 5
     assert (result.ids, result.skipped) == (encode(ROWS).ids, {"invalid_json": [3], "not_an_object": [4]})
 
 
 def test_a_stray_quote_or_separator_costs_a_csv_one_row(tmp_path):
     text = 'question,answer\n"never closed,a\nq1,a1\nq2,a2,shifted\nquestion,answer\n"q3",a3\n'
-    result = read(save(tmp_path, "rows.csv", text))
+    result = read(path := save(tmp_path, "rows.csv", text))
+    assert len(records_of(path)) == 5
     assert (result.lines, result.skipped) == (
         [3, 6],
         {"invalid_csv": [2], "too_many_cells": [4], "repeated_header": [5]},

@@ -4,10 +4,17 @@ import json
 import shutil
 from pathlib import Path
 
+from pydantic import TypeAdapter
+
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.storage import Location
+from mixtune.spec import SourceSpec
 from mixtune_data.batches import local_batches
+from mixtune_data.files.file import DataFile
+from mixtune_data.files.fingerprint import relocated
+from mixtune_data.files.listing import list_files, with_earlier
 from mixtune_data.prepare import prepare
+from mixtune_data.rows.reading import read_records
 from mixtune_data.store import load_held_out, load_plan
 from tests.data.jobs import jsonl, write_rows
 
@@ -36,4 +43,20 @@ def test_a_stored_plan_and_position_give_the_batches_that_they_gave(tmp_path):
     assert [batch.info.digest for batch in resumed] == expected["digests"][expected["position"]["step"] :]
     assert {name: [e.origin for e in examples] for name, examples in load_held_out(folder).items()} == expected[
         "held_out"
+    ]
+
+
+def test_a_stored_run_keeps_its_files_and_reads_them_as_it_began_to(tmp_path):
+    (tmp_path / "train.txt").write_text("One.<|endoftext|>Two.")
+    (tmp_path / "manifest.json").write_text("{}")
+    stored = TypeAdapter(list[DataFile]).validate_python(
+        [{"url": "gone", "name": name, "size": size} for name, size in (("manifest.json", 2), ("train.txt", 21))]
+    )
+    source = SourceSpec(name="s", path=str(tmp_path))
+
+    files = relocated(stored, with_earlier(list_files(source.path, source), stored))
+
+    assert [record.content for file in files for record in read_records(file, source)] == [
+        b"{}",
+        {"text": "One.<|endoftext|>Two."},
     ]

@@ -194,9 +194,11 @@ def _in_folder(files: list[DataFile], path: str, source: SourceSpec) -> Listing:
         chosen |= {file.name for file in rows if file.name not in in_splits and file.suffix in suffixes}
     left_out = [file for file in listing.files if file.name not in chosen]
     validation = _validation(left_out, splits, source)
-    if unread := [file.name for file in left_out if file not in validation]:
-        what = f"Only the {source.split} split is read, so not" if splits else "Not read, since they describe the data:"
-        warnings.append(f"{what} {some_of(unread)}. To read all, end the path in /**.")
+    if about := sorted({file.name for file in left_out}.difference(names)):
+        warnings.append(f"Not read, being about the data: {some_of(about)}. Rename one that holds rows.")
+    if unread := sorted(set(names) - chosen - {file.name for file in validation}):
+        advice = "To read all, end the path in /**."
+        warnings.append(f"Only the {source.split} split is read, so not {some_of(unread)}. {advice}")
     return Listing([file for file in rows if file.name in chosen], None, warnings, left_out, validation)
 
 

@@ -24,7 +24,8 @@ MAX_EXPANSION = 500
 """Text shrinks 3 to 50 times. A file that grows more than this, and past `ALWAYS_EXPANDABLE`, is refused."""
 ALWAYS_EXPANDABLE = 64 << 20
 _BUFFER_BYTES = 64 << 10
-_BUCKET_BUFFER_BYTES = 1 << 20
+_BUCKET_BUFFER_BYTES = 4 << 20
+_FIRST_READ_BYTES = 256 << 10
 _HEAD_BYTES = 128 << 10
 _MAX_HEAD_LINES = 2_000_000
 _DAMAGE: tuple[Any, ...] = (EOFError, igzip.BadGzipFile, isal_zlib.error, zstd.ZstdError)
@@ -108,11 +109,15 @@ def estimated_text_bytes(file: DataFile, encoding: str) -> float:
 
 
 class _StoredFile(io.RawIOBase):
-    """A file on a disk or in a bucket, up to the size that it had when it was listed."""
+    """A file on a disk or in a bucket, up to the size that it had when it was listed.
+
+    In a bucket each read is a request, so reads start small after a seek, and grow while they follow each other.
+    """
 
     def __init__(self, location: Location, file: DataFile) -> None:
         self._location, self._file, self._position = location, file, 0
         self._handle: BinaryIO | None = None
+        self._run_start = 0
         self._read = self._read_once if location.local else retried(self._read_once)
 
     def readable(self) -> bool:
@@ -122,8 +127,9 @@ class _StoredFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._file.size)[whence]
-        return self._position
+        if (position := offset + (0, self._position, self._file.size)[whence]) != self._position:
+            self._position = self._run_start = position
+        return position
 
     def _read_once(self, count: int) -> bytes:
         try:
@@ -137,7 +143,9 @@ class _StoredFile(io.RawIOBase):
             raise
 
     def readinto(self, buffer: Any) -> int:
-        wanted = min(len(buffer), self._file.size - self._position)
+        wanted = min(
+            len(buffer), self._file.size - self._position, _FIRST_READ_BYTES + self._position - self._run_start
+        )
         if wanted <= 0:
             return 0
         block = self._read(wanted)

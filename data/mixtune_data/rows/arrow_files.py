@@ -16,7 +16,7 @@ from mixtune_data.files.class_names import class_names_in, with_names
 from mixtune_data.files.file import ClassNames, DataFile
 from mixtune_data.files.opening import expands_too_far, expansion_limit, open_stored
 from mixtune_data.rows.record import MAX_ROW_BYTES, Mark, Record, too_large
-from mixtune_data.rows.slices import MIN_ROW_BYTES, SLICE_BYTES, Slice
+from mixtune_data.rows.slices import MIN_ROW_BYTES, SLICE_BYTES, RowSlice
 
 _BATCH_ROWS = 64
 _MEASURED_FILE_BYTES = 4 << 20
@@ -78,7 +78,7 @@ def arrow_records(file: DataFile, start: Mark, part: int = 0, parts: int = 1) ->
                     yield record
 
 
-def arrow_slices(file: DataFile) -> Iterator[Slice]:
+def arrow_slices(file: DataFile) -> Iterator[RowSlice]:
     with _opened(file) as stream:
         is_parquet = file.kind == "parquet"
         for first, batch, classes in (

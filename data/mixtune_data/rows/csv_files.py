@@ -23,7 +23,7 @@ from mixtune_data.rows.record import (
     too_large,
     wrong_encoding,
 )
-from mixtune_data.rows.slices import SLICE_BYTES, Slice
+from mixtune_data.rows.slices import SLICE_BYTES, RowSlice
 from mixtune_data.rows.tables import (
     HEADER_SEARCH_ROWS,
     Cells,
@@ -55,7 +55,7 @@ def csv_records(file: DataFile, source: SourceSpec, start: Mark) -> Iterator[Rec
             yield from table_records(file, rows, header, source, start)
 
 
-def csv_slices(file: DataFile, source: SourceSpec) -> Iterator[Slice]:
+def csv_slices(file: DataFile, source: SourceSpec) -> Iterator[RowSlice]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     with open_utf8(file, source.encoding) as stream:
         top = _top_lines(_lines(stream, file))

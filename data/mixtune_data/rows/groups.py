@@ -18,19 +18,19 @@ from mixtune.spec import SourceSpec
 from mixtune_data.files.file import DataFile
 from mixtune_data.order import permutation, seeded
 from mixtune_data.rows.reading import read_slices
-from mixtune_data.rows.slices import SLICE_BYTES, Slice
+from mixtune_data.rows.slices import SLICE_BYTES, RowSlice
 
 _GROUP_SLICES = 512
 GROUP_BYTES = _GROUP_SLICES * SLICE_BYTES
 _FIRST_SWEEP_GROUPS, _SWEEP_GROUPS = 8, 64
 
-Group = list[tuple[int, Slice]]
+SliceGroup = list[tuple[int, RowSlice]]
 """Each slice with the number of its file."""
 
 
 def read_groups(
     files: Sequence[DataFile], source: SourceSpec, count: int, skip: int, *seed: int | str
-) -> Generator[Group, None, None]:
+) -> Generator[SliceGroup, None, None]:
     """The `count` groups of a pass, but for the first `skip`. The next sweep starts when half of one is used."""
     order = permutation(count, *seed, "groups").tolist()[skip:]
     edges = [0, *range(_FIRST_SWEEP_GROUPS, len(order), _SWEEP_GROUPS), len(order)]
@@ -79,7 +79,7 @@ class _Sweep:
                     kept.append((index, self._spool.tell()))
                     self._keep(rows)
 
-    def _keep(self, rows: Slice) -> None:
+    def _keep(self, rows: RowSlice) -> None:
         try:
             pickle.dump(rows, self._spool)
             self._spool.flush()
@@ -89,7 +89,7 @@ class _Sweep:
                 f"{tempfile.gettempdir()}: {error.strerror}. Free some space, or set TMPDIR to a larger disk."
             ) from None
 
-    def load(self, group: int) -> Group:
+    def load(self, group: int) -> SliceGroup:
         for reader in self._readers:
             reader.result()
         slices = []

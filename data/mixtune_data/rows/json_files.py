@@ -14,13 +14,16 @@ from mixtune_data.files.file import DataFile
 from mixtune_data.files.opening import open_utf8
 from mixtune_data.rows.json_wrappers import MAX_WRAPPER_BYTES, unwrapped
 from mixtune_data.rows.record import MAX_ROW_BYTES, Mark, Record, too_large, wrong_encoding
-from mixtune_data.rows.slices import SLICE_BYTES, Slice
+from mixtune_data.rows.slices import SLICE_BYTES, RowSlice, slices_of
 
-Layout = Literal["lines", "array", "objects"]
+JsonLayout = Literal["lines", "array", "objects"]
 
 _BLOCK_BYTES = 256 << 10
 # A string ends with its line at the latest, so that one lost quote cannot swallow the rows after it.
 _TO_NEXT_BRACKET = re.compile(rb'(?:[^"\[\]{}]++|"(?:[^"\\\n]++|\\.)*+["\n])*+([\[\]{}])', re.DOTALL)
+# A whole object that nests at most 8 deep, in one match. The outer part of the pattern takes the inner in its middle.
+_NESTED = (rb'(?:[^"\[\]{}]++|"(?:[^"\\\n]++|\\.)*+["\n]|[\[{]', rb"[\]}])*+")
+_NEXT_OBJECT = re.compile(rb"[\s,]*+\{" + _NESTED[0] * 8 + rb"(?!)" + _NESTED[1] * 8 + rb"\}", re.DOTALL)
 _SCALAR = re.compile(rb'(?:"(?:[^"\\\n]++|\\.)*+["\n]|[^",\]\n]++)++(?=[,\]\n])', re.DOTALL)
 _BETWEEN_VALUES = re.compile(rb"(?:[\s,]|\xef\xbb\xbf)*+")
 _LIST_ON_EACH_LINE = re.compile(rb"\[[^\n]*\][ \t\r]*\n\s*\[")
@@ -28,7 +31,7 @@ _SECOND_OBJECT = re.compile(rb"[\r\n]\}\s*\{|\}\r\{")
 _OBJECT_ON_FIRST_LINE = re.compile(rb"\{[^\n]*\}")
 
 
-def json_layout(file: DataFile, encoding: str) -> Layout:
+def json_layout(file: DataFile, encoding: str) -> JsonLayout:
     with open_utf8(file, encoding) as stream:
         head = stream.read(_BLOCK_BYTES).removeprefix(codecs.BOM_UTF8).lstrip()
     if b"\0" in head[:4]:
@@ -56,7 +59,7 @@ def is_json_lines(file: DataFile, source: SourceSpec) -> bool:
     return layout == "lines" and _wrapped_records(file, source, layout) is None
 
 
-def _wrapped_records(file: DataFile, source: SourceSpec, layout: Layout) -> list[Record] | None:
+def _wrapped_records(file: DataFile, source: SourceSpec, layout: JsonLayout) -> list[Record] | None:
     """The rows of a file that is one object around them; None for any other file."""
     if layout == "array" or file.suffix in (".jsonl", ".ndjson") or file.reader_version < 2:
         return None
@@ -74,8 +77,27 @@ def _wrapped_records(file: DataFile, source: SourceSpec, layout: Layout) -> list
     return unwrapped(content, file, source) if len(content) <= MAX_WRAPPER_BYTES else None
 
 
-def json_slices(file: DataFile, source: SourceSpec) -> Iterator[Slice]:
-    """Of JSON Lines."""
+def json_slices(file: DataFile, source: SourceSpec) -> Iterator[RowSlice]:
+    layout = json_layout(file, source.encoding)
+    if (wrapped := _wrapped_records(file, source, layout)) is not None:
+        return slices_of(wrapped)
+    return _line_slices(file, source) if layout == "lines" else _value_slices(file, source, layout == "array")
+
+
+def _value_slices(file: DataFile, source: SourceSpec, in_array: bool) -> Iterator[RowSlice]:
+    rows = 0
+    with open_utf8(file, source.encoding) as stream:
+        for _, block, _, end in _Values(stream, file, Mark(), in_array).records(join_below=SLICE_BYTES):
+            if isinstance(block, bytes):
+                yield functools.partial(_values_of, file, block, Mark(0, end.lines - block.count(b"\n"), rows))
+            rows = end.rows
+
+
+def _values_of(file: DataFile, block: bytes, start: Mark) -> Iterator[Record]:
+    return _Values(io.BytesIO(block + b"\n"), file, start, in_array=False).records()
+
+
+def _line_slices(file: DataFile, source: SourceSpec) -> Iterator[RowSlice]:
     lines = 0
     with open_utf8(file, source.encoding) as stream:
         while block := stream.read(SLICE_BYTES):
@@ -133,12 +155,13 @@ def _lines(stream: IO[bytes], start: Mark, end: float = math.inf) -> Iterator[Re
 class _Values:
     """Cuts a stream into values by counting brackets outside strings, holding one value in memory at a time."""
 
-    def __init__(self, stream: io.BufferedReader, file: DataFile, start: Mark, in_array: bool) -> None:
+    def __init__(self, stream: IO[bytes], file: DataFile, start: Mark, in_array: bool) -> None:
         self._stream, self._file, self._in_array = stream, file, in_array
         self._offset, self._lines, self._rows = start
         self._buffer, self._at = b"", 0
 
-    def records(self) -> Iterator[Record]:
+    def records(self, join_below: int = 0) -> Iterator[Record]:
+        """A record that is smaller than `join_below` takes in the objects after it."""
         inside = self._in_array and self._offset > 0
         while first := self._next_byte():
             if self._in_array and first == (b"]" if inside else b"["):
@@ -146,8 +169,10 @@ class _Values:
                 self._take(1)
                 continue
             before = self._lines
-            content = self._take(self._value_length(first))
-            self._rows += 1
+            length, self._rows = self._value_length(first), self._rows + 1
+            while length < join_below and (found := _NEXT_OBJECT.match(self._buffer, self._at + length)):
+                length, self._rows = found.end() - self._at, self._rows + 1
+            content = self._take(length)
             # Where all rows share one line, their number is the only useful place.
             line = max(before + 1, self._rows)
             yield Record(line, content, len(content), Mark(self._offset, self._lines, self._rows))

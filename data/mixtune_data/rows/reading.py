@@ -9,10 +9,10 @@ from mixtune_data.files.file import DataFile
 from mixtune_data.files.opening import estimated_text_bytes
 from mixtune_data.rows.csv_files import csv_records, csv_slices
 from mixtune_data.rows.documents import document_records
-from mixtune_data.rows.json_files import is_json_lines, json_records, json_slices
+from mixtune_data.rows.json_files import json_records, json_slices
 from mixtune_data.rows.json_values import parse_json
 from mixtune_data.rows.record import Mark, Record, Row, SkippedRowError, decoded
-from mixtune_data.rows.slices import Slice, slices_of
+from mixtune_data.rows.slices import RowSlice, slices_of
 
 _START = Mark()
 _WORKBOOK_EXPANSION = 4
@@ -37,7 +37,7 @@ def read_records(file: DataFile, source: SourceSpec, start: Mark = _START) -> Ge
             yield from document_records(file, source, start)
 
 
-def read_slices(file: DataFile, source: SourceSpec) -> Iterator[Slice]:
+def read_slices(file: DataFile, source: SourceSpec) -> Iterator[RowSlice]:
     """The same rows as `read_records`."""
     if file.kind in ("parquet", "arrow"):
         from mixtune_data.rows.arrow_files import arrow_slices
@@ -45,7 +45,7 @@ def read_slices(file: DataFile, source: SourceSpec) -> Iterator[Slice]:
         return arrow_slices(file)
     if file.kind == "table" and not file.class_names:
         return csv_slices(file, source)
-    if file.kind == "json" and not file.class_names and is_json_lines(file, source):
+    if file.kind == "json" and not file.class_names:
         return json_slices(file, source)
     return slices_of(read_records(file, source))
 

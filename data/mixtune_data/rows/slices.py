@@ -10,11 +10,11 @@ SLICE_BYTES = 16 << 10
 MIN_ROW_BYTES = 32
 """What a row counts for at least, since in memory even an empty one takes room."""
 
-Slice = Callable[[], Iterable[Record]]
+RowSlice = Callable[[], Iterable[Record]]
 """Parses the rows when it is called. It can be pickled."""
 
 
-def slices_of(records: Iterable[Record]) -> Iterator[Slice]:
+def slices_of(records: Iterable[Record]) -> Iterator[RowSlice]:
     """For the formats that can be cut only by parsing them."""
     batch, size = [], 0
     for record in records:

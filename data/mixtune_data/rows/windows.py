@@ -12,7 +12,7 @@ from typing import NamedTuple
 from mixtune.spec import SourceSpec
 from mixtune_data.files.file import DataFile
 from mixtune_data.order import Shuffle, permutation, spread
-from mixtune_data.rows.groups import Group, read_groups
+from mixtune_data.rows.groups import SliceGroup, read_groups
 from mixtune_data.rows.parts import Parts
 from mixtune_data.rows.record import Mark, Record, Row, SkippedRowError
 
@@ -100,7 +100,7 @@ class Reading:
                 start = WindowStart(start.passes, start.window + 1, lanes.opened, lanes.marks)
 
 
-def shuffled(group: Group, *seed: int | str) -> tuple[list[RawRow], list[int]]:
+def shuffled(group: SliceGroup, *seed: int | str) -> tuple[list[RawRow], list[int]]:
     """The group's rows, and their sizes."""
     rows, sizes = [], []
     for file, records in group:

@@ -72,6 +72,7 @@ def test_a_refused_upload_says_why_and_leaves_nothing(make_site):
         ({"files": [("file", ok), ("purpose", (None, "batch"))]}, 400, "'batch' is not supported"),
         ({"files": {"file": ("a.tar", b"no archive")}}, 400, "cannot be unpacked"),
         ({"files": {"file": ("a.tar", tar(("a", plain))[:513])}}, 400, "cannot be unpacked"),
+        ({"files": {"file": ("a.tar", tar(("a", plain), ("b", plain))[:1024])}}, 400, "cut short or damaged"),
         ({"files": {"file": ("a.tar", tar(("a", plain), ("a/b", plain)))}}, 400, "both a file and a folder"),
         ({"files": {"file": ("a.tar", tar(("a", plain), ("../../b", plain)))}}, 400, "stay inside"),
         ({"files": {"file": ("a.tar", tar(("a", tarfile.SYMTYPE)))}}, 400, "no plain file"),
