@@ -124,8 +124,8 @@ def _found_again(plan: SourcePlan, source: SourceSpec, before: SourceSpec) -> So
             found = with_earlier(list_files(source.path, source), files)
             found = as_pinned(found, files) if source.wait_for_rows else found
             files = relocated(files, fingerprinted(found, streamed=plan.streamed))
-    if (path := source.eval_path or "") != before.eval_path or not path.startswith("hf://"):
+    if (path := source.eval_path) and (path != before.eval_path or not path.startswith("hf://")):
         with blaming(plan.name, plan.index, "eval_path"):
-            found = with_earlier(list_eval_files(path, source), eval_files) if path else []
+            found = with_earlier(list_eval_files(path, source), eval_files)
             eval_files = relocated(eval_files, fingerprinted(found, streamed=False))
     return plan.model_copy(update={"files": files, "eval_files": eval_files})

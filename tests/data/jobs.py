@@ -39,6 +39,18 @@ def jsonl(rows):
     return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
 
+def user(text, **keys):
+    return {"role": "user", "content": text, **keys}
+
+
+def assistant(text, **keys):
+    return {"role": "assistant", "content": text, **keys}
+
+
+def source(folder, rows, name="rows", **settings):
+    return {"name": name, "path": write_rows(folder / f"{name}.jsonl", rows), **settings}
+
+
 def write_rows(path, rows):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(jsonl(rows), encoding="utf-8")
@@ -113,6 +125,15 @@ class Result:
         ]
 
     @property
+    def answers(self):
+        """For each example, each of its answers with its prompt, as text with the trained part in brackets."""
+        return [[self._bracketed(sequence) for sequence in example.sequences()] for example in self.examples]
+
+    def _bracketed(self, example):
+        runs = itertools.groupby(zip(example.input_ids, example.loss_mask, strict=True), lambda pair: pair[1])
+        return "".join(("[{}]" if trained else "{}").format(self._decode([t for t, _ in run])) for trained, run in runs)
+
+    @property
     def skipped(self):
         return {reason: [case.line for case in self.tally.cases[reason]] for reason in self.tally.skipped}
 
@@ -120,10 +141,10 @@ class Result:
         return self.tally.cases[reason][0].detail
 
 
-def encode(rows, encoder=None, max_length=4096, **settings):
+def encode(rows, encoder=None, max_length=4096, version=2, **settings):
     encoder = encoder or tiny_encoder()
     raw = [RawRow(0, line, json.dumps(row).encode()) for line, row in enumerate(rows, 1)]
-    recipe = Recipe(SourceSpec(name="s", path="rows", **settings), max_length, max_length)
+    recipe = Recipe(SourceSpec(name="s", path="rows", **settings), max_length, max_length, version)
     return Result([encoder.encode(raw, recipe)], encoder)
 
 

@@ -1,11 +1,13 @@
 """Tiny tokenizers that carry real models' chat templates."""
 
+import functools
 import importlib.util
 import re
 from pathlib import Path
 
 from tokenizers.processors import TemplateProcessing
 
+from mixtune_data.tokenizer import encoder_of
 from tests.support.models import tiny_tokenizer
 
 END = "<|im_end|>"
@@ -27,3 +29,8 @@ def with_template(template, *, adds_bos=False):
         tokenizer.backend_tokenizer.post_processor = TemplateProcessing(single="<s> $A", special_tokens=bos)
     tokenizer.chat_template = template
     return tokenizer
+
+
+@functools.cache
+def encoder_with(name):
+    return encoder_of(with_template(trl_template(name)))

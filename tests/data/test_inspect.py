@@ -65,6 +65,22 @@ def test_the_text_marks_what_is_trained_and_keeps_users_text_as_text(tmp_path, j
     assert "A worker needs about" in shown
 
 
+def test_a_pair_is_shown_as_its_prompt_and_both_answers(tmp_path, job):
+    rows = [{"prompt": "Where?", "chosen": "Here.", "rejected": "Nowhere at all.", "id": 1}]
+    job["sources"] = [{"name": "pairs", "path": write_rows(tmp_path / "pairs.jsonl", rows)}]
+    (report,) = json.loads(inspect(tmp_path, job, "--json").stdout)["sources"]
+    (sample,) = report["samples"]
+    assert (report["objective"], report["unused"], report["preference"]["longer_wins"]) == ("dpo", {"id": 1}, 0)
+    assert sample["segments"] == [{"text": f"<|im_start|>user\nWhere?{END}\n<|im_start|>assistant\n", "trained": False}]
+    assert sample["answers"] == [
+        {"good": True, "segments": [{"text": f"Here.{END}", "trained": True}]},
+        {"good": False, "segments": [{"text": f"Nowhere at all.{END}", "trained": True}]},
+    ]
+    shown = " ".join(inspect(tmp_path, job).stdout.split())
+    assert "Objective dpo: 1 chosen and 1 rejected" in shown
+    assert f"chosen answer ⟦Here.{END}⟧ rejected answer ⟦Nowhere at all.{END}⟧" in shown
+
+
 @pytest.mark.parametrize(
     ("change", "options", "params"),
     [
@@ -87,7 +103,6 @@ def test_errors_exit_with_2_and_are_still_json(tmp_path, job, change, options, p
 
 
 REAL_FILES = {
-    "gsm8k_train.jsonl": 5000,
     "gsm8k_test.jsonl": 1319,
     "toy_chat_fine_tuning.jsonl": 5,
     "drone_training.jsonl": 103,
@@ -98,6 +113,9 @@ REAL_FILES = {
     "c4_demo.jsonl": 300,
     "pile_nih.jsonl": 10,
     "pile_uspto.jsonl": 10,
+    "banking77_test.csv": 3080,
+    "dpo_en_demo.json": 300,
+    "kto_en_demo.json": 300,
 }
 
 
@@ -105,10 +123,13 @@ REAL_FILES = {
 @pytest.mark.skipif("MIXTUNE_TEST_DATA" not in os.environ, reason="MIXTUNE_TEST_DATA names no folder of real data")
 def test_public_datasets_pass_with_every_row(tiny_model):
     sources = [{"name": name, "path": str(Path(os.environ["MIXTUNE_TEST_DATA"], name))} for name in REAL_FILES]
-    sources[6]["columns"] = {"prompt": "Question", "answer": "Best Answer"}
     model = {"path": str(tiny_model), "chat_template": trl_template("qwen2_5")}
     inspection, _ = inspect_data(
         parse_spec({"model": model, "sources": sources, "train": {"max_length": 10**6}}), 0, print
     )
     assert not inspection.failed
     assert {source.name: source.rows_kept for source in inspection.sources} == REAL_FILES
+    read_as = {source.name: (source.format, source.objective) for source in inspection.sources}
+    assert read_as["c4_sample.jsonl"] == ("text", "sft")
+    assert read_as["banking77_test.csv"] == ("label", "sft")
+    assert (read_as["dpo_en_demo.json"], read_as["kto_en_demo.json"]) == (("chat", "dpo"), ("chat", "kto"))

@@ -1,5 +1,6 @@
 """Held-out rows, the checks before step 1, and recognising the data again."""
 
+import re
 import shutil
 
 import pytest
@@ -7,11 +8,7 @@ import pytest
 from mixtune.errors import UserError
 from mixtune_data.prepare import check_unchanged
 from mixtune_data.store import load_held_out
-from tests.data.jobs import Run, documents, jsonl, questions, tiny_encoder, write_rows
-
-
-def source(folder, rows, name="rows", **settings):
-    return {"name": name, "path": write_rows(folder / f"{name}.jsonl", rows), **settings}
+from tests.data.jobs import Run, documents, jsonl, questions, source, tiny_encoder, write_rows
 
 
 def lines(examples):
@@ -60,6 +57,16 @@ def test_a_stream_holds_out_rows_from_all_over_and_estimates_its_size(tmp_path, 
     assert len(run.examples()) == 1600 - 32 == pytest.approx(run.plan.sources[0].train.examples, rel=0.05)
 
 
+def test_a_folders_validation_split_is_held_out(tmp_path, tiny_model):
+    write_rows(tmp_path / "rows/train.jsonl", questions(20))
+    write_rows(tmp_path / "rows/val.jsonl", questions(5, seed=3))
+    (tmp_path / "rows/manifest.json").write_text('{"version": 2}')
+    run = Run(tmp_path, tiny_model, {"name": "rows", "path": str(tmp_path / "rows")})
+    run.prepare_again({})
+    assert len(run.examples()) == 20
+    assert [example.origin for example in load_held_out(run.folder)["rows"]] == [f"val.jsonl:{n}" for n in range(1, 6)]
+
+
 def test_eval_path_is_evaluated_instead_and_rows_on_both_sides_are_reported(tmp_path, tiny_model):
     eval_path = write_rows(tmp_path / "eval.jsonl", questions(2) + questions(3, seed=4))
     run = Run(tmp_path, tiny_model, source(tmp_path, questions(20), eval_path=eval_path))
@@ -94,6 +101,26 @@ def test_broken_rows_up_to_max_broken_are_reported_with_their_lines(tmp_path, ti
     run = Run(tmp_path, tiny_model, source(tmp_path, [*questions(8), {}, 7], max_broken=0.2))
     assert [problem.line for problem in run.plan.problems] == [9, 10]
     assert run.batches()[0].info.skipped == {"rows": {"unknown_columns": 1, "not_an_object": 1}}
+
+
+def test_every_broken_line_of_a_small_file_is_named(tmp_path, tiny_model):
+    rows = [
+        {"question": "q", "answer": ""} if n % 2 else {"messages": [{"role": f"r{n}", "content": "c"}]}
+        for n in range(120)
+    ]
+    problems = Run(tmp_path, tiny_model, source(tmp_path, rows + questions(1), max_broken=1)).plan.problems
+    listed = [line for one in problems for line in re.findall(r"\d+", one.message.partition("at line")[2])]
+    assert sorted([one.line for one in problems] + [int(line) for line in listed]) == list(range(1, 121))
+
+
+def test_the_plan_has_the_system_prompt_that_every_trained_conversation_opens_with(tmp_path, tiny_model):
+    def system_prompt(*sources):
+        return Run(tmp_path, tiny_model, *sources).plan.system_prompt
+
+    client = source(tmp_path, questions(3) + documents(1), system="Be brief.")
+    assert system_prompt(client, source(tmp_path, questions(3), "general", replay=True, holdout=0)) == "Be brief."
+    assert system_prompt(client, source(tmp_path, questions(3), "other")) is None
+    assert system_prompt(source(tmp_path, questions(3))) is None
 
 
 @pytest.mark.parametrize(

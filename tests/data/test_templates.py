@@ -1,13 +1,15 @@
 """Masks come from the model's own chat template, whichever it is."""
 
 import dataclasses
+import re
 
 import pytest
 
 from mixtune_data.examples.encoder import Encoder
+from mixtune_data.examples.rendering import Renderer
 from mixtune_data.tokenizer import encoder_of
-from tests.data.jobs import encode
-from tests.data.templates import END, TRL_TEMPLATES, trl_template, with_template
+from tests.data.jobs import assistant, encode, user
+from tests.data.templates import END, TRL_TEMPLATES, encoder_with, trl_template, with_template
 from tests.support.models import tiny_tokenizer
 
 SHIPPED = sorted(file.stem for file in TRL_TEMPLATES.glob("*.jinja") if not file.stem.endswith("_training"))
@@ -18,8 +20,8 @@ def chat(*texts, system=None):
     return {"messages": [{"role": "system", "content": system}] * bool(system) + messages}
 
 
-def using(name, row, **options):
-    return encode([row], encoder_of(with_template(trl_template(name), **options)))
+def using(name, row):
+    return encode([row], encoder_with(name))
 
 
 def test_every_template_that_trl_ships_trains_both_answers_and_no_user_text():
@@ -28,7 +30,7 @@ def test_every_template_that_trl_ships_trains_both_answers_and_no_user_text():
     assert len(SHIPPED) > 90
     for name in SHIPPED:
         tokenizer = with_template(trl_template(name))
-        result = encode([row], encoder_of(tokenizer))
+        result = using(name, row)
         assert result.skipped == {}, name
         first, second = result.trained[0]
         assert "Amber one." in first, name
@@ -60,6 +62,44 @@ def test_what_follows_the_generation_prompt_is_trained_up_to_the_end_of_turn(nam
     assert using(name, chat(" One \n", "One ", "Two ", "Two ")).trained == [trained]
 
 
+def test_no_template_trains_its_own_system_prompt_or_an_empty_thought_in_a_chat_that_the_assistant_opens():
+    row = {"messages": [assistant("Amber one."), user("Quartz?"), assistant("Amber two.")]}
+    supported = {name: result for name in SHIPPED if (result := using(name, row)).examples}
+    assert len(supported) > 70
+    for name, result in supported.items():
+        first, second = result.trained[0]
+        opening, usual = first.partition("Amber one.")[0], second.partition("Amber two.")[0]
+        assert opening.strip() in ("", usual.strip()), name
+        assert "think>" not in first + second, name
+
+
+def test_a_rows_template_arguments_reach_the_template():
+    exchange = chat("Where?", "Here.")
+    rows = [exchange, exchange | {"chat_template_kwargs": '{"reasoning_effort": "low"}'}]
+    result = encode([*rows, exchange | {"Reasoning Effort": "high"}], encoder_with("gptoss"))
+    assert [text.partition("Reasoning: ")[2].split()[0] for text in result.texts] == ["medium", "low", "high"]
+    assert result.trained == [["<|channel|>final<|message|>Here.<|return|>"]] * 3
+    assert using("qwen3", exchange | {"template_args": {"enable_thinking": False}}).trained == [[f"Here.{END}"]]
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "gptoss", "mistral_large_4", "llama3_1"])
+def test_a_long_run_of_tool_calls_is_masked_like_a_short_one_at_a_linear_cost(name, monkeypatch):
+    def run(calls):
+        call = assistant("", tool_calls=[{"name": "find", "arguments": {}}])
+        messages = [user("Where?"), *[call, {"role": "tool", "content": "Quartz"}] * calls, assistant("Here.")]
+        rendered.clear()
+        return encode([{"messages": messages}], encoder_with(name), max_length=10**6).trained[0], sum(rendered)
+
+    rendered, render = [], Renderer._run
+    monkeypatch.setattr(
+        Renderer, "_run", lambda self, turns, *rest: rendered.append(len(turns)) or render(self, turns, *rest)
+    )
+    (short, _), (_, cost), (long, double_cost) = run(2), run(40), run(80)
+    without_ids = [[re.sub(r"call\d+", "", text) for text in texts] for texts in (short, long)]
+    assert without_ids[1] == without_ids[0][:1] + without_ids[0][1:2] * 79 + without_ids[0][2:]
+    assert double_cost < 2.2 * cost
+
+
 def test_there_is_one_bos_when_template_and_tokenizer_both_add_it():
     tokenizer = with_template(trl_template("llama3"), adds_bos=True)
     encoder, bos = encoder_of(tokenizer), tokenizer.bos_token_id
@@ -80,12 +120,28 @@ def test_every_eos_is_trained_when_it_is_also_the_pad_token():
     assert [trained[-1].count(END) for trained in result.trained] == [1, 1, 1]
 
 
-def test_reasoning_that_a_template_drops_is_reported_and_that_it_wants_elsewhere_is_moved():
-    row = chat("q", "<think>\nEarly\n</think>\n\nOne", "q", "<think>\nLate\n</think>\n\nTwo")
+def test_every_answer_is_trained_once_with_its_reasoning_where_the_template_wants_it():
+    row = chat("q", "<think>\nEarly\n</think>\n\nOne", "q", "Two", "q", "<think>\nLate\n</think>\n\nThree")
     result = using("qwen3", row)
-    assert result.trained == [[f"One{END}", f"<think>\nLate\n</think>\n\nTwo{END}"]]
-    assert set(result.tally.notes) == {"reasoning_dropped"}
-    assert using("gptoss", row).trained[0][1].startswith("<|channel|>analysis<|message|>Late<|end|>")
+    assert result.trained == [
+        [f"<think>\nEarly\n</think>\n\nOne{END}"],
+        [f"Two{END}", f"<think>\nLate\n</think>\n\nThree{END}"],
+    ]
+    assert result.texts[1] == with_template(trl_template("qwen3")).apply_chat_template(row["messages"], tokenize=False)
+    assert not result.tally.notes
+    assert using("gptoss", row).trained[0][0].startswith("<|channel|>analysis<|message|>Early<|end|>")
+
+
+def test_reasoning_that_a_template_has_no_place_for_is_reported():
+    assert set(using("llama3", {"question": "q", "reasoning": "r", "answer": "a"}).tally.notes) == {"reasoning_dropped"}
+
+
+def test_the_users_header_ends_the_last_answer_where_the_model_stops_at_it():
+    plain = encoder_with("glm4moe")
+    stops = dataclasses.replace(plain.facts, model_stop_ids=(plain.codec.added_ids["<|user|>"],))
+    assert encode([chat("q", "One", "q", "Two")], Encoder(plain.backend, stops)).trained == [
+        ["One<|user|>", "Two<|user|>"]
+    ]
 
 
 @pytest.mark.parametrize("name", ["gemma", "mistral_v3"])

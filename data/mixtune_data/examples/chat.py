@@ -64,7 +64,9 @@ class ChatTemplate:
         self._header = ""
         """The end of that, which only the generation prompt writes."""
         self._call_closer: str | None = None
-        self._shows_tools = self._needs_reasoning_field = False
+        self._shows_tools = self._needs_reasoning_field = self._ends_at_next_turn = False
+        self.drops_earlier_reasoning = False
+        """It prints the reasoning of the latest exchange alone."""
         self.closers: list[str] = []
         """The tokens that end an answer; the first ends a conversation's last."""
         structure = self._probe()
@@ -76,7 +78,7 @@ class ChatTemplate:
         self._escape_answer = Escaper(name for name in control if "think" not in name.lower())
 
     def render(self, conversation: Conversation, version: int) -> RenderedChat:
-        """`version` is the plan's. In version 1, think tags are trained wherever they stand."""
+        """`version` is the plan's. Version 1 trains think tags wherever they stand, and adds no closing token."""
         messages = conversation.messages
         if self._needs_reasoning_field and version > 1:
             messages = [_with_reasoning_field(message) for message in messages]
@@ -90,10 +92,12 @@ class ChatTemplate:
             raise SkippedRowError(
                 "template_refused", f"The chat template cannot render the row: {error}. {_ADVICE}"
             ) from None
+        if self._ends_at_next_turn and version > 1 and messages[-1].is_answer and not messages[-1].calls:
+            rendering = rendering._replace(text=rendering.text + self.closers[0])
         spans, all_closed = self._answer_spans(rendering, messages, setting, style, version)
         remarks = {
             "no_end_of_turn": not all_closed,
-            "reasoning_dropped": any(piece.place is None for piece in rendering.pieces),
+            "reasoning_dropped": any(one.place is None and messages[one.message].is_answer for one in rendering.pieces),
             "system_in_user": style.system_in_user,
             "tools_dropped": setting.tools and not self._shows_tools,
         }
@@ -226,6 +230,7 @@ class ChatTemplate:
             return ""
         between = talk.text[_end_of(talk.pieces[1]) : _end_of(talk.pieces[2])]
         self.closers = self._find_closers(self._tags.findall(_tail(talk)), self._tags.findall(between))
+        self._ends_at_next_turn = bool(self.closers) and not self._tags.findall(_tail(talk))
         with suppress(TemplateRefusedError):
             after_call = self._tags.findall(_tail(self._render_faithfully([_QUESTION, _CALL], _WITH_TOOL)[0]))
             if after_call and not set(after_call) & set(self.closers):
@@ -236,6 +241,8 @@ class ChatTemplate:
             answers = (replace(_ANSWER, reasoning="Thought"), replace(_ANSWER, content="<think>Thought</think>Answer"))
             in_field, inline = (self._render_faithfully([_QUESTION, answer], _PLAIN)[0].text for answer in answers)
             self._needs_reasoning_field = "Thought" in in_field and "".join(in_field.split()) != "".join(inline.split())
+            earlier = self._render_faithfully([_QUESTION, answers[0], _QUESTION, _ANSWER], _PLAIN)[0].text
+            self.drops_earlier_reasoning = "Thought" in in_field and "Thought" not in earlier
         return talk.text
 
     def _find_closers(self, after_last: list[str], after_earlier: list[str]) -> list[str]:

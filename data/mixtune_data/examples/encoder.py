@@ -16,7 +16,7 @@ from mixtune_data.examples.hashes import row_hashes
 from mixtune_data.examples.pieces import fit
 from mixtune_data.examples.table import ENTRY, TOKEN, ExampleTable, pack
 from mixtune_data.examples.tally import Case, Tally
-from mixtune_data.examples.turns import latest_turns, split_at_turns
+from mixtune_data.examples.turns import by_reasoned_exchange, latest_turns, split_at_turns
 from mixtune_data.rows.content import Conversation, Passage, Preference, Shape, TokenIds
 from mixtune_data.rows.pairs import tie
 from mixtune_data.rows.reading import parse_row
@@ -55,6 +55,7 @@ class _Draft:
     case: Case
     content: RowContent
     hashes: tuple[int, int]
+    shapes: list[Shape] = field(default_factory=list)
     texts: list[Marked] = field(default_factory=list)
     """One for each side of each shape."""
     notes: set[str] = field(default_factory=set)
@@ -86,7 +87,7 @@ class Encoder:
         encoded = iter(self.codec.encode([text for draft in drafts for text in draft.texts]))
         tokens, entries, start = [np.empty(0, TOKEN)], [], 0
         for draft in drafts:
-            wholes = [[next(encoded) for _ in _sides(shape)] for shape in draft.content.shapes]
+            wholes = [[next(encoded) for _ in _sides(shape)] for shape in draft.shapes]
             for number, example in enumerate(self._examples(draft, wholes, recipe, tally)):
                 length, targets = len(example.tokens.ids), np.count_nonzero(example.tokens.trained)
                 entries.append((start, *draft.hashes, length, targets, draft.case.file, draft.case.line, number))
@@ -102,8 +103,15 @@ class Encoder:
         except UnicodeEncodeError:
             detail = "The text holds half of a character, such as \\ud83d alone. It was probably cut in mid-emoji."
             raise SkippedRowError("invalid_text", detail) from None
-        draft.texts = [self._marked(side, recipe, draft.notes) for shape in content.shapes for side in _sides(shape)]
+        draft.shapes = [part for shape in content.shapes for part in self._parts(shape, recipe)]
+        draft.texts = [self._marked(side, recipe, draft.notes) for shape in draft.shapes for side in _sides(shape)]
         return draft
+
+    def _parts(self, shape: Shape, recipe: Recipe) -> Sequence[Shape]:
+        may_split = recipe.version > 1 and recipe.source.train_on == "answers"
+        if may_split and isinstance(shape, Conversation) and self.chat.drops_earlier_reasoning:
+            return by_reasoned_exchange(shape)
+        return [shape]
 
     def _marked(self, shape: Passage | Conversation, recipe: Recipe, notes: set[str]) -> Marked:
         if isinstance(shape, Conversation):
@@ -129,7 +137,7 @@ class Encoder:
         return Marked(text, [(len(escaped(passage.answer_start)), len(text))] if passage.answer_start else None)
 
     def _examples(self, draft: _Draft, encoded: list[list[Tokens]], recipe: Recipe, tally: Tally) -> list[_Example]:
-        shapes, examples = draft.content.shapes, list[_Example]()
+        shapes, examples = draft.shapes, list[_Example]()
         try:
             wholes = [self._wholes(shape, own, recipe.source) for shape, own in zip(shapes, encoded, strict=True)]
             longest = max(len(whole.ids) for own in wholes for whole in own)
@@ -170,7 +178,7 @@ class Encoder:
         length = recipe.piece_length if is_plain and (overflow == "split" or recipe.version > 1) else recipe.max_length
         parts, lost = [whole], False
         if total > length and isinstance(shape, Conversation) and source.overflow is None and recipe.version > 1:
-            parts, lost = split_at_turns(shape, length, lambda part: self._tokens(part, recipe))
+            parts, lost = split_at_turns(shape, total, length, lambda part: self._tokens(part, recipe))
         fitted = [self._fit(part, length, overflow, recipe, draft, is_plain=is_plain) for part in parts]
         if not any(fitted):
             raise _no_pieces(total, length, overflow)

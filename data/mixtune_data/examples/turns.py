@@ -6,6 +6,7 @@ question, and the call whose result it starts with.
 
 import bisect
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -15,6 +16,8 @@ from mixtune_data.rows.messages import Message, as_context
 
 Measure = Callable[[Conversation], Tokens]
 
+_EARLIER_EXCHANGES = 16
+"""Each part repeats this many at most, or a chat would cost the square of its turns."""
 _QUESTION, _ANSWER = Message("user", "?"), Message("assistant", ".")
 
 
@@ -46,8 +49,8 @@ class _Turns:
         return self.around(self.opening(start) + as_context([messages[start - 1]]) + messages[start:end])
 
 
-def split_at_turns(whole: Conversation, length: int, measure: Measure) -> tuple[list[Tokens], bool]:
-    """The parts, and whether an answer was left out because its question fills `length`.
+def split_at_turns(whole: Conversation, total: int, length: int, measure: Measure) -> tuple[list[Tokens], bool]:
+    """The parts of its `total` tokens, and whether an answer was left out because its question fills `length`.
 
     They are filled from the end, so the last answer has the most context. One exchange alone may still be too long.
     """
@@ -55,7 +58,7 @@ def split_at_turns(whole: Conversation, length: int, measure: Measure) -> tuple[
     if len(measure(turns.around([_QUESTION, _ANSWER])).ids) > length:
         return [], True
     answers = [index for index, message in enumerate(whole.messages) if message.is_answer]
-    parts, end, count, lost = [], len(whole.messages), 1, False
+    parts, end, count, lost = [], len(whole.messages), max(len(turns.starts) * length // total, 1), False
 
     @functools.cache
     def fills_it(question: int) -> bool:
@@ -92,6 +95,24 @@ def latest_turns(sides: Sequence[Conversation], length: int, measure: Measure) -
         return [measure(side.part(starts[-count], None)) for side in turns]
 
     return tokens(_most(lambda count: all(len(side.ids) <= length for side in tokens(count)), 1, len(starts)))
+
+
+def by_reasoned_exchange(whole: Conversation) -> list[Conversation]:
+    """For a template that prints reasoning only after the last question: each exchange that has any ends a part.
+
+    So every answer is trained with its reasoning, after the earlier ones without theirs, as the model will see them.
+    """
+    turns, messages, parts, untrained = _Turns(whole), whole.messages, [], 0
+    bounds = [*turns.questions, len(messages)]
+    for number, (start, end) in enumerate(itertools.pairwise(bounds)):
+        reasons = any(one.is_answer and (one.reasoning or "</think>" in one.content) for one in messages[start:end])
+        if reasons or end == len(messages):
+            own = messages[bounds[untrained] : end]
+            if any(message.is_answer for message in own):
+                earlier = messages[bounds[max(untrained - _EARLIER_EXCHANGES, 0)] : bounds[untrained]]
+                parts.append(turns.around(as_context(earlier) + own))
+            untrained = number + 1
+    return parts
 
 
 def _most(fits: Callable[[int], bool], guess: int, limit: int) -> int:

@@ -56,6 +56,7 @@ _CONVERSATION_WORDS = {
     *(name for role, names in ROLES.items() if role != "classified" for name in names),
     *("rationale", "explanation"),
 } - {"category", "category_name", "topic", "tag"}
+_YAML_WORDS = ("true", "false", "yes", "no", "on", "off", "null")
 _METADATA = re.compile(
     r"(.*_)?(ids?|idx|index|uu?id|key|hash|url|uri|link|meta|metadata|source|timestamp|time|date|at|year|title|author"
     r"|name|path|file|filename|lang|language|licen[cs]e|dump|domain|dataset|subset|split|version|count|length)(_\d+)?"
@@ -96,6 +97,8 @@ class ColumnRoles:
     """For each role the columns that could play it. A row uses the first that it fills."""
     missing: tuple[str, ...]
     """The names in the source's `columns` that the row lacks."""
+    paths: tuple[str, ...]
+    """Those that lead into a column."""
 
 
 @functools.lru_cache(maxsize=1024)
@@ -109,7 +112,8 @@ def column_roles(names: tuple[str, ...], given: Columns, version: int = 2) -> Co
         role: tuple(filter(None, [found[role]] if role in asked else map(free.get, known.get(role, ()))))
         for role in ROLES
     }
-    return ColumnRoles(candidates, tuple(asked[role] for role, column in found.items() if column is None))
+    missing = tuple(asked[role] for role, column in found.items() if column is None)
+    return ColumnRoles(candidates, missing, tuple(path for path in found.values() if path and path not in names))
 
 
 def looks_conversational(column: str) -> bool:
@@ -178,6 +182,3 @@ def columns_setting(**columns: str) -> str:
 def as_yaml(name: str) -> str:
     is_plain = re.fullmatch(r"[^\W\d][\w.]*( \w+)*", name) and name.lower() not in _YAML_WORDS
     return name if is_plain else "'" + name[:60].replace("'", "''") + "'"
-
-
-_YAML_WORDS = ("true", "false", "yes", "no", "on", "off", "null")

@@ -14,13 +14,12 @@ class Fields:
     def __init__(self, row: Row, source: SourceSpec, version: int) -> None:
         self.source, self.version = source, version
         self.keys = SpareKeys(source, version)
-        self.row = {name: value for name, value in row.items() if plain_name(name) not in self.keys.ignored}
+        self.row = self.keys.without_ignored(row)
         self.names = tuple(self.row)
         self.roles = column_roles(self.names, source.columns, version)
         self.used: set[str] = set()
-        for _, path in source.columns:
-            if path is not None:
-                self.find(path)
+        for path in self.roles.paths:
+            self.find(path)
 
     def find(self, wanted: str) -> str | None:
         """The key in `row` of a column, or of the value at a path."""
@@ -58,7 +57,7 @@ class Fields:
         if name and isinstance(request := unpacked(self.row[name]), dict):
             holder = next((key for key in request if plain_name(key) in ROLES["messages"]), None)
             if holder is not None and find_turns(request[holder]):
-                beside = {key: value for key, value in request.items() if plain_name(key) not in self.keys.ignored}
+                beside = self.keys.without_ignored(request)
                 self.row = {**beside, **self.row, name: request[holder]}
                 if holder not in self.names:
                     del self.row[holder]
@@ -91,8 +90,13 @@ def inner_rows(fields: Fields) -> list[Row]:
         outer = {key: one for key, one in row.items() if key != name}
         items = value if isinstance(value, list) else [value]
         shares_prompt = len(items) == 1 or has["prompt"] or has["input"]
-        if items and shares_prompt and all(isinstance(item, dict) for item in items):
-            inner = column_roles(tuple(items[0]), fields.source.columns).candidates
-            if any(inner[role] for role in ("messages", "prompt", "answer", "text", "chosen")):
-                return [outer | item for item in items]
+        if items and shares_prompt and all(isinstance(item, dict) for item in items) and _has_roles(items[0], fields):
+            return [outer | item for item in items]
     return []
+
+
+def _has_roles(item: Row, fields: Fields) -> bool:
+    has = column_roles(tuple(item), fields.source.columns).candidates
+    return any(has[role] for role in ("messages", "prompt", "answer", "text", "chosen")) or any(
+        isinstance(inner, dict) and _has_roles(inner, fields) for inner in item.values()
+    )

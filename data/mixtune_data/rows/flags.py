@@ -11,12 +11,12 @@ from mixtune_data.rows.json_values import as_text, is_blank
 from mixtune_data.rows.record import UNCLEAR_FLAG, SkippedRowError
 
 Verdict = Literal["train", "omit", "good", "bad"]
-_Kind = Literal["train", "omit", "good", "bad", "remark", "rating", "split", "unknown"]
+_Kind = Literal["train", "omit", "good", "bad", "remark", "rating", "named", "split", "unknown"]
 
 _WORDS: dict[_Kind, set[str]] = {
-    "omit": {"skip", "skipped", "ignore", "ignored", "exclude", "excluded", "masked", "deleted", "discard", "drop"},
+    "omit": {"skip", "skipped", "ignore", "ignored", "exclude", "excluded", "masked", "deleted", "discard", "flagged"},
     "train": {"train", "trained", "trainable", "training", "loss", "weight", "learn", "include", "included", "keep"},
-    "bad": {"bad", "wrong", "incorrect", "rejected", "down", "downvote", "downvoted", "disliked", "flagged"},
+    "bad": {"bad", "wrong", "incorrect", "rejected", "down", "downvote", "downvoted", "disliked"},
     "rating": {"rating", "score", "reward", "stars"},
     "good": {"thumbs", "thumb", "good", "correct", "approved", "accepted", "helpful", "liked", "desirable", "kto"}
     | {"preferred", "chosen", "upvoted", "vote", "valid", "verified", "passed", "success"},
@@ -78,7 +78,7 @@ def verdict_of(key: str, value: Any, source: SourceSpec) -> Verdict | None:
     is_named = key == source.columns.label or plain_name(key) == plain_name(source.columns.label or "")
     kind = flag_kind(key)
     if is_named and kind not in ("bad", "rating"):
-        kind = "good"
+        kind = "named"
     if kind is None or is_blank(value):
         return None
     if kind == "split":
@@ -99,7 +99,16 @@ def verdict_of(key: str, value: Any, source: SourceSpec) -> Verdict | None:
 
 def _judgement(key: str, value: Any, kind: _Kind, source: SourceSpec) -> Verdict | None:
     number, opinion = _number(value), _opinion(value)
-    if number is not None and source.min_rating is not None and kind != "bad":
+    words = plain_name(key).split("_")
+    # A column such as `correct_answer` holds an answer, which may well be "no" or 1.
+    if (
+        kind in ("good", "bad")
+        and words[-1] in ("answer", "response")
+        and words[0] != "is"
+        and as_text(value).lower() not in ("true", "false")
+    ):
+        return None
+    if number is not None and source.min_rating is not None and (kind not in ("good", "bad") or opinion is None):
         return "good" if number >= source.min_rating else "bad"
     if number is not None and (kind == "rating" or opinion is None):
         raise _unclear(key, value, "To tell good answers from bad, set `min_rating` to the lowest value that is good")
@@ -107,8 +116,7 @@ def _judgement(key: str, value: Any, kind: _Kind, source: SourceSpec) -> Verdict
         raise _unclear(key, value, f"If it judges the answer, set {columns_setting(label=key)}")
     if opinion is not None:
         return "good" if opinion == (kind != "bad") else "bad"
-    # A column such as `correct_answer` holds text, not a verdict.
-    if kind == "remark" or plain_name(key).endswith(("answer", "response")) or _is_neutral(value):
+    if kind == "remark" or _is_neutral(value) or (kind != "named" and len(as_text(value).split()) > 3):
         return None
     raise _unclear(key, value, "Write good answers as true, yes or up, and bad ones as false, no or down")
 
@@ -150,15 +158,21 @@ class SpareKeys:
         self.ignored = {plain_name(key) for key in source.ignore}
         self.unused: dict[str, None] = {}
 
+    def without_ignored(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        if not self.ignored:
+            return dict(values)
+        return {key: value for key, value in values.items() if plain_name(key) not in self.ignored}
+
     def forbid_training(self, spare: Mapping[str, Any], owner: str, *, is_answer: bool) -> bool:
+        if not spare:
+            return False
         if self.version == 1:
             spare = {key: value for key, value in spare.items() if (owner, key) == ("message", "weight")}
         refuse_media(spare)
         forbidden = False
         for key, value in spare.items():
             if isinstance(value, dict):
-                inner = {name: one for name, one in value.items() if plain_name(name) not in self.ignored}
-                forbidden |= self.forbid_training(inner, f"{owner}.{key}", is_answer=is_answer)
+                forbidden |= self.forbid_training(self.without_ignored(value), f"{owner}.{key}", is_answer=is_answer)
             elif is_answer and (verdict := verdict_of(key, value, self.source)):
                 forbidden |= verdict in ("omit", "bad")
             elif not is_blank(value) and (is_answer or flag_kind(key) not in ("train", "omit")):

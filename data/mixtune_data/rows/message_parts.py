@@ -40,8 +40,7 @@ class Content:
 
 def filled(mapping: dict[str, Any], keys: SpareKeys) -> dict[str, Any]:
     """By plain names, without nulls, which a table with one schema for all rows is full of."""
-    named = {plain_name(key): value for key, value in mapping.items() if value is not None}
-    return {key: value for key, value in named.items() if key not in keys.ignored} if keys.ignored else named
+    return keys.without_ignored({plain_name(key): value for key, value in mapping.items() if value is not None})
 
 
 def parse_content(value: Any, keys: SpareKeys, *, is_answer: bool = False, in_parts: bool = False) -> Content:

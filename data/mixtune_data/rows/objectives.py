@@ -1,6 +1,5 @@
 """What a row's flags say of it, and what the source's objective then makes of it."""
 
-from contextlib import suppress
 from typing import Any
 
 from mixtune.spec import SourceSpec
@@ -18,30 +17,28 @@ _ANSWER_NAMES = {*ROLES["answer"], *ROLES["class"], *ROLES["topic"]}
 def row_verdict(shape: Shape, fields: Fields) -> bool | None:
     """Whether the row's spare keys call its answer good or bad. Raises if they forbid training it, or may."""
     source, spare = fields.source, fields.spare()
+    if not spare:
+        return None
     answer = next((name for name in fields.row if name in fields.used and plain_name(name) in _ANSWER_NAMES), None)
     has_answer = not isinstance(shape, Passage) or bool(shape.answer_start or answer)
     if has_answer:
         refuse_media(spare)
-    is_classified = plain_name(answer or "") in (*ROLES["class"], *ROLES["topic"]) or shape.format == "label"
     verdicts: dict[str, Verdict | None] = {}
     for name, (key, value) in _flags(spare, fields).items():
-        kind = flag_kind(key)
-        is_class = is_classified or not has_answer or (answer and as_text(value) == as_text(fields.row[answer]))
-        if name not in fields.roles.candidates["label"] and (
-            (plain_name(key) == "label" and is_class)
-            or (isinstance(shape, Preference) and kind not in ("train", "omit", "split"))
-        ):
+        if name not in fields.roles.candidates["label"] and _is_about_else(key, value, shape, answer, fields):
             continue
-        if has_answer and not source.replay:
+        try:
             verdicts[name] = verdict_of(key, value, source)
-        else:  # a corpus is full of scores
-            with suppress(SkippedRowError):
-                verdicts[name] = verdict_of(key, value, source)
-    for name, verdict in verdicts.items():
-        if verdict == "omit":
-            undo = f"To train it all the same, set `ignore: [{as_yaml(name.rpartition('.')[2])}]` in the source."
+        except SkippedRowError:
+            if has_answer and not source.replay:  # a corpus is full of scores
+                raise
+        if verdicts.get(name) == "omit":
+            undo = f"To train it all the same, set `ignore: [{as_yaml(key)}]` in the source."
             raise SkippedRowError("marked", f"{name!r} marks the row as not to be trained. {undo}")
     fields.used |= {name for name, verdict in verdicts.items() if verdict}
+    for name, value in spare.items():
+        if isinstance(value, dict) and all(f"{name}.{key}" in fields.used for key in value):
+            fields.used.add(name)
     return False if "bad" in verdicts.values() else True if "good" in verdicts.values() else None
 
 
@@ -49,14 +46,33 @@ def _flags(spare: Row, fields: Fields) -> dict[str, tuple[str, Any]]:
     """The keys that may be flags, also those inside an object such as `metadata`, by their paths."""
     flags: dict[str, tuple[str, Any]] = {}
     for name, value in spare.items():
-        if isinstance(value, dict):
-            inner = {key: one for key, one in value.items() if plain_name(key) not in fields.keys.ignored}
-            flags |= {f"{name}.{key}": (key, one) for key, one in inner.items() if flag_kind(key)}
-        elif name in fields.roles.candidates["label"]:
+        if name in fields.roles.candidates["label"]:
             flags[name] = (fields.source.columns.label or name, value)
+        elif isinstance(value, dict):
+            inner = fields.keys.without_ignored(value)
+            flags |= {f"{name}.{key}": (key, one) for key, one in inner.items() if flag_kind(key)}
         elif flag_kind(name):
             flags[name] = (name, value)
     return flags
+
+
+def _is_about_else(key: str, value: Any, shape: Shape, answer: str | None, fields: Fields) -> bool:
+    """Whether the key is a pair's other side or its score, or the class of a text."""
+    if flag_kind(key) in ("train", "omit", "split"):
+        return False
+    if isinstance(shape, Preference) or any(
+        flag_kind(name) in ("good", "bad") for name in fields.used if plain_name(name) not in _ANSWER_NAMES
+    ):
+        return True
+    if plain_name(key) != "label" or fields.source.objective == "kto":
+        return False
+    if answer is None:
+        return shape.format == "label" or (isinstance(shape, Passage) and not shape.answer_start)
+    return (
+        shape.format == "label"
+        or plain_name(answer) not in ROLES["answer"]
+        or as_text(value) == as_text(fields.row[answer])
+    )
 
 
 def for_objective(shape: Shape, good: bool | None, source: SourceSpec) -> list[Shape]:

@@ -24,8 +24,9 @@ def is_pair(fields: Fields) -> bool:
     if has["chosen"] and has["rejected"]:
         return not all(isinstance(fields.peek(role), bool) for role in ("chosen", "rejected"))
     # Beside an ordinary answer, `rejected` is the other answer or a flag.
-    rejected = fields.peek("rejected")
-    return rejected is not None and truth(rejected) is None and bool(has["messages"] or has["answer"])
+    if (column := fields.column("rejected")) is None or not (has["messages"] or has["answer"]):
+        return False
+    return plain_name(column) != "rejected" or bool(given.rejected) or truth(fields.row[column]) is None
 
 
 def pair(fields: Fields) -> Preference:

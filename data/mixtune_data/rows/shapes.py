@@ -52,7 +52,7 @@ def _shape(fields: Fields, has_template: bool) -> Shape | None:
     wanted = source.format
     if wanted == "auto" and not (given.prompt or given.answer) and has["text"] and given.text:
         wanted = "text"
-    if fields.roles.missing and (given.label or given.chosen or given.rejected) in fields.roles.missing:
+    if {given.label, given.chosen, given.rejected} & {*fields.roles.missing}:
         return None
     if wanted != "text" and is_pair(fields):
         return pair(fields)
@@ -89,21 +89,21 @@ def _classified(fields: Fields) -> Conversation | None:
     source, has = fields.source, fields.roles.candidates
     if source.replay or source.answer_markers or source.train_on == "all" or fields.roles.missing:
         return None
-    names = {plain_name(name) for name in fields.row}
-    if text := fields.column("classified"):
-        if find_turns(fields.row[text]) or formatted_messages(as_text(fields.row[text])):
-            return None
-        roles = ["answer", *["class"] * (not names & _CORPUS_COLUMNS), *["topic"] * (not names & _DOCUMENT_COLUMNS)]
-    else:
+    text = fields.column("prompt") if source.columns.prompt else fields.column("classified")
+    if text is None:
         # A question with only `label: true` beside it has lost its answer.
-        roles = ["class"] * (not has["answer"] and not isinstance(fields.peek("class"), bool))
-    text = fields.column("prompt") if source.columns.prompt or not text else text
-    for role in roles:
-        if has[role] and text:
-            if (answer := fields.column(role)) is None:
-                raise SkippedRowError("empty_answer", f"The column {has[role][0]!r} is empty.")
-            return conversations.exchange("label", text, answer, fields)
-    return None
+        text, roles = fields.column("prompt"), ["class"] * (not isinstance(fields.peek("class"), bool))
+    else:
+        names = {plain_name(name) for name in fields.row}
+        roles = ["answer", *["class"] * (not names & _CORPUS_COLUMNS), *["topic"] * (not names & _DOCUMENT_COLUMNS)]
+    if text is None or (role := next((role for role in roles if has[role]), None)) is None:
+        return None
+    if find_turns(fields.row[text]) or len(formatted_messages(as_text(fields.row[text])) or ()) > 1:
+        return None
+    if (answer := fields.column(role)) is None:
+        advice = " If it is in all rows, set `format: text` in the source." * (text in has["text"])
+        raise SkippedRowError("empty_answer", f"The column {has[role][0]!r} is empty.{advice}")
+    return conversations.exchange("label", text, answer, fields)
 
 
 def _text(fields: Fields) -> Shape:

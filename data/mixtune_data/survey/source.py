@@ -94,6 +94,7 @@ class SourceSurvey:
                 eval_files = list_eval_files(source.eval_path, source).files
                 self.evaluated = self._read_evaluated(eval_files, scan, bench, recipe)
         elif validation:
+            eval_files = validation
             entries = self._read_evaluated(validation, scan, bench, recipe)
             self.evaluated = holdout.at_most(entries, holdout.MAX_DEFAULT_ROWS)
         unread = scaled(scan.counts, self.total_rows / scan.tally.rows_read - 1)

@@ -24,8 +24,8 @@ _NOTES = {
     "`overflow: drop`.",
     "answers_left_out": "a question alone fills train.max_length, so its answer is left out. The others are trained.",
     "no_end_of_turn": "the chat template writes no end-of-turn token after an answer, so none is trained there.",
-    "reasoning_dropped": "the chat template leaves out reasoning, which is therefore not trained. "
-    "Most keep it only in the last answer: give each such answer a row of its own.",
+    "reasoning_dropped": "the chat template has no place for an answer's reasoning, which is therefore not trained. "
+    "To train it, make it part of the answer's text.",
     "system_in_user": "the chat template takes no system message there, so its text opens the user's message.",
     "unknown_characters": "the tokenizer has no token for some characters, and trains its unknown token instead.",
     "tools_dropped": "the chat template does not show the tools' definitions, so the model never sees them.",
