@@ -178,13 +178,13 @@ def test_a_finished_run_that_is_made_longer_goes_on_like_one_that_was_long(tmp_p
 
 
 @pytest.mark.parametrize(("stream", "most"), [(False, 0), (True, WINDOW_ROWS)])
-def test_resuming_at_row_9000_tokenises_at_most_the_window_that_it_is_in(
+def test_resuming_at_row_2500_tokenises_at_most_the_window_that_it_is_in(
     tmp_path, tiny_model, monkeypatch, stream, most
 ):
-    path = write_rows(tmp_path / "rows.jsonl", [{"text": f"row {line}"} for line in range(1, 10_001)])
+    path = write_rows(tmp_path / "rows.jsonl", [{"text": f"row {line}"} for line in range(1, 3001)])
     source = {"name": "rows", "path": path, "stream": stream, "shuffle": False, "holdout": 0}
     run = Run(tmp_path, tiny_model, source, train={"batch_examples": 100})
-    position = run.batches(limit=90)[-1].info.position
+    position = run.batches(limit=25)[-1].info.position
     tokenised, encode = [], Encoder.encode
     monkeypatch.setattr(
         Encoder, "encode", lambda self, rows, recipe: tokenised.extend(rows) or encode(self, rows, recipe)
@@ -193,17 +193,17 @@ def test_resuming_at_row_9000_tokenises_at_most_the_window_that_it_is_in(
     run.prepare_again({})
     (batch,) = run.batches(position, limit=1)
 
-    assert batch.examples[0].origin == "rows.jsonl:9001"
+    assert batch.examples[0].origin == "rows.jsonl:2501"
     assert len(tokenised) <= most
 
 
 def test_broken_rows_at_the_end_of_a_stream_are_found_at_the_start_and_counted_as_it_runs(tmp_path, tiny_model):
-    path = write_rows(tmp_path / "rows.jsonl", [{"text": f"row {i}"} for i in range(4200)] + [{"txt": "x"}] * 2000)
+    path = write_rows(tmp_path / "rows.jsonl", [{"text": f"row {i}"} for i in range(1000)] + [{"txt": "x"}] * 400)
     source = {"name": "rows", "path": path, "stream": True}
-    with pytest.raises(UserError, match=r"max_broken .* rows\.jsonl line 42\d\d"):
+    with pytest.raises(UserError, match=r"max_broken .* rows\.jsonl line 1001"):
         Run(tmp_path, tiny_model, source)
 
     run = Run(tmp_path, tiny_model, source | {"max_broken": 0.5}, train={"batch_examples": 500})
     run.prepare_again({"sources[0].max_broken": 0.1})
-    with pytest.raises(UserError, match=r"max_broken .* rows\.jsonl line [456]\d\d\d"):
+    with pytest.raises(UserError, match=r"max_broken .* rows\.jsonl line 1\d\d\d"):
         run.batches()

@@ -207,7 +207,7 @@ def test_a_sheet_with_many_rows_is_never_passed_over(tmp_path):
 
 @pytest.mark.parametrize("name", ["rows.csv", "rows.jsonl", "rows.json"])
 def test_a_3_mb_row_between_short_ones_keeps_the_count_exact(tmp_path, name):
-    rows = [{"text": "a\nb"}, {"text": 'long, "line"\n' * 250_000}, {"text": "c"}]
+    rows = [{"text": "a\nb"}, {"text": ('long, "line"' + " word" * 20 + "\n") * 27_000}, {"text": "c"}]
     content = {
         "rows.csv": as_csv([["text"], *([row["text"]] for row in rows)]),
         "rows.jsonl": jsonl(rows),

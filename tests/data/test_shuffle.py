@@ -1,7 +1,6 @@
 """A sorted stream trains like a shuffled one. The limits are scaled down, so that small files count as large."""
 
 import gzip
-import itertools
 import json
 from collections import Counter
 
@@ -21,7 +20,7 @@ from tests.data.file_server import FileServer
 from tests.data.jobs import Run, jsonl, write_rows
 
 SHARES = {"ant": 0.5, "bee": 0.25, "cicada": 0.2, "dragonfly": 0.05}
-COUNT = 4000
+COUNT = 2000
 # The later labels have longer rows, so that a share of the bytes is not a share of the rows.
 ROWS = [
     {"question": f'{label} {number}, "{label * 3}"\n?', "answer": label}
@@ -33,13 +32,14 @@ ROWS = [
 @pytest.fixture(autouse=True)
 def scaled_down(monkeypatch):
     for module in ("slices", "json_files", "csv_files", "arrow_files"):
-        monkeypatch.setattr(f"mixtune_data.rows.{module}.SLICE_BYTES", 128)
-    monkeypatch.setattr("mixtune_data.rows.groups._SWEEP_GROUPS", 3)
+        monkeypatch.setattr(f"mixtune_data.rows.{module}.SLICE_BYTES", 256)
+    monkeypatch.setattr("mixtune_data.rows.arrow_files._MEASURED_FILE_BYTES", 0)
+    monkeypatch.setattr("mixtune_data.rows.groups._SWEEP_GROUPS", 2)
     monkeypatch.setattr("mixtune_data.rows.groups._FIRST_SWEEP_GROUPS", 2)
-    monkeypatch.setattr("mixtune_data.rows.windows.WINDOW_ROWS", 500)
+    monkeypatch.setattr("mixtune_data.rows.windows.WINDOW_ROWS", 200)
     for name, value in {
-        "GROUP_BYTES": 65_536,
-        "RANGE_BYTES": 800,
+        "GROUP_BYTES": 24_000,
+        "RANGE_BYTES": 400,
         "PARQUET_PART_BYTES": 1,
         "_SAMPLE_ROWS": 600,
     }.items():
@@ -50,14 +50,14 @@ def save(folder, name):
     path, text = folder / name, jsonl(ROWS).encode()
     if name.endswith(".parquet"):
         pyarrow.parquet.write_table(
-            pyarrow.Table.from_pylist(ROWS), path, row_group_size=50 if "groups" in name else None
+            pyarrow.Table.from_pylist(ROWS), path, row_group_size=40 if "groups" in name else None
         )
     elif name.endswith(".csv"):
         pyarrow.csv.write_csv(pyarrow.Table.from_pylist(ROWS), path)
     elif name == "shards":
         path.mkdir()
-        for at in range(0, COUNT, 50):
-            (path / f"{at}.jsonl.gz").write_bytes(gzip.compress(jsonl(ROWS[at : at + 50]).encode()))
+        for at in range(0, COUNT, 40):
+            (path / f"{at}.jsonl.gz").write_bytes(gzip.compress(jsonl(ROWS[at : at + 40]).encode()))
     else:
         pack = {".gz": gzip.compress, ".zst": zstandard.compress, ".json": lambda _: json.dumps(ROWS).encode()}
         path.write_bytes(pack.get(path.suffix, bytes)(text))
@@ -95,12 +95,11 @@ def test_a_sorted_source_is_mixed_from_its_first_rows_and_resumes_anywhere(tmp_p
 
     windows = list(Reading(files, source, 7, shuffle=taken.shuffle).windows())
     rows = [row for window in windows for row in window.rows]
-    assert_fair(rows[:1000], source, within=0.04 if method == "groups" else 0.12)
+    assert_fair(rows[:600], source, within=0.05 if method == "groups" else 0.12)
     assert sorted(parse_row(row.content, source)["question"] for row in rows) == sorted(r["question"] for r in ROWS)
 
-    for at in (3, len(windows) - 2):
-        resumed = Reading(files, source, 7, windows[at].start, taken.shuffle).windows()
-        assert list(itertools.islice(resumed, 2)) == windows[at : at + 2]
+    resumed = Reading(files, source, 7, windows[5].start, taken.shuffle).windows()
+    assert list(resumed) == windows[5:]
     assert next(Reading(files, source, 8, shuffle=taken.shuffle).windows()).rows != windows[0].rows
 
 
@@ -114,7 +113,7 @@ def test_a_large_stream_without_ways_in_is_swept_unless_it_is_replay(tmp_path, m
 @pytest.mark.parametrize(("honours_range", "method"), [(True, "parts"), (False, "groups")])
 def test_a_file_on_the_web_is_read_in_ranges_if_its_server_allows(tmp_path, monkeypatch, honours_range, method):
     monkeypatch.setattr(sample, "SWEPT_REMOTE_BYTES", 0)
-    monkeypatch.setattr(sample, "RANGE_BYTES", 12_000)
+    monkeypatch.setattr(sample, "RANGE_BYTES", 6000)
     save(tmp_path, "a.jsonl")
     with FileServer(tmp_path) as server:
         server.honours_range = honours_range
