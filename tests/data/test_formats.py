@@ -161,6 +161,11 @@ def test_a_file_with_one_conversation_is_one_row(tmp_path, row):
     assert parsed(save(tmp_path, "chat.json", json.dumps(row, indent=2))) == [row]
 
 
+def test_a_system_prompt_around_the_rows_is_given_to_each(tmp_path):
+    path = save(tmp_path, "rows.json", json.dumps({"system": "Be brief.", "description": "Ours", "rows": ROWS}))
+    assert parsed(path) == [{"system": "Be brief."} | row for row in ROWS]
+
+
 def test_classes_are_read_as_their_names(tmp_path):
     from datasets import ClassLabel, Dataset, Features, List, Value
 

@@ -151,8 +151,10 @@ def test_a_file_that_a_card_names_is_never_passed_over(server, monkeypatch):
         read(DATASET, split="test")
 
 
-def test_a_card_cannot_name_files_outside_its_dataset(server, tmp_path):
-    declare(server, train=write_rows(tmp_path / "private.jsonl", questions(1)))
+@pytest.mark.parametrize("key", ["data_files", "data_dir"])
+@pytest.mark.parametrize("place", ["file://{}", "a::{}", "../../..{}"])
+def test_a_card_cannot_name_files_outside_its_dataset(server, tmp_path, key, place):
+    server.card = {"configs": [{"config_name": "default", key: place.format(tmp_path)}]}
     with pytest.raises(UserError, match="outside the dataset"):
         read(DATASET)
 

@@ -15,8 +15,8 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from mixtune.errors import UserError
 from mixtune.runs.team_secrets import token_advice, use_team_secrets
 from mixtune_data.files.class_names import class_names_in
-from mixtune_data.files.file import KINDS, ClassNames, DataFile
-from mixtune_data.files.sidecars import is_clutter, without_sidecars
+from mixtune_data.files.file import ClassNames, DataFile
+from mixtune_data.files.sidecars import without_sidecars
 from mixtune_data.files.splits import chosen_split, group_by_split
 from mixtune_data.files.web import patiently
 
@@ -86,6 +86,13 @@ class HubDataset:
     def _file(self, path: str, size: int) -> DataFile:
         return DataFile(f"{self._root}/{path}", path, size)
 
+    def _inside(self, *parts: str) -> str:
+        """fsspec would follow a URL, a `::` or an absolute path in a card to any place."""
+        path = str(PurePosixPath(*parts))
+        if ":/" in path or "::" in path or path.startswith("/") or ".." in path.split("/"):
+            raise UserError(f"The card of {self._name} names {parts[-1]}, which is outside the dataset.")
+        return path
+
     def files_at(self, *paths: str) -> list[DataFile]:
         """Those of these paths that are files."""
         found = self._ask(
@@ -97,10 +104,7 @@ class HubDataset:
         """Only the folders that the patterns reach into are listed."""
         from datasets.data_files import contains_wildcards
 
-        paths = [str(PurePosixPath(folder, pattern)) for pattern in patterns]
-        for path, pattern in zip(paths, patterns, strict=True):
-            if "://" in pattern or "::" in path or path.startswith("/") or ".." in path.split("/"):
-                raise UserError(f"The card of {self._name} names {pattern}, which is outside the dataset.")
+        paths = [self._inside(folder, pattern) for pattern in patterns]
         # Given a plain name, `datasets` would take a failed request for a missing file.
         named = [path for path in paths if not contains_wildcards(path)]
         files = self.files_at(*named) if named else []
@@ -119,11 +123,12 @@ class HubDataset:
             return []
         return [self._file(_parse(url).path_in_repo, _filesystem().info(url)["size"]) for url in urls]
 
-    def split(self, subset: str | None, split: str) -> list[DataFile]:
+    def split(self, subset: str | None, split: str) -> tuple[list[DataFile], bool]:
+        """The files, and whether the card names them."""
         from datasets.data_files import EmptyDatasetError, get_data_patterns, sanitize_patterns
 
         subset, config = self._ask(lambda: self._config(subset))
-        folder = str(config.get("data_dir") or "").strip("/")
+        folder = self._inside(str(config.get("data_dir") or "").strip("/")).removesuffix(".")
 
         def patterns() -> dict[str, list[str]]:
             if config.get("data_files"):
@@ -139,7 +144,7 @@ class HubDataset:
             return splits | {name: files for name, files in beside.items() if name not in splits and name != "train"}
 
         files = self.matching(chosen_split(self._ask(patterns), split, f"hf://datasets/{self._name}"), folder)
-        return self.with_class_names(files if config.get("data_files") else of_one_format(files), subset)
+        return self.with_class_names(files, subset), bool(config.get("data_files"))
 
     def _config(self, subset: str | None) -> tuple[str | None, dict[str, Any]]:
         from datasets.utils.metadata import MetadataConfigs
@@ -175,7 +180,7 @@ def of_one_format(files: list[DataFile]) -> list[DataFile]:
     def module(some: list[DataFile]) -> Any:
         return infer_module_for_data_files_list([PurePosixPath(file.name).name for file in some])
 
-    candidates = without_sidecars([file for file in files if file.suffix in KINDS and not is_clutter(file.name)])
+    candidates = without_sidecars(files)
     candidates = [file for file in candidates if file.kind != "document"] or candidates
     commonest, _ = module(candidates)
     return [file for file in candidates if module([file])[0] == commonest] or files

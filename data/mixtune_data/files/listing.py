@@ -127,7 +127,7 @@ def _on_web(url: str, source: SourceSpec) -> Listing:
 
 
 def _on_hub(url: str, source: SourceSpec) -> Listing:
-    from mixtune_data.files.hub import HubDataset, of_one_format
+    from mixtune_data.files.hub import HubDataset
 
     dataset = HubDataset(url, source.revision)
     path = dataset.path
@@ -139,11 +139,21 @@ def _on_hub(url: str, source: SourceSpec) -> Listing:
         folder = "/".join(filter(None, (path, source.subset)))
         about = (str(PurePosixPath(folder, name)) for name in ("dataset_dict.json", "dataset_info.json"))
         files = dataset.matching(["**"], folder) + dataset.files_at(*about)
-        listing = _in_folder(_below(files, path), url, source)
-        listing = replace(listing, files=of_one_format(listing.files))
+        listing = _of_one_format(_in_folder(_below(files, path), url, source))
     else:
-        return replace(_readable(dataset.split(source.subset, source.split), url), revision=dataset.commit)
+        files, are_declared = dataset.split(source.subset, source.split)
+        listing = _readable(files, url)
+        return replace(listing if are_declared else _of_one_format(listing), revision=dataset.commit)
     return replace(listing, files=dataset.with_class_names(listing.files, source.subset), revision=dataset.commit)
+
+
+def _of_one_format(listing: Listing) -> Listing:
+    from mixtune_data.files.hub import of_one_format
+
+    files = of_one_format(listing.files)
+    others = sorted({file.name for file in listing.files} - {file.name for file in files})
+    warning = f"Only the dataset's main format is read, so not {some_of(others)}. A glob as the path picks others."
+    return replace(listing, files=files, warnings=listing.warnings + [warning] * bool(others))
 
 
 def _split_glob(path: str) -> tuple[str, str]:

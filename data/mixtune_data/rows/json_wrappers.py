@@ -31,10 +31,10 @@ def unwrapped(content: bytes, file: DataFile, source: SourceSpec) -> list[Record
 def _rows_in(value: Row, file: DataFile, source: SourceSpec) -> list[Any] | None:
     members = list(value.values())
     all_objects = all(isinstance(member, dict) for member in members)
+    numbers = dict.fromkeys(key for member in members for key in member) if all_objects else {}
+    if numbers and all(map(str.isdecimal, numbers)):  # pandas' default: each column by row number
+        return [{name: column.get(number) for name, column in value.items()} for number in numbers]
     if is_header(tuple(value), source):
-        if all_objects and all(key.isdecimal() for member in members for key in member):  # pandas' default
-            numbers = dict.fromkeys(key for member in members for key in member)
-            return [{name: column.get(number) for name, column in value.items()} for number in numbers]
         return None
     has = column_roles(tuple(value), source.columns).candidates
     if any(isinstance(value.get(name), str) for name in (*has["prompt"], *has["input"]) if name != "query"):
@@ -46,7 +46,8 @@ def _rows_in(value: Row, file: DataFile, source: SourceSpec) -> list[Any] | None
     if len(usable) > 1:
         return _train_split(usable, file)
     if lists:
-        return max((usable or lists).values(), key=len)
+        shared = {name: value[name] for name in has["system"] if isinstance(value.get(name), str)}
+        return [shared | row if isinstance(row, dict) else row for row in max((usable or lists).values(), key=len)]
     if all_objects and _are_alike(members, source):
         return members
     inner = [
