@@ -66,7 +66,7 @@ def test_a_spreadsheet_with_unusual_columns_and_broken_lines_becomes_a_job(brows
 
 def test_pairs_and_rated_answers_are_shown_as_what_they_are_and_become_a_job(browser, site, tiny_model):
     pairs = ["Asked,Ours,Theirs,Desk", *(f"Where is {n}?,At <b>gate</b> {n}.,No idea.,north" for n in range(30))]
-    rated = ["prompt,completion,label", *(f"Is {n} even?,Yes.,{n % 2 == 0}" for n in range(30))]
+    rated = ["prompt,completion,Stars", *(f"Is {n} even?,Yes.,{2 if n % 2 else 4}" for n in range(30))]
     with site.listening() as url, Visit(browser, url, "/new") as visit:
         page, cards = visit.page, visit.page.locator(".finding")
         visit.drop("#drop", ("pairs.csv", "\n".join(pairs)), ("rated.csv", "\n".join(rated)))
@@ -74,6 +74,9 @@ def test_pairs_and_rated_answers_are_shown_as_what_they_are_and_become_a_job(bro
         check(visit, site)
         for role, column in [("Question", "Asked"), ("better answer", "Ours"), ("worse answer", "Theirs")]:
             page.get_by_label(f"{role}: column of pairs").select_option(column)
+        cards.last.locator("details").evaluate("details => details.open = true")
+        page.get_by_label("label or rating: column of rated").select_option("Stars")
+        page.get_by_label("Lowest good rating of rated").fill("3")
         check(visit, site)
 
         expect(cards.locator(".objective")).to_contain_text(["DPO", "KTO"])

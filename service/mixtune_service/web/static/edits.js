@@ -2,10 +2,9 @@
 // Each changes `job.spec`, and `job.aside`: what was typed under a choice that is not the chosen one now.
 
 import { remember } from "./files.js";
-import { corpusOf, guardOf, isReplay, modelKey, read, sourcesOf, write } from "./settings.js";
+import { BUDGET, corpusOf, guardOf, isReplay, modelKey, read, sourcesOf, write } from "./settings.js";
 import { corpusShare, DEFAULT_SHARE, dropPlainWeights, isWeighted, keepingCorpusShare, setCorpusShare, weightFor } from "./weights.js";
 
-const BUDGET = "mix.forgetting_budget";
 const DEFAULT_BUDGET = 0.01;
 const DEFAULT_CORPUS = { name: "general", path: "hf://datasets/monology/pile-uncopyrighted", replay: true };
 

@@ -5,15 +5,11 @@ import { currentSpec, edit } from "./draft.js";
 import { referenceTo } from "./edits.js";
 import { describe } from "./files.js";
 import * as format from "./format.js";
-import { corpusOf, guardOf, isReplay, modelKey, numberOf, read, sourcesOf } from "./settings.js";
+import { asNumber, asText, BUDGET, corpusOf, guardOf, isReplay, modelKey, numberOf, read, sourcesOf } from "./settings.js";
 import { corpusShare, isShare, isWeighted, shareOf } from "./weights.js";
 
-const BUDGET = "mix.forgetting_budget";
 const NO_PERCENTAGE = "Give a percentage above 0 and below 100.";
 
-// What is typed always reaches the spec. If it is no value of its kind it goes there as text, which the service refuses.
-const asText = (text) => text.trim() || undefined;
-const asNumber = (text) => (Math.abs(numberOf(text)) <= Number.MAX_SAFE_INTEGER ? numberOf(text) : asText(text));
 function asFraction(text) {
   const fraction = Number((numberOf(text.replace(",", ".").replace("%", "")) / 100).toPrecision(10));
   return isShare(fraction) ? fraction : `${text.trim().replace(/%$/, "")}%`;

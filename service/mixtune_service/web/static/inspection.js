@@ -2,16 +2,17 @@
 
 import { el, remarks, tile } from "./dom.js";
 import * as format from "./format.js";
+import { asNumber, read } from "./settings.js";
 import { sentence } from "./status.js";
 
 const ROLES = {
   prompt: "Question",
   answer: "Answer",
-  label: "Whether the answer is good",
+  label: "Its label or rating",
   chosen: "Or: the better answer",
   rejected: "And the worse answer",
   text: "Or: plain text",
-  messages: "Or: a whole conversation",
+  messages: "Or: a conversation",
   system: "System prompt",
 };
 const KINDS = {
@@ -29,7 +30,7 @@ const fileName = (path) => path.split("/").at(-1);
 
 export const errorsOf = (result) => result.problems.filter((problem) => problem.level === "error");
 
-/** `onPick(name, role, column)` changes a source's `columns`. */
+/** `onPick(name, key, value)` changes a setting of a source. */
 export function findings(result, onPick) {
   const failing = new Set(errorsOf(result).map((problem) => problem.source));
   const needsColumns = (source) => failing.has(source.name) && source.columns.length > 0;
@@ -72,7 +73,7 @@ function sourceCard(source, part, unit, columnPicker) {
     "section.card.finding",
     el(
       "div",
-      el("div.titled", el("h3", source.name), el("span.badge.objective", OBJECTIVES[source.objective] ?? "Supervised")),
+      el("div.titled", el("h3", source.name), source.rows_kept > 0 && el("span.badge.objective", OBJECTIVES[source.objective] ?? "Supervised")),
       el("p.quiet", sentence(facts)),
       source.preference && el("p.quiet", preferenceFacts(source)),
       unusedKeys(source.unused),
@@ -120,26 +121,25 @@ function sample({ file, line, segments, loss_mask, answers = [] }) {
 
 function picker(source, isNeeded, onPick) {
   if (source.columns.length < 2 && !isNeeded) return null;
-  const field = ([role, label]) => {
-    const options = source.columns.map((column) => el("option", { value: column }, column));
-    const onchange = ({ target }) => onPick(source.name, role, target.value || undefined);
-    const attributes = { "aria-label": `${label}: column of ${source.name}`, "data-source": source.name, "data-role": role, onchange };
-    const select = el("select", attributes, el("option", { value: "" }, "–"), options);
-    return el("div.field", el("label", { onclick: () => select.focus() }, label), select);
+  const field = (label, key, control, parse) => {
+    Object.assign(control.dataset, { source: source.name, key });
+    control.addEventListener("change", () => onPick(source.name, key, parse(control.value)));
+    return el("div.field", el("label", { onclick: () => control.focus() }, label), control);
   };
-  return el(
-    "details",
-    { open: isNeeded },
-    el("summary", isNeeded ? "Say which column is which" : "Choose other columns"),
-    el("div.fields", Object.entries(ROLES).map(field)),
-  );
+  const column = ([role, label]) => {
+    const options = ["", ...source.columns].map((name) => el("option", { value: name }, name || "–"));
+    return field(label, `columns.${role}`, el("select", { "aria-label": `${label}: column of ${source.name}` }, options), (name) => name || undefined);
+  };
+  const rating = el("input", { inputmode: "decimal", "aria-label": `Lowest good rating of ${source.name}` });
+  const fields = Object.entries(ROLES).map(column).toSpliced(3, 0, field("Lowest good rating", "min_rating", rating, asNumber));
+  return el("details", { open: isNeeded }, el("summary", isNeeded ? "Say which column is which" : "Choose other columns"), el("div.fields", fields));
 }
 
-/** Brings the pickers in `findings` up to date. `columnsOf(name)` gives a source's `columns`. */
-export function showColumns(findings, columnsOf) {
-  for (const select of findings.querySelectorAll("select")) {
-    const column = String(columnsOf(select.dataset.source)?.[select.dataset.role] ?? "");
-    if (![...select.options].some((option) => option.value === column)) select.append(el("option", { value: column }, column));
-    select.value = column;
+/** Brings the pickers in `findings` up to date. `sourceNamed(name)` gives a source's settings. */
+export function showPicks(findings, sourceNamed) {
+  for (const control of findings.querySelectorAll("[data-key]")) {
+    const value = String(read(sourceNamed(control.dataset.source), control.dataset.key) ?? "");
+    if (control.options && ![...control.options].some((option) => option.value === value)) control.append(el("option", { value }, value));
+    if (control !== document.activeElement) control.value = value;
   }
 }

@@ -5,7 +5,7 @@ import { byId, el, fill, say } from "./dom.js";
 import { currentSpec, draft, edit, isSettled, setText, settled, startOver, update, whenChanged } from "./draft.js";
 import { referenceTo } from "./edits.js";
 import { connectForm, showForm, showProblems } from "./form.js";
-import { errorsOf, findings, showColumns } from "./inspection.js";
+import { errorsOf, findings, showPicks } from "./inspection.js";
 import { sourcesOf } from "./settings.js";
 import { link, sentence } from "./status.js";
 import { connectUploads } from "./uploads.js";
@@ -48,7 +48,7 @@ function show() {
   showForm(spec);
   showProblems(isUnreadable ? [] : problems);
   showText(problems);
-  showColumns(byId("findings"), (name) => sourceNamed(spec, name)?.columns);
+  showPicks(byId("findings"), (name) => sourceNamed(spec, name));
   byId("editor").ariaBusy = !isSettled();
   byId("form").disabled = isUnreadable;
   byId("form").classList.toggle("waiting", isUnreadable);
@@ -122,13 +122,13 @@ async function showInspection(onWaiting) {
   byId("inspection").hidden = !task;
   if (!task?.result) return fill(byId("findings"), task && el("p.note.error", `The check failed. ${task.error}`));
   verdict = errorsOf(task.result).length ? "failed" : "passed";
-  byId("findings").replaceChildren(...el("div", findings(task.result, pickColumn)).children);
+  byId("findings").replaceChildren(...el("div", findings(task.result, pick)).children);
 }
 
-function pickColumn(name, role, column) {
+function pick(name, key, value) {
   const spec = currentSpec();
   const source = sourceNamed(spec, name);
-  if (source) edit({ kind: "sourceSetting", source: referenceTo(spec, source), key: `columns.${role}`, value: column });
+  if (source) edit({ kind: "sourceSetting", source: referenceTo(spec, source), key, value });
 }
 
 async function start() {

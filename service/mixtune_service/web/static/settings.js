@@ -19,9 +19,14 @@ export function write(spec, key, value) {
 /** The number that the service reads a setting as, or NaN. */
 export const numberOf = (value) => (typeof value === "number" || /^\s*[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?\s*$/i.test(value) ? Number(value) : NaN);
 
+// What is typed always reaches the spec. If it is no value of its kind it goes there as text, which the service refuses.
+export const asText = (text) => text.trim() || undefined;
+export const asNumber = (text) => (Math.abs(numberOf(text)) <= Number.MAX_SAFE_INTEGER ? numberOf(text) : asText(text));
+
+export const BUDGET = "mix.forgetting_budget";
 export const modelKey = (spec) => (isMapping(spec.model) ? "model.path" : "model");
 export const sourcesOf = (spec) => (Array.isArray(spec.sources) ? spec.sources.filter(isMapping) : []);
 export const isReplay = (source) => /^(true|t|yes|y|on|1)$/i.test(source.replay);
 export const corpusOf = (spec) => sourcesOf(spec).find(isReplay);
-export const guardOf = (spec) => (read(spec, "mix.forgetting_budget") != null ? "budget" : corpusOf(spec) ? "share" : "none");
+export const guardOf = (spec) => (read(spec, BUDGET) != null ? "budget" : corpusOf(spec) ? "share" : "none");
 export const pathsOf = (spec) => [read(spec, modelKey(spec)), ...sourcesOf(spec).flatMap((source) => [source.path, source.eval_path])];
