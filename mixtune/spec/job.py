@@ -75,9 +75,11 @@ class JobSpec(Section):
         if not trained:
             raise refusal("all have weight 0, so nothing would be trained", "sources")
         unweighted = [source for source in trained if source.weight is None]
-        if unweighted and len(unweighted) < len(trained):
+        only_replay_is_weighted = all(source.replay == (source.weight is not None) for source in trained)
+        leaves_a_rest = only_replay_is_weighted and sum(source.weight or 0 for source in trained) < 1
+        if unweighted and len(unweighted) < len(trained) and not leaves_a_rest:
             key = f"sources[{self.sources.index(unweighted[0])}].weight"
-            raise refusal("is missing. Give all sources a weight, or none", key)
+            raise refusal("is missing. Give all sources a weight, or none, or only replay its share below 1", key)
         if all(source.replay for source in trained) and not (self.train.steps or self.train.tokens):
             raise refusal("or train.tokens is needed: only replay is trained, and replay has no epochs", "train.steps")
         return self

@@ -43,10 +43,10 @@ def is_watched(spec: JobSpec, name: str) -> bool:
 
 
 def _starting_weights(spec: JobSpec, sizes: Mapping[str, Counts]) -> dict[str, float]:
+    """Sources without a weight count by size. Beside any such, only replay has weights, which are its shares."""
     weights = {source.name: source.weight or 0.0 for source in spec.sources}
-    if any(weights.values()):
-        return _normalised(weights)
-    for replay, share in ((False, 1 - DEFAULT_REPLAY_SHARE), (True, DEFAULT_REPLAY_SHARE)):
+    replay_share = math.fsum(weights.values()) or DEFAULT_REPLAY_SHARE
+    for replay, share in ((False, 1 - replay_share), (True, replay_share)):
         group = [source.name for source in spec.sources if source.replay == replay and source.weight is None]
         by_size = _normalised({name: max(sizes[name].in_unit(spec.mix.unit), 1) for name in group})
         weights |= {name: share * part for name, part in by_size.items()}

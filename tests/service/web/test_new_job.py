@@ -71,12 +71,12 @@ def test_each_way_to_keep_knowledge_keeps_its_own_figure_and_no_weight_is_hidden
     page.get_by_label("Fixed share").check()
     share.fill("60")
     visit.drop(DATA, ("faq.csv", ROWS))
-    assert (weights(visit), share.input_value()) == ({"faq": 0.4, "general": 0.6}, "60")
+    assert (weights(visit), share.input_value()) == ({"faq": None, "general": 0.6}, "60")
 
     page.get_by_label("Forgetting budget").check()
     page.get_by_label("Largest rise").fill("2.5")
     page.get_by_label("Fixed share").check()
-    assert (weights(visit), "mix" in visit.spec()) == ({"faq": 0.4, "general": 0.6}, False)
+    assert (weights(visit), "mix" in visit.spec()) == ({"faq": None, "general": 0.6}, False)
     page.locator("#corpus").fill("hf://datasets/our/web")
     page.get_by_label("Only my data").check()
     assert weights(visit) == {"faq": None}
@@ -94,6 +94,11 @@ def test_each_way_to_keep_knowledge_keeps_its_own_figure_and_no_weight_is_hidden
     assert weights(visit) == {"a": 6, "b": 2, "c": 2}
     expect(page.get_by_label("Its share at the start")).to_have_value("20")
     expect(page.locator("#sources li")).to_contain_text(["60% of the mix", "20% of the mix"])
+    page.get_by_label("Only my data").check()
+    page.get_by_label("Fixed share").check()
+    assert weights(visit) == {"a": 0.6, "b": 0.2, "c": 0.2}
+    share.fill("60")
+    assert weights(visit) == {"a": 0.3, "b": 0.1, "c": 0.6}
 
 
 def test_a_file_becomes_what_it_was_dropped_on_and_a_mended_one_replaces_the_broken(visit):
@@ -218,9 +223,7 @@ def test_after_random_edits_the_job_that_starts_is_the_one_on_the_screen(visit, 
         assert (guard, len(corpus)) == (editor.guard, editor.guard != "none")
         budget = editor.percent.get("budget", 1) / 100 if guard == "budget" else None
         assert job.mix.forgetting_budget == budget
-        if guard == "share" and "share" in editor.percent:
-            share = 100 * corpus[0].weight / sum(one.weight for one in job.sources)
-            assert share == pytest.approx(editor.percent["share"], rel=1e-4) == float(form["share"])
-        elif corpus:
-            assert form["share"] == ("" if corpus[0].weight is None else f"{100 * corpus[0].weight:g}")
+        share = editor.percent.get("share") if guard == "share" else None
+        assert [one.weight for one in job.sources if one.weight] == ([share / 100] if share else [])
+        assert form["share"] == str(share or "")
         page.go_back()

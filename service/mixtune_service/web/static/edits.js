@@ -1,9 +1,8 @@
 // What the form can do to a job. An edit is plain data, so that it can wait for the service and outlive a reload.
 // Each changes `job.spec`, and `job.aside`: what was typed under a choice that is not the chosen one now.
 
-import { remember } from "./files.js";
 import { BUDGET, corpusOf, guardOf, isReplay, modelKey, read, sourcesOf, write } from "./settings.js";
-import { corpusShare, DEFAULT_SHARE, dropPlainWeights, isWeighted, keepingCorpusShare, setCorpusShare, weightFor } from "./weights.js";
+import { corpusShare, DEFAULT_SHARE, dropPlainWeights, isWeighted, keepingCorpusShare, setCorpusShare, weightOfNewSource } from "./weights.js";
 
 const DEFAULT_BUDGET = 0.01;
 const DEFAULT_CORPUS = { name: "general", path: "hf://datasets/monology/pile-uncopyrighted", replay: true };
@@ -32,7 +31,7 @@ function addCorpus({ spec, aside }) {
   const wasWeighted = isWeighted(spec);
   for (const source of aside.replay ?? [DEFAULT_CORPUS]) insertSource(spec, source);
   delete aside.replay;
-  if (wasWeighted || isWeighted(spec)) setCorpusShare(spec, corpusOf(spec).weight ?? DEFAULT_SHARE);
+  if (wasWeighted) setCorpusShare(spec, corpusOf(spec).weight ?? DEFAULT_SHARE);
 }
 
 function setGuard(job, guard) {
@@ -67,10 +66,11 @@ const EDITS = {
 
   addFile({ spec }, { file }) {
     const name = file.filename.replace(/(\.[a-z0-9]{1,7})(\.(gz|zst|bz2|xz))?$/i, "").slice(0, 100) || "data";
-    const source = { name, path: file.id };
-    remember(file); // after a reload, only this edit knows its size
-    write(source, "weight", weightFor(spec, file.bytes));
-    keepingCorpusShare(spec, () => insertSource(spec, source, sourcesOf(spec).findLastIndex((one) => !isReplay(one)) + 1));
+    keepingCorpusShare(spec, () => {
+      const source = { name, path: file.id };
+      write(source, "weight", weightOfNewSource(spec));
+      insertSource(spec, source, sourcesOf(spec).findLastIndex((one) => !isReplay(one)) + 1);
+    });
   },
 
   replaceFile({ spec }, { old, id }) {

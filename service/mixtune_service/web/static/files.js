@@ -9,7 +9,6 @@ export const isUpload = (path) => typeof path === "string" && /^file-[0-9a-zA-Z]
 const isJob = (path) => typeof path === "string" && /^job:job-[0-9a-zA-Z]{16,}$/.test(path);
 
 export const remember = (file) => known.set(file.id, file);
-export const sizeOf = (path) => known.get(path)?.bytes;
 export const filenameOf = (path) => known.get(path)?.filename;
 
 export async function lookUp(paths) {

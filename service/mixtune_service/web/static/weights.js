@@ -1,66 +1,57 @@
-// The sources' weights, seen as shares of the mix.
+// The sources' weights, seen as shares of the mix. Where only replay has weights, those are its shares, and the run
+// divides the rest by the other sources' sizes. So the form gives the others weights only if the YAML already does.
 
-import { sizeOf } from "./files.js";
-import { corpusOf, numberOf, sourcesOf } from "./settings.js";
+import { corpusOf, isReplay, numberOf, sourcesOf } from "./settings.js";
 
 export const DEFAULT_SHARE = 0.1;
 
 const rounded = (value) => Number(value.toPrecision(6));
-const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
 const weightOf = (source) => numberOf(source.weight);
+const totalOf = (sources) => sources.reduce((total, source) => total + weightOf(source), 0);
 const trained = (spec) => sourcesOf(spec).filter((source) => weightOf(source) !== 0);
+const ownSources = (spec) => trained(spec).filter((source) => !isReplay(source));
 const besideCorpus = (spec) => trained(spec).filter((source) => source !== corpusOf(spec));
+const areAllWeighted = (spec) => totalOf(ownSources(spec)) > 0 && totalOf(besideCorpus(spec)) > 0;
 
 export const isShare = (value) => numberOf(value) > 0 && numberOf(value) < 1;
 export const isWeighted = (spec) => trained(spec).some((source) => source.weight != null);
 
-/** What the weights give a source; NaN unless all of them are numbers. */
+/** What the weights give a source; NaN if they do not say. */
 export function shareOf(spec, source) {
-  const total = sum(sourcesOf(spec).map(weightOf));
+  const total = areAllWeighted(spec) ? totalOf(sourcesOf(spec)) : 1;
   return Math.abs(total - 1) < 1e-5 ? weightOf(source) : rounded(weightOf(source) / total);
 }
 
-/** The general corpus's share, or else its weight as it is written. With no other source, that is its share to come. */
+/** The general corpus's share, or else its weight as it is written. */
 export function corpusShare(spec) {
-  const corpus = corpusOf(spec);
-  const share = besideCorpus(spec).length ? shareOf(spec, corpus ?? {}) : NaN;
-  return Number.isNaN(share) ? (corpus?.weight ?? undefined) : share;
+  const corpus = corpusOf(spec) ?? {};
+  const share = shareOf(spec, corpus);
+  return Number.isNaN(share) ? (corpus.weight ?? undefined) : share;
 }
 
-/** The sources' parts of 1, by the first of these measures that all of them have. */
-function proportions(sources, ...measures) {
-  const measure = [...measures, () => 1].find((size) => sources.every((source) => size(source) > 0));
-  return sources.map((source) => measure(source) / sum(sources.map(measure)));
-}
-
-const bytesOf = (source) => sizeOf(source.path);
-
-/** The other sources keep their proportions; those that have none yet get them from their files' sizes. */
+/** Other sources that have weights keep their proportions. */
 export function setCorpusShare(spec, share) {
-  const others = besideCorpus(spec);
-  const rest = isShare(share) ? 1 - numberOf(share) : 1 - DEFAULT_SHARE;
-  proportions(others, weightOf, bytesOf).forEach((part, index) => (others[index].weight = rounded(rest * part)));
+  if (areAllWeighted(spec) && isShare(share)) {
+    const factor = (1 - numberOf(share)) / totalOf(besideCorpus(spec));
+    for (const source of besideCorpus(spec)) source.weight = rounded(factor * weightOf(source));
+  }
   corpusOf(spec).weight = share;
 }
 
-/** Removes the weights, unless they say more about the sources beside the corpus than their files' sizes do. */
+/** Removes the weights if all that they say is the corpus's share. */
 export function dropPlainWeights(spec) {
   const others = besideCorpus(spec);
-  const [given, bySize] = [proportions(others, weightOf), proportions(others, bytesOf)];
-  if (given.some((part, index) => Math.abs(part / bySize[index] - 1) > 1e-3)) return;
+  if (others.length > 1 && others.some((source) => source.weight != null)) return;
   for (const source of trained(spec)) delete source.weight;
 }
 
-/** The weight of a new source of this size, among those that have one. */
-export function weightFor(spec, bytes) {
-  const others = besideCorpus(spec);
-  const weight = sum(others.map(weightOf)) * (bytes / sum(others.map(bytesOf)) || 1 / others.length);
-  return weight > 0 ? rounded(weight) : undefined;
-}
+/** Where the other sources have weights, a new one gets their mean. */
+export const weightOfNewSource = (spec) => (areAllWeighted(spec) ? rounded(totalOf(ownSources(spec)) / ownSources(spec).length) : undefined);
 
 /** Makes a change to the sources that leaves the corpus's share as it is. */
 export function keepingCorpusShare(spec, change) {
   const share = corpusShare(spec);
+  if (besideCorpus(spec).length === 1 && ownSources(spec).length === 1) delete ownSources(spec)[0].weight;
   change();
-  if (share !== undefined && numberOf(share) !== 0 && corpusOf(spec)) setCorpusShare(spec, share);
+  if (share !== undefined && corpusOf(spec)) setCorpusShare(spec, share);
 }
