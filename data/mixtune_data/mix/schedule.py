@@ -35,11 +35,11 @@ def weights_at(schedule: list[Phase], progress: float) -> dict[str, float]:
     return next(phase.weights for phase in reversed(schedule) if phase.at <= progress + 1e-12)
 
 
-def is_watched(spec: JobSpec, name: str) -> bool:
-    """Evaluated and never trained."""
-    starts_at_0 = any(source.name == name and source.weight == 0 for source in spec.sources)
+def watched_sources(spec: JobSpec) -> set[str]:
+    """The names of those that are evaluated and never trained."""
     replaced = bool(spec.mix.schedule) and spec.mix.schedule[0].at == 0
-    return (starts_at_0 or replaced) and not any(phase.weights.get(name) for phase in spec.mix.schedule)
+    scheduled = {name for phase in spec.mix.schedule for name, weight in phase.weights.items() if weight}
+    return {source.name for source in spec.sources if replaced or source.weight == 0} - scheduled
 
 
 def _starting_weights(spec: JobSpec, sizes: Mapping[str, Counts]) -> dict[str, float]:

@@ -4,16 +4,11 @@ from collections.abc import Iterator, Sequence
 
 from mixtune.errors import UserError
 from mixtune.spec import JobSpec
-from mixtune_data.mix.schedule import is_watched
+from mixtune_data.mix.schedule import watched_sources
 from mixtune_data.plan import Problem, SourcePlan
 
 CHAT_NOT_MEASURED = "Chat ability is not measured: this is a chat model, and forgetting is watched on plain text alone."
 _LEAST_BUDGET_ROWS, _ENOUGH_BUDGET_ROWS = 4, 32
-
-
-def watched_sources(spec: JobSpec) -> set[str]:
-    """The names of those that are evaluated and never trained."""
-    return {source.name for source in spec.sources if is_watched(spec, source.name)}
 
 
 def guards(spec: JobSpec, plans: Sequence[SourcePlan]) -> list[SourcePlan]:

@@ -9,9 +9,10 @@ from mixtune.spec import JobSpec, SourceSpec
 from mixtune_data.batch import Counts
 from mixtune_data.examples.encoder import Encoder, Recipe
 from mixtune_data.files.listing import Listing
+from mixtune_data.mix.schedule import watched_sources
 from mixtune_data.plan import DataPlan, blaming
 from mixtune_data.survey import holdout, sizes
-from mixtune_data.survey.guards import guard_problems, watched_sources
+from mixtune_data.survey.guards import guard_problems
 from mixtune_data.survey.source import Bench, SourceSurvey
 from mixtune_data.survey.warnings import run_warnings, source_warnings
 from mixtune_data.tokenizer import token_pieces

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from mixtune.spec import JobSpec, SourceSpec
 from mixtune_data.examples.encoder import Encoder
 from mixtune_data.examples.tally import Case
+from mixtune_data.mix.schedule import watched_sources
 from mixtune_data.plan import Problem, SourcePlan
 from mixtune_data.rows.columns import ROLES, as_yaml, looks_conversational, plain_name
 from mixtune_data.rows.record import FILTERED, UNCLEAR_FLAG
-from mixtune_data.survey.guards import watched_sources
 from mixtune_data.survey.objective import preference_warnings
 from mixtune_data.survey.scan import Scan
 from mixtune_data.survey.sizes import Forecast

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from mixtune.runs.summary import BudgetSummary, SourceSummary, Summary
 from mixtune.spec import JobSpec
-from mixtune_data.mix.schedule import is_watched
+from mixtune_data.mix.schedule import watched_sources
 from mixtune_data.plan import DataPlan, SourcePlan
 from mixtune_data.survey.guards import CHAT_NOT_MEASURED, misses_chat
 from mixtune_trainers.report.figures import Row, change_interval, relative
@@ -30,7 +30,8 @@ def with_verdict(
 def _judged(
     source: SourceSummary, spec: JobSpec, plan: SourcePlan, selected: TrainerState, rows: Sequence[Row]
 ) -> SourceSummary:
-    role = "watched" if is_watched(spec, plan.name) else "replay" if spec.sources[plan.index].replay else "client"
+    is_watched = plan.name in watched_sources(spec)
+    role = "watched" if is_watched else "replay" if spec.sources[plan.index].replay else "client"
     figures = {
         "role": role,
         "eval_rows": len(rows),
