@@ -45,6 +45,8 @@ class SourcePlan(_Stored):
     files: list[DataFile]
     eval_files: list[DataFile]
     piece_length: int
+    max_length: int | None = None
+    """Of replay, which does not follow where the other sources' long rows raised `train.max_length`."""
     rows_read: int
     """Like the next three, of a sample if the source is streamed."""
     rows_kept: int
@@ -94,7 +96,7 @@ class DataPlan(_Stored):
     def recipe(self, source: SourcePlan) -> Recipe:
         """What the source was surveyed with, so that its stream gives the same examples."""
         settings = self.spec.sources[source.index].model_copy(update={"objective": source.objective})
-        max_length = self.spec.train.max_length or source.longest
+        max_length = source.max_length or self.spec.train.max_length or source.longest
         return Recipe(settings, max_length, source.piece_length, self.format_version)
 
     @property

@@ -82,7 +82,7 @@ def exchanges(count):
 def test_max_length_grows_for_a_supervised_row_and_plain_text_stays_in_short_pieces(tmp_path, long_model):
     books = documents(2, length=(3000, 3000))
     client = source(tmp_path, [*questions(3), exchanges(50), books[0]])
-    general = source(tmp_path, books, "general", replay=True, holdout=0)
+    general = source(tmp_path, [*books, exchanges(60)], "general", replay=True, holdout=0)
     run = Run(tmp_path, long_model, client, general, train={"batch_tokens": 100_000})
     lengths = sorted(example.tokens for example in run.examples())
     (needed,) = (example.tokens for example in encode([exchanges(50)]).examples)

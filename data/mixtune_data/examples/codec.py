@@ -55,6 +55,9 @@ class Tokens(NamedTuple):
     ids: NDArray[np.int32]
     trained: NDArray[np.bool_]
 
+    def starts_with(self, prefix: tuple[int, ...]) -> bool:
+        return not prefix or tuple(self.ids[: len(prefix)].tolist()) == prefix
+
 
 class Escaper:
     """Turns the names of control tokens into ordinary text."""

@@ -9,43 +9,25 @@ import numpy as np
 
 from mixtune.errors import UserError
 from mixtune.spec import SourceSpec
-from mixtune_data.examples.branches import branched
 from mixtune_data.examples.chat import ChatTemplate
 from mixtune_data.examples.codec import ESCAPE, Codec, Marked, TokenizerFacts, Tokens
+from mixtune_data.examples.fitting import Fitted, Fitter, Recipe
 from mixtune_data.examples.hashes import row_hashes
-from mixtune_data.examples.pieces import fit
 from mixtune_data.examples.table import ENTRY, TOKEN, ExampleTable, pack
 from mixtune_data.examples.tally import Case, Tally
-from mixtune_data.examples.turns import by_reasoned_exchange, latest_turns, split_at_turns
-from mixtune_data.rows.content import Conversation, Passage, Preference, Shape, TokenIds
-from mixtune_data.rows.pairs import tie
+from mixtune_data.examples.turns import by_reasoned_exchange
+from mixtune_data.rows.content import Conversation, Passage, Preference, Shape, TokenIds, is_plain
 from mixtune_data.rows.reading import parse_row
 from mixtune_data.rows.record import SkippedRowError
 from mixtune_data.rows.shapes import RowContent, read_row
 from mixtune_data.rows.windows import RawRow
 
-
-@dataclass(frozen=True)
-class Recipe:
-    """The settings that decide a row's examples."""
-
-    source: SourceSpec
-    max_length: int
-    piece_length: int
-    """The most tokens of plain text: less than `max_length` if that grew for a chat, or in a small step."""
-    version: int = 2
-    """The plan's `format_version`."""
+__all__ = ["Encoded", "Encoder", "Recipe"]
 
 
 class Encoded(NamedTuple):
     table: ExampleTable
     tally: Tally
-
-
-class _Example(NamedTuple):
-    tokens: Tokens
-    branches: Sequence[int] = ()
-    good: bool = True
 
 
 @dataclass
@@ -59,7 +41,6 @@ class _Draft:
     texts: list[Marked] = field(default_factory=list)
     """One for each side of each shape."""
     notes: set[str] = field(default_factory=set)
-    tokens_cut: int = 0
 
 
 class Encoder:
@@ -136,24 +117,19 @@ class Encoder:
         text = escaped(len(passage.text))
         return Marked(text, [(len(escaped(passage.answer_start)), len(text))] if passage.answer_start else None)
 
-    def _examples(self, draft: _Draft, encoded: list[list[Tokens]], recipe: Recipe, tally: Tally) -> list[_Example]:
-        shapes, examples = draft.shapes, list[_Example]()
+    def _examples(self, draft: _Draft, encoded: list[list[Tokens]], recipe: Recipe, tally: Tally) -> list[Fitted]:
+        fitter = Fitter(recipe, self.facts.prefix_ids, lambda part: self._tokens(part, recipe), draft.notes)
         try:
-            wholes = [self._wholes(shape, own, recipe.source) for shape, own in zip(shapes, encoded, strict=True)]
-            longest = max(len(whole.ids) for own in wholes for whole in own)
-            tally.measure(longest, is_plain=_is_plain(shapes[0]))
-            for shape, own in zip(shapes, wholes, strict=True):
-                if isinstance(shape, Preference):
-                    examples.append(self._preference(shape, own, recipe, draft))
-                else:
-                    examples += map(_Example, self._pieces(shape, own[0], recipe, draft))
+            wholes = [self._wholes(shape, own, recipe.source) for shape, own in zip(draft.shapes, encoded, strict=True)]
+            tally.measure(max(len(whole.ids) for own in wholes for whole in own), is_plain=is_plain(draft.shapes[0]))
+            examples = fitter.examples(draft.shapes, wholes)
         except SkippedRowError as skipped:
             tally.skip(skipped.reason, draft.case._replace(detail=skipped.detail))
             return []
         if self.facts.unknown_id is not None and any(self.facts.unknown_id in one.tokens.ids for one in examples):
             draft.notes.add("unknown_characters")
         tally.keep(draft.content, sorted(draft.notes), draft.case)
-        tally.tokens_cut += draft.tokens_cut
+        tally.tokens_cut += fitter.tokens_cut
         for tokens, branches, good in examples:
             if branches:
                 tally.answers.count([int(part.sum()) for part in np.split(tokens.trained, branches)[1:]], good=good)
@@ -170,66 +146,12 @@ class Encoder:
             return [Tokens(np.array(shape.ids, np.int32), trained)]
         return [self._framed(one, source) for one in encoded] if isinstance(_sides(shape)[0], Passage) else encoded
 
-    def _pieces(
-        self, shape: Passage | Conversation | TokenIds, whole: Tokens, recipe: Recipe, draft: _Draft
-    ) -> list[Tokens]:
-        source, is_plain, total = recipe.source, _is_plain(shape), len(whole.ids)
-        overflow = source.overflow or ("split" if is_plain else "truncate")
-        length = recipe.piece_length if is_plain and (overflow == "split" or recipe.version > 1) else recipe.max_length
-        parts, lost = [whole], False
-        if total > length and isinstance(shape, Conversation) and source.overflow is None and recipe.version > 1:
-            parts, lost = split_at_turns(shape, total, length, lambda part: self._tokens(part, recipe))
-        fitted = [self._fit(part, length, overflow, recipe, draft, is_plain=is_plain) for part in parts]
-        if not any(fitted):
-            raise _no_pieces(total, length, overflow)
-        if lost or not all(fitted):
-            draft.notes.add("answers_left_out")
-        if total > length and (overflow == "split" or any(len(part.ids) <= length for part in parts)):
-            draft.notes.add("split")
-        return [piece for pieces in fitted for piece in pieces]
-
-    def _preference(self, shape: Preference, wholes: list[Tokens], recipe: Recipe, draft: _Draft) -> _Example:
-        """`max_length` holds for the prompt with each answer, and both answers keep the same prompt."""
-        length, overflow = recipe.max_length, recipe.source.overflow
-        total = max(len(whole.ids) for whole in wholes)
-        chats = [side for side in shape.sides if isinstance(side, Conversation)]
-        if total > length and chats and overflow in (None, "split"):
-            wholes = latest_turns(chats, length, lambda part: self._tokens(part, recipe))
-            draft.notes.add("cut")
-            draft.tokens_cut += total - max(len(whole.ids) for whole in wholes)
-        overflow = "truncate" if overflow in (None, "split") else overflow
-        sides = []
-        for whole in wholes:
-            own = length - (total - len(whole.ids)) if overflow == "truncate_left" and total > length else length
-            sides += self._fit(whole, own, overflow, recipe, draft, is_plain=False) if own > 1 else []
-        if len(sides) < len(wholes) or (packed := branched(sides)) is None:
-            raise _no_pieces(total, length, overflow)
-        if len(sides) == 2 and np.array_equal(sides[0].ids, sides[1].ids):
-            raise tie()
-        return _Example(*packed, shape.good)
-
     def _tokens(self, part: Conversation, recipe: Recipe) -> Tokens:
         return self.codec.encode([self._marked(part, recipe, set())])[0]
 
-    def _fit(
-        self, whole: Tokens, length: int, overflow: str, recipe: Recipe, draft: _Draft, *, is_plain: bool
-    ) -> list[Tokens]:
-        pieces = fit(
-            whole, length, overflow, recipe.source.overlap, len(self.facts.prefix_ids) * self._has_prefix(whole)
-        )
-        if pieces and len(whole.ids) > length and overflow != "split":
-            draft.tokens_cut += len(whole.ids) - length
-            ends_early = overflow == "truncate" and not is_plain and whole.trained[length:].any()
-            draft.notes |= {"cut", "answer_cut"} if ends_early else {"cut"}
-        return pieces
-
-    def _has_prefix(self, tokens: Tokens) -> bool:
-        prefix = self.facts.prefix_ids
-        return not prefix or tuple(tokens.ids[: len(prefix)].tolist()) == prefix
-
     def _framed(self, tokens: Tokens, source: SourceSpec) -> Tokens:
         """With the tokenizer's BOS and a trained EOS, unless the source's `template` has written them."""
-        before = () if self._has_prefix(tokens) else self.facts.prefix_ids
+        before = () if tokens.starts_with(self.facts.prefix_ids) else self.facts.prefix_ids
         after: tuple[int, ...] = ()
         if source.eos:
             if (eos := self.facts.eos_id) is None:
@@ -242,22 +164,3 @@ class Encoder:
 def _sides(shape: Shape) -> Sequence[Passage | Conversation]:
     """The texts that go through the tokenizer."""
     return shape.sides if isinstance(shape, Preference) else () if isinstance(shape, TokenIds) else (shape,)
-
-
-def _is_plain(shape: Shape) -> bool:
-    if isinstance(shape, TokenIds):
-        return all(shape.trained[1:])
-    return isinstance(shape, Passage) and not shape.answer_start
-
-
-def _no_pieces(total: int, length: int, overflow: str) -> SkippedRowError:
-    if total <= length:
-        return SkippedRowError("no_targets", "The row has no token to predict.")
-    if overflow == "drop":
-        detail = f"The row has {total:,} tokens, more than train.max_length ({length:,}), and overflow is drop."
-        return SkippedRowError("too_long", detail)
-    return SkippedRowError(
-        "no_targets",
-        f"The row has {total:,} tokens, and its question alone fills train.max_length ({length:,}). Shorten it, or "
-        "raise that limit as far as the model and the memory allow.",
-    )

@@ -53,3 +53,10 @@ class Preference:
 
 
 Shape = Passage | Conversation | TokenIds | Preference
+
+
+def is_plain(shape: Shape) -> bool:
+    """Whether it is text with no question and no answer."""
+    if isinstance(shape, TokenIds):
+        return all(shape.trained[1:])
+    return isinstance(shape, Passage) and not shape.answer_start

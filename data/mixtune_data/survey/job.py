@@ -27,6 +27,10 @@ class Survey:
     plan: DataPlan | None = None
     """None if there are errors."""
 
+    @property
+    def own(self) -> list[SourceSurvey]:
+        return [one for one in self.sources if not one.source.replay]
+
 
 def locate(spec: JobSpec, find: Callable[[SourceSpec], Listing]) -> Survey:
     """Finds every source's files first, so that a wrong path is reported before any long read."""
@@ -52,36 +56,25 @@ def complete(survey: Survey, bench: Bench, longest_fit: LongestFit | None, *, st
     """Replay comes last, because the size of its pieces follows from the step, and the step from the other sources."""
     spec, watched = survey.spec, watched_sources(survey.spec)
     limit = base_model.context_limit(spec.model)
-    max_length = spec.train.max_length or limit or sizes.DEFAULT_MAX_LENGTH
-    text_length = spec.train.max_length or min(max_length, sizes.DEFAULT_MAX_LENGTH)
 
-    def read(one: SourceSurvey, piece_length: int, eval_tokens: float = holdout.MAX_DEFAULT_TOKENS) -> None:
+    def read(one: SourceSurvey, max_length: int, piece: int, eval_tokens: float = holdout.MAX_DEFAULT_TOKENS) -> None:
         if one.listing.files and not (survey.errors and stop_at_error):
             try:
                 with blaming(one.source.name, one.index):
-                    recipe = Recipe(one.source, max_length, piece_length)
+                    recipe = Recipe(one.source, max_length, piece)
                     steers = one.source.replay and spec.mix.forgetting_budget is not None
                     one.run(bench, recipe, eval_tokens, watched=one.source.name in watched, steers=steers)
             except UserError as error:
                 survey.errors.append(error)
 
-    own = [one for one in survey.sources if not one.source.replay]
-    for one in own:
-        read(one, text_length)
+    max_length = spec.train.max_length or limit or sizes.DEFAULT_MAX_LENGTH
+    text_length = spec.train.max_length or min(max_length, sizes.DEFAULT_MAX_LENGTH)
+    for one in survey.own:
+        read(one, max_length, text_length)
     if spec.train.max_length is None:
-        max_length = min(max_length, max([text_length, *(one.needed_length() for one in own)]))
-        while True:
-            longest = max([text_length, *(one.bounded(max_length) for one in own)])
-            trial = spec.changed({"train.max_length": max_length})
-            room = longest_fit(trial, longest) if longest_fit and not survey.errors else longest
-            if not 2 < room < longest:
-                break
-            max_length = max(max_length * room // longest, 2)
-            text_length = min(text_length, max_length)
-            for one in own:
-                if one.plan and max(one.plan.longest, one.plan.piece_length) > max_length:
-                    read(one, text_length)
-    known = {one.source.name: one.plan.train for one in own if one.plan}
+        max_length = _default_max_length(survey, max_length, text_length, longest_fit, read)
+        text_length = min(text_length, max_length)
+    known = {one.source.name: one.plan.train for one in survey.own if one.plan}
     spec = spec.changed({"train.max_length": max_length})
     if not (spec.train.batch_tokens or spec.train.batch_examples):
         spec = spec.changed({"train.batch_tokens": sizes.default_batch_tokens(spec, known, text_length)})
@@ -89,13 +82,35 @@ def complete(survey: Survey, bench: Bench, longest_fit: LongestFit | None, *, st
     own_tokens = sum(known.values(), Counts()).tokens
     eval_tokens = min(holdout.MAX_DEFAULT_TOKENS, holdout.DEFAULT_SHARE * own_tokens or holdout.MAX_DEFAULT_TOKENS)
     for index, piece_length in sizes.replay_piece_lengths(spec, known, text_length).items():
-        read(survey.sources[index], piece_length, eval_tokens)
+        read(survey.sources[index], text_length, piece_length, eval_tokens)
     if not survey.errors:
         try:
             _require_known_tokens(survey)
             _make_plan(survey, bench.encoder, limit)
         except UserError as error:
             survey.errors.append(error)
+
+
+def _default_max_length(
+    survey: Survey,
+    context: int,
+    least: int,
+    longest_fit: LongestFit | None,
+    read: Callable[[SourceSurvey, int, int], None],
+) -> int:
+    """What the rows need. While the longest example does not fit the memory, they are read again with less."""
+    length = min(context, max([least, *(one.needed_length() for one in survey.own)]))
+    while True:
+        # A pair's example holds two answers, and so may be longer than `length`.
+        longest = max([min(least, length), *(one.bounded(length) for one in survey.own)])
+        if longest_fit is None or survey.errors:
+            return length
+        if not 2 < (room := longest_fit(survey.spec.changed({"train.max_length": length}), longest)) < longest:
+            return length
+        length = max(length * room // longest, 2)
+        for one in survey.own:
+            if one.plan and max(one.plan.longest, one.plan.piece_length) > length:
+                read(one, length, min(least, length))
 
 
 def _require_known_tokens(survey: Survey) -> None:

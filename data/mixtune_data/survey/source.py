@@ -106,6 +106,7 @@ class SourceSurvey:
             files=files,
             eval_files=eval_files,
             piece_length=recipe.piece_length,
+            max_length=recipe.max_length if source.replay else None,
             rows_read=scan.tally.rows_read,
             rows_kept=scan.tally.rows_kept,
             rows_held_out=rows_held_out,
