@@ -17,9 +17,9 @@ from pathlib import Path
 from benchmarks.forgetting_runs import CLIENTS, Trial, train
 from mixtune.runs.events import EVENT, EvalEvent, Event, MixEvent, StepEvent
 from mixtune.runs.storage import Location
-from mixtune_trainers.report.figures import change_interval
+from mixtune_trainers.report.rows import change_interval
 from mixtune_trainers.report.svg import COLOURS, Dot, Series, chart
-from mixtune_trainers.training.messages import RowLosses
+from mixtune_trainers.training.messages import Evaluated
 
 BUDGET, RATES, SHARES, FIRST_SHARE = 0.01, (1e-4, 3e-4), (0.05, 0.25), 0.1
 GENTLE = Trial("maths", 1e-5, 0.25, BUDGET, tokens=3000)
@@ -55,10 +55,14 @@ def result_of(trial: Trial, data: Path, cache: Path) -> Result:
     file = Location(cache / f"{trial.name}.json")
     if not file.exists():
         started = time.process_time()
-        reports = train(trial, data, cache)
+        reports = train(trial, data)
         stored = {
             "events": [report.model_dump(mode="json") for report in reports if hasattr(report, "seq")],
-            "rows": [report.losses for report in reports if isinstance(report, RowLosses)],
+            "rows": [
+                {name: [one["loss"] for one in own] for name, own in report.values.items()}
+                for report in reports
+                if isinstance(report, Evaluated)
+            ],
             "cpu_seconds": time.process_time() - started,
         }
         file.write_bytes(json.dumps(stored).encode())

@@ -1,11 +1,9 @@
 """The runs of the forgetting experiment: their data, their specs, and how one is trained in this process."""
 
-import hashlib
 import json
 import os
 import tempfile
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,17 +16,13 @@ from mixtune.runs import base_model
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.storage import Location
 from mixtune.spec import JobSpec, parse_spec
-from mixtune_data.balance import balance
-from mixtune_data.batch import Example, RankBatch, batch_digest
-from mixtune_data.batches import local_batches
 from mixtune_data.prepare import prepare
 from mixtune_data.streams import local_stream
 from mixtune_trainers.driver.defaults import with_defaults
-from mixtune_trainers.engine.engine import Engine, MicroBatches
 from mixtune_trainers.sizing.layout import Layout
 from mixtune_trainers.step.process import tune_process
-from mixtune_trainers.training.group import Group
 from mixtune_trainers.training.messages import Assignment
+from mixtune_trainers.training.messenger import Messenger
 from mixtune_trainers.training.state import TrainerState
 from mixtune_trainers.training.trainer import Trainer
 
@@ -99,30 +93,9 @@ def _spec(trial: Trial, data: Path, scratch: Path) -> JobSpec:
     )
 
 
-class _Engine(Engine):
-    """Keeps the untouched model's losses on disk, since they are the same in every run."""
-
-    cache: Path | None = None
-
-    def train_step(self, *args: Any) -> Any:
-        self.cache = None
-        return super().train_step(*args)
-
-    def evaluate(self, micro_batches: MicroBatches) -> list[float]:
-        if self.cache is None:
-            return super().evaluate(micro_batches)
-        return [self._base_loss(self.cache, example) for examples in micro_batches for example in examples]
-
-    def _base_loss(self, cache: Path, example: Example) -> float:
-        file = Location(cache / hashlib.sha256((MODEL + batch_digest([example])).encode()).hexdigest()[:32])
-        if not file.exists():
-            file.write_bytes(repr(super().evaluate([[example]])[0]).encode())
-        return float(file.read_bytes())
-
-
-def train(trial: Trial, data: Path, cache: Path) -> list[Any]:
-    """All that the loop reports. The data, the engine and the loop are the product's; nothing is saved."""
-    reports: list[Any] = []
+def train(trial: Trial, data: Path) -> list[Any]:
+    """All that the trainer reports. Nothing is saved."""
+    messages: list[Any] = []
     with tempfile.TemporaryDirectory() as scratch:
         if not dist.is_initialized():
             os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", GLOO_SOCKET_IFNAME="lo")
@@ -131,12 +104,11 @@ def train(trial: Trial, data: Path, cache: Path) -> list[Any]:
         folder, spec = RunFolder(Location(scratch) / "run"), _spec(trial, data, Path(scratch))
         spec = spec.model_copy(update={"model": base_model.pin(spec.model)})
         plan = prepare(spec, folder, lambda _: None, local_stream)
-        spec = with_defaults(plan.spec, plan.steps, ["client", "web"])
-        engine = _Engine(spec, _LAYOUT)
-        engine.cache = cache / "base"
-        link: Any = SimpleNamespace(post=reports.append, lookup=lambda _: SimpleNamespace(future=Future))
-        loop = Trainer(Assignment(spec, folder, _LAYOUT, plan.steps, TrainerState(), {}), engine, Group(), link)
-        loop.saver.save = lambda *_, **__: None  # type: ignore[method-assign]
-        batches = local_batches(plan, folder, changes=loop.weight_changes)
-        loop.run(RankBatch(batch.info, balance(batch.examples, 1, 1024)[0]) for batch in batches)
-    return reports
+        assignment = Assignment(
+            with_defaults(plan, ["client", "web"]), folder, _LAYOUT, plan.steps, TrainerState(), {}, ""
+        )
+        channel: Any = SimpleNamespace(post=messages.append, stop_requested=lambda: False)
+        trainer = Trainer(assignment, Messenger(channel, 0))
+        trainer.saver.save = lambda *_, **__: None  # type: ignore[method-assign]
+        trainer.run()
+    return messages

@@ -22,8 +22,9 @@ from peft import LoraConfig, get_peft_model
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, LlamaConfig
 
+from mixtune_data.batch import Example
 from mixtune_trainers.step.build import build_step
-from mixtune_trainers.step.micro_batch import Example, MicroBatch
+from mixtune_trainers.step.step import MicroBatch
 
 LLAMA_3_8B = {
     "vocab_size": 128256,
@@ -54,7 +55,7 @@ def random_model(shape: dict[str, Any], device: torch.device, dtype: torch.dtype
 
 def random_examples(lengths: Sequence[int], vocabulary: int) -> list[Example]:
     generator = np.random.default_rng(0)
-    return [Example(generator.integers(vocabulary, size=n, dtype=np.int32), np.arange(n) > 0) for n in lengths]
+    return [Example("", generator.integers(vocabulary, size=n, dtype=np.int32), np.arange(n) > 0) for n in lengths]
 
 
 def plain_loss(model: Any, device: torch.device, dtype: torch.dtype, examples: Sequence[Example]) -> Tensor:
@@ -70,7 +71,7 @@ def tuned_loss(model: nn.Module, device: torch.device, dtype: torch.dtype, compi
     step = build_step(model, dtype=dtype, compile=compile)
     for notice in step.notices:
         print(notice)
-    return lambda examples: step(MicroBatch.pack(examples, device)).loss
+    return lambda examples: -step(MicroBatch(examples, summed=True)).log_probs.sum()
 
 
 def trained(model: nn.Module) -> list[nn.Parameter]:

@@ -26,11 +26,11 @@ from mixtune.runs.storage import Location
 from mixtune_data.balance import balance
 from mixtune_data.batches import local_batches
 from mixtune_data.store import load_plan
-from mixtune_trainers.driver.head_start import CPU_MEMORY_ENV
+from mixtune_trainers.driver.ray_train import CPU_MEMORY_ENV
 from mixtune_trainers.models.build import build_model
 from mixtune_trainers.step.build import build_step
-from mixtune_trainers.step.micro_batch import MicroBatch
 from mixtune_trainers.step.process import tune_process
+from mixtune_trainers.step.step import MicroBatch
 from tests.support.service import ServiceProcess
 
 STEPS, TURNS = 6, 5
@@ -62,7 +62,7 @@ def bare_seconds(folder):
     optimizer, ends = torch.optim.AdamW(trained, spec.learning_rate, fused=True), []
     for batch in list(local_batches(load_plan(folder), folder)):
         for examples in balance(batch.examples, 1, spec.compute.micro_batch_tokens)[0]:
-            (step(MicroBatch.pack(examples, "cpu")).loss / batch.info.total.loss_tokens).backward()
+            (-step(MicroBatch(examples, summed=True)).log_probs.sum() / batch.info.total.loss_tokens).backward()
         torch.nn.utils.clip_grad_norm_(trained, spec.train.max_grad_norm)
         optimizer.step()
         optimizer.zero_grad()

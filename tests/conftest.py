@@ -8,8 +8,8 @@ from hypothesis import settings
 from mixtune.cluster.embedded import LOOPBACK_ENV, EmbeddedRay
 from tests.support.programs import free_port
 
-# Set before Ray is imported or started, so that every process of the shared cluster has it too. The S3 address holds
-# even while no server runs: a test can never reach a real bucket.
+# Set before Ray is imported or started, so that every process of the shared cluster has it too. The buckets' addresses
+# hold even while no server runs: a test can never reach a real bucket.
 os.environ.pop("RAY_ADDRESS", None)
 os.environ.pop("AWS_ENDPOINT_URL_S3", None)
 os.environ.update(
@@ -17,6 +17,7 @@ os.environ.update(
     RAY_AUTH_MODE="token",
     RAY_AUTH_TOKEN=secrets.token_hex(16),
     AWS_ENDPOINT_URL=f"http://127.0.0.1:{free_port()}",
+    STORAGE_EMULATOR_HOST=f"http://127.0.0.1:{free_port()}",
     AWS_ACCESS_KEY_ID="test",
     AWS_SECRET_ACCESS_KEY="test-secret",
     AWS_DEFAULT_REGION="us-east-1",
@@ -51,6 +52,14 @@ def s3_server(tmp_path_factory):
     from tests.support.s3 import S3Server
 
     with S3Server(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def gcs_server():
+    from tests.support.gcs import GcsServer
+
+    with GcsServer() as server:
         yield server
 
 

@@ -38,6 +38,11 @@ class Example:
     def loss_tokens(self) -> int:
         return int(np.count_nonzero(self.loss_mask))
 
+    @property
+    def digest(self) -> int:
+        """64 bits that stand for the example's content."""
+        return int(batch_digest([self])[:16], 16)
+
     def sequences(self) -> list["Example"]:
         """Each branch behind its own copy of the prompt."""
         if not self.branches:

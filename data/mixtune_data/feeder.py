@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import ray
-from ray.exceptions import GetTimeoutError
+from ray.exceptions import GetTimeoutError, RayActorError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from mixtune.errors import RunError, UserError
@@ -97,7 +97,7 @@ class Feeder:
         return Feeder(actor, _STEERED_PREFETCH_STEPS if plan.spec.mix.forgetting_budget else PREFETCH_STEPS)
 
     def batches(
-        self, rank: int, deadline: float = DEADLINE_SECONDS, changes: Callable[[], WeightChanges] = list
+        self, rank: int, changes: Callable[[], WeightChanges] = list, deadline: float = DEADLINE_SECONDS
     ) -> Iterator[RankBatch]:
         """Each request carries what `changes` gives at that moment, which must be the same on every rank."""
         requests = (self.actor.part.remote(rank, number, changes()) for number in itertools.count())
@@ -118,6 +118,8 @@ def _received(request: Any, deadline: float) -> RankBatch | None:
             f"No batch came for {deadline:g} seconds. Check that every node reaches the sources and the run folder, "
             "and has memory to spare for the tasks that read them."
         ) from None
+    except RayActorError as error:
+        raise ConnectionError("The feeder, which makes the batches, was lost.") from error
     if isinstance(part, Exception):
         raise part
     return part

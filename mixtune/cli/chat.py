@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from mixtune.errors import UserError
+from mixtune.terminal import printable
 
 
 def chat(
@@ -38,9 +39,9 @@ def chat(
     if system is None and not base_model.on_hub(model) and (folder := RunFolder(Location(run))).holds_run():
         system = next((source.system for source in folder.read_spec().sources if not source.replay), None)
 
-    from mixtune_trainers.export.chat import Conversation, LanguageModel
+    from mixtune_trainers.export.chat import Chat, LanguageModel
 
-    conversation = Conversation(LanguageModel.load(model), system, max_tokens, temperature, raw)
+    conversation = Chat(LanguageModel.load(model), system, max_tokens, temperature, raw)
     for message in _messages():
         if message.strip() == "/clear":
             conversation.turns.clear()
@@ -64,10 +65,7 @@ def _messages() -> Iterator[str]:
 def _show(answer: Iterator[str]) -> None:
     try:
         for piece in answer:
-            # A model can emit escape sequences, which a terminal would obey.
-            print(
-                "".join(c for c in piece if c in "\n\t" or not (c < " " or "\x7f" <= c <= "\x9f")), end="", flush=True
-            )
+            print(printable(piece), end="", flush=True)
     except (KeyboardInterrupt, UserError) as error:
         if not sys.stdin.isatty():
             raise

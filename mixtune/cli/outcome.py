@@ -4,8 +4,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from mixtune.cli.progress import plain
 from mixtune.runs.summary import Summary
+from mixtune.terminal import printable
 
 _ENDINGS = {
     "steps": "reached train.steps",
@@ -29,7 +29,9 @@ def print_outcome(summary: Summary) -> None:
     for name, source in summary.sources.items():
         losses = ("-" if loss is None else f"{loss:.4f}" for loss in (source.eval_loss_before, source.eval_loss_after))
         shares = (f"{source.requested_share:.1%}", f"{source.realized_share:.1%}")
-        table.add_row(Text(plain(name)), *shares, f"{source.passes:.2f}", f"{sum(source.skipped.values()):,}", *losses)
+        table.add_row(
+            Text(printable(name)), *shares, f"{source.passes:.2f}", f"{sum(source.skipped.values()):,}", *losses
+        )
     console.print(table, "")
     if summary.verdict:
-        console.print(plain(summary.verdict), "", style="bold red" if summary.missed_budget else "bold")
+        console.print(printable(summary.verdict), "", style="bold red" if summary.missed_budget else "bold")

@@ -8,14 +8,9 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from mixtune.runs.events import CheckpointEvent, EvalEvent, Event, MixEvent, NoticeEvent, StatusEvent, StepEvent
+from mixtune.terminal import printable
 
 _LINE_SECONDS = 5.0
-_CONTROL_CHARACTERS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if code != 10}
-
-
-def plain(text: str) -> str:
-    """`text` without the power to steer a terminal."""
-    return text.translate(_CONTROL_CHARACTERS)
 
 
 class ProgressDisplay:
@@ -53,7 +48,9 @@ class ProgressDisplay:
                 self._bar.update(self._task, description=event.status)
                 self.say(_status_line(event), "red" if event.status == "failed" else "")
             case EvalEvent():
-                losses = ", ".join(f"{name} {_number(source.loss)}" for name, source in event.sources.items())
+                losses = ", ".join(
+                    f"{name} {_number(source.loss)}{_metrics(source.metrics)}" for name, source in event.sources.items()
+                )
                 self.say(f"Held-out loss at step {event.step}: {losses}", "cyan")
             case CheckpointEvent():
                 self.say(f"Saved step {event.step}.", "dim")
@@ -68,11 +65,13 @@ class ProgressDisplay:
                 self.say("Warning: " * warning + event.message, "yellow" * warning)
 
     def say(self, line: str, style: str = "") -> None:
-        self._bar.console.print(plain(line), style=style, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._bar.console.print(
+            printable(line), style=style, markup=False, highlight=False, emoji=False, soft_wrap=True
+        )
 
     def activity(self, line: str, *, always: bool = False) -> None:
         """What is going on now. A log gets a line of it every few seconds."""
-        self._bar.update(self._task, description=plain(line))
+        self._bar.update(self._task, description=printable(line))
         if self._bar.disable and (always or time.monotonic() - self._last_line >= _LINE_SECONDS):
             self._last_line = time.monotonic()
             self.say(line)
@@ -95,6 +94,11 @@ def _status_line(event: StatusEvent) -> str:
     if event.status == "running":
         return f"Training from step {event.step}." if event.step else "Training."
     return f"{event.status.capitalize()}: {event.reason}" if event.reason else f"{event.status.capitalize()}."
+
+
+def _metrics(metrics: dict[str, float | None]) -> str:
+    shown = [f"{name.replace('_', ' ')} {_number(value)}" for name, value in metrics.items() if "logp" not in name]
+    return f" ({', '.join(shown)})" if shown else ""
 
 
 def _number(loss: float | None) -> str:

@@ -43,21 +43,21 @@ def train(
     folder = RunFolder(Location(output))
     try:
         job = _read_spec(spec, overrides or [], folder.read_spec() if folder.holds_run() else None)
-        from mixtune_trainers.driver import main
+        from mixtune_trainers.driver import run
 
         with ProgressDisplay() as display, ExitStack() as stack:
-            watchers = main.Watchers(display.show, lambda events: None, display.activity, display.say)
+            watchers = run.Watchers(display.show, lambda events: None, display.activity, display.say)
             if report_to and token_file:
                 from mixtune.client.reporter import Reporter
 
                 reporter = stack.enter_context(Reporter(report_to, Location(token_file).read_bytes().decode().strip()))
-                watchers = main.Watchers(display.show, reporter.send, display.activity, display.say)
+                watchers = run.Watchers(display.show, reporter.send, display.activity, display.say)
             elif service:
                 from mixtune.client.outside import OutsideReporter, connect
 
                 outside = OutsideReporter(connect(service, key_file, display.say), job, folder, display.say)
-                watchers = main.Watchers(display.show, stack.enter_context(outside).send, display.activity, display.say)
-            summary = main.train(job, folder, resume, watchers, signals)
+                watchers = run.Watchers(display.show, stack.enter_context(outside).send, display.activity, display.say)
+            summary = run.train(job, folder, resume, watchers, signals)
     except KeyboardInterrupt:
         print("Stopped. The same command goes on from the last checkpoint.", file=sys.stderr)
         raise typer.Exit(signals.exit_code) from None

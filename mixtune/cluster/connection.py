@@ -27,7 +27,7 @@ def find_cluster() -> str | None:
     return address
 
 
-class Connection:
+class RayConnection:
     """Create it before Ray is imported, which reads its settings once. An embedded Ray starts in the background."""
 
     def __init__(self, workers: int) -> None:
@@ -38,10 +38,6 @@ class Connection:
         if self._address is None:
             self._embedded = EmbeddedRay(cpus=max(os.cpu_count() or 1, workers), jobs_api=False)
             os.environ.update(self._embedded.env)
-
-    @property
-    def embedded(self) -> bool:
-        return self._embedded is not None
 
     def connect(self) -> None:
         import ray

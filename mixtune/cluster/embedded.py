@@ -7,7 +7,9 @@ before Ray goes. The head watches a pipe from its owner, so it also ends when th
 import json
 import os
 import secrets
+import select
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -27,6 +29,7 @@ LOOPBACK_ENV = {
     "RAY_worker_niceness": "0",
 }
 _LEAST_CPUS = 6
+_START_SECONDS, _STOP_SECONDS = 600, 60
 
 
 class EmbeddedRay:
@@ -65,7 +68,8 @@ class EmbeddedRay:
         """Returns once Ray accepts work."""
         if not self.address:
             assert self._head.stdout
-            line = self._head.stdout.readline()
+            answered = select.select([self._head.stdout], [], [], _START_SECONDS)[0]
+            line = self._head.stdout.readline() if answered else b""
             if not line:
                 log = (self.folder / "head.log").read_text(errors="replace")
                 raise RunError(f"The embedded Ray did not start. Its last words:\n{log[-2000:]}")
@@ -85,7 +89,10 @@ class EmbeddedRay:
         for pipe in (self._head.stdin, self._head.stdout):
             assert pipe
             pipe.close()
-        self._head.wait()
+        try:
+            self._head.wait(_STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            os.killpg(self._head.pid, signal.SIGKILL)
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def __enter__(self) -> Self:

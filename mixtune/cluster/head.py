@@ -29,9 +29,7 @@ def main(folder: str, cpus: int, api: bool) -> None:
     threading.Thread(target=_end_with_owner, args=(folder,), daemon=True).start()
 
     import ray
-    from ray._private.node import Node
 
-    Node.start_log_monitor = lambda self: None  # type: ignore[method-assign]  # No driver of ours asks for logs.
     _keep_ray_from_probing(Path(folder) / "home")
     context: Any = ray.init(
         address="local",

@@ -1,7 +1,10 @@
 """What the connected Ray says about its nodes. Ray has no public call for most of this, so it is kept in one place."""
 
+import os
+import sys
+
 import ray
-from ray._private import state, worker
+from ray._private import state, utils, worker
 
 from mixtune.cluster.capacity import UNLIMITED, NodeGroup, Resources
 
@@ -17,13 +20,9 @@ def total_resources() -> dict[str, Resources]:
     return {n["NodeID"]: n["Resources"] for n in ray.nodes() if n["Alive"] and n["NodeID"] not in draining}
 
 
-def free_by_node() -> dict[str, Resources]:
-    free = state.available_resources_per_node()
-    return {node: free.get(node, {}) for node in total_resources()}
-
-
 def free_resources() -> list[Resources]:
-    return list(free_by_node().values())
+    free = state.available_resources_per_node()
+    return [free.get(node, {}) for node in total_resources()]
 
 
 def node_groups() -> list[NodeGroup]:
@@ -37,3 +36,9 @@ def session_folder() -> str:
     """Ray's temporary folder on this node."""
     assert worker.global_worker.node
     return str(worker.global_worker.node.get_session_dir_path())
+
+
+def usable_cores() -> int:
+    """Of this node, within the container's quota and the process's affinity."""
+    allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return min(allowed, int(utils.get_num_cpus()))

@@ -1,66 +1,161 @@
-"""The real loop, engine, mixer and checkpoints on forked gloo ranks, without Ray. Seconds instead of a minute."""
+"""`mixtune train` in this process, with workers forked from it instead of started by Ray. Seconds, not a minute."""
 
-from concurrent.futures import Future
-from types import SimpleNamespace
+import multiprocessing
+import queue
+import signal
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import replace
+from unittest import mock
 
-from mixtune.errors import RunError
+import torch.distributed as dist
+
 from mixtune.runs.checkpoints import read_manifest
+from mixtune.runs.event_log import read_events
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.storage import Location
-from mixtune_data.balance import balance
-from mixtune_data.batch import RankBatch
-from mixtune_data.batches import local_batches
-from mixtune_data.prepare import load_held_out, prepare
+from mixtune_data.store import load_plan
+from mixtune_data.streams import local_stream
 from mixtune_trainers.checkpoints.shards import ShardReader
+from mixtune_trainers.driver import run
 from mixtune_trainers.driver.checkpointer import Checkpointer
-from mixtune_trainers.driver.defaults import with_defaults
-from mixtune_trainers.engine.engine import Engine
-from mixtune_trainers.training.group import Ranks
-from mixtune_trainers.training.messages import Assignment, ShardSaved
+from mixtune_trainers.driver.signals import Signals
+from mixtune_trainers.sizing.devices import local_devices
+from mixtune_trainers.training.messenger import Messenger
 from mixtune_trainers.training.trainer import Trainer
-from tests.support.ranks import on_ranks
+from tests.support.ranks import forked
 
 
-class _Link:
-    """Keeps the reports, and gives the change to stop so that `stop_at` is the last step."""
+class ForkedWorkers:
+    """Both ends: `Workers` for the driver, and the `Channel` of each rank."""
 
-    def __init__(self, stop_at):
-        self.reports, self._stop_at, self._stop = [], stop_at, Future()
+    def __init__(self, assignment, work):
+        self._messages, self._stop = multiprocessing.Queue(), multiprocessing.RawValue("b", False)
+        self._stack = ExitStack()
+        self._ranks, self._results = self._stack.enter_context(forked(assignment.layout.workers, lambda: work(self)))
 
-    def post(self, report, wait=False):
-        self.reports.append(report)
-        if getattr(report, "type", None) == "step" and report.step + 1 == self._stop_at:
-            self._stop.set_result(True)
+    def post(self, message, wait=False):
+        self._messages.put(message)
 
-    def lookup(self, key):
-        return SimpleNamespace(future=lambda: self._stop)
+    def stop_requested(self):
+        return bool(self._stop.value)
+
+    def receive(self, seconds):
+        messages = []
+        with suppress(queue.Empty):
+            messages.append(self._messages.get(timeout=min(seconds, 0.02)))
+            while True:
+                messages.append(self._messages.get_nowait())
+        return messages
+
+    def is_alive(self):
+        return any(rank.is_alive() for rank in self._ranks)
+
+    def error(self):
+        return "A rank died." if any(rank.exitcode for rank in self._ranks) else None
+
+    def reason_to_move(self, nodes, seconds_to_save, may_grow):
+        return None
+
+    def request_stop(self):
+        self._stop.value = True
+
+    def flush(self):
+        self._messages.close()
+        self._messages.join_thread()
+
+    def close(self):
+        self._stack.close()
+
+
+class ForkedLauncher:
+    stream = staticmethod(local_stream)
+
+    def __init__(self, workers, work):
+        self._workers, self._work = workers, work
+
+    def connect(self):
+        return self
+
+    def serving(self, folder, warn):
+        return nullcontext()
+
+    def wait(self, on_wait):
+        return self._workers
+
+    def devices(self, workers):
+        return local_devices("cpu")
+
+    def launch(self, assignment, plan):
+        return ForkedWorkers(assignment, lambda channel: self._work(assignment, channel))
 
 
 class LocalRun:
     def __init__(self, spec, output):
-        self.folder = RunFolder(Location(output))
-        self.plan = prepare(spec, self.folder, lambda news: None)
-        held_out = [name for name, examples in load_held_out(self.folder).items() if examples]
-        self.spec = with_defaults(self.plan.spec, self.plan.steps, held_out)
-        self.folder.write_spec(self.spec)
-        self.checkpointer = Checkpointer(self.folder, self.spec.checkpoints.keep, print)
-        self.reports = []
+        self.given, self.folder = spec, RunFolder(Location(output))
 
-    def train(self, layout, *, stop_at=None, prepare_engine=lambda engine: None, timeout=120):
-        """Goes on from the latest checkpoint. `prepare_engine` runs on each rank, before the first step."""
-        assignment = Assignment(self.spec, self.folder, layout, self.plan.steps, self.checkpointer.resume_point(), {})
-        results = on_ranks(layout.workers, self._rank, assignment, stop_at, prepare_engine, timeout=timeout)
-        reports = [report for rank_reports, _ in results for report in rank_reports]
-        self.reports += reports
-        for shard in sorted((r for r in reports if isinstance(r, ShardSaved)), key=lambda shard: shard.step):
-            self.checkpointer.add(shard, layout.workers, lambda: None)
-        if errors := [error for _, error in results if error]:
-            assert len(errors) == layout.workers, "all ranks fail together"
-            raise errors[0]
+    def train(self, layout=None, *, stop_at=None, prepare=lambda trainer: None, deliver=False, resume="auto"):
+        """Goes on from the latest checkpoint, under `layout` if there is one. `prepare` runs on each rank.
+
+        `stop_at` is the step in which a SIGTERM arrives. Without `deliver`, no model or report is made.
+        """
+
+        def work(assignment, channel):
+            try:
+                with Messenger(channel, dist.get_rank()) as messenger:
+                    trainer = Trainer(assignment, messenger)
+                    prepare(trainer)
+                    if stop_at:
+                        channel.stop_requested = lambda: trainer.state.step + 1 == stop_at
+                    trainer.run()
+            finally:
+                channel.flush()
+
+        def show(event):
+            if (event.type, getattr(event, "step", None)) == ("step", stop_at):
+                signals.received = signal.SIGTERM
+
+        def choose(self, plan, launcher, model, state, own=run.Run._layout):
+            return replace(layout, reference=own(self, plan, launcher, model, state).reference)
+
+        launcher = ForkedLauncher(layout.workers if layout else self.given.compute.max_workers, work)
+        watchers = run.Watchers(show, lambda events: None, lambda news: None, print)
+        with ExitStack() as stack:
+            signals = stack.enter_context(own_signals())
+            if layout:
+                stack.enter_context(mock.patch.object(run.Run, "_layout", choose))
+            if not deliver:
+                stack.enter_context(mock.patch("mixtune_trainers.driver.deliver.deliver", lambda *given: given[3]))
+            stack.enter_context(suppress(*[KeyboardInterrupt] * bool(stop_at)))
+            run.train(self.given, self.folder, resume, watchers, signals, lambda _: nullcontext(launcher.connect))
         return self
 
-    def events(self, type):
-        return [report for report in self.reports if getattr(report, "type", None) == type]
+    @property
+    def spec(self):
+        return self.folder.read_spec()
+
+    @property
+    def plan(self):
+        return load_plan(self.folder)
+
+    @property
+    def summary(self):
+        return self.folder.read_summary()
+
+    @property
+    def checkpointer(self):
+        return Checkpointer(self.folder, "all", print)
+
+    def events(self, type=None):
+        return [event for event in read_events(self.folder) if type in (None, event.type)]
+
+    @property
+    def steps(self):
+        """The step events in order, a redone step's later event replacing the earlier."""
+        return [event for _, event in sorted({event.step: event for event in self.events("step")}.items())]
+
+    @property
+    def digests(self):
+        return [event.batch_digest for event in self.steps]
 
     def weights(self):
         """Of the latest checkpoint."""
@@ -69,21 +164,12 @@ class LocalRun:
         reader = ShardReader(place, manifest)
         return {name: reader.whole(name) for name in manifest.parameters}
 
-    def _rank(self, assignment, stop_at, prepare_engine):
-        layout, state, link = assignment.layout, assignment.state, _Link(stop_at)
-        engine = Engine(self.spec, layout)
-        if state.step:
-            engine.restore(self.folder.checkpoint(state.step), read_manifest(self.folder.checkpoint(state.step)))
-        prepare_engine(engine)
-        loop = Trainer(assignment, engine, Ranks(), link)
-        batches = (
-            RankBatch(
-                batch.info, balance(batch.examples, layout.data_ranks, layout.micro_batch_tokens)[engine.data_rank]
-            )
-            for batch in local_batches(self.plan, self.folder, state.position, loop.weight_changes)
-        )
-        try:
-            loop.run(batches)
-        except RunError as error:
-            return link.reports, error
-        return link.reports, None
+
+@contextmanager
+def own_signals():
+    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield Signals()
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -6,6 +6,7 @@ import pickle
 import tempfile
 import time
 import traceback
+from contextlib import contextmanager
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -13,23 +14,27 @@ import torch
 import torch.distributed as dist
 
 
-def on_ranks(workers, function, *args, timeout=120, **kwargs):
-    """Return each rank's `function(*args, **kwargs)`. The first exception is raised here; a hang is a TimeoutError."""
+@contextmanager
+def forked(workers, call):
+    """The processes of `workers` ranks that each run `call()`, and the folder where each leaves its result."""
     context = multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        ranks = [
-            context.Process(target=_rank, args=(rank, workers, folder, lambda: function(*args, **kwargs)))
-            for rank in range(workers)
-        ]
+        ranks = [context.Process(target=_rank, args=(rank, workers, folder, call)) for rank in range(workers)]
         for process in ranks:
             process.start()
         try:
-            return _results(ranks, folder, time.monotonic() + timeout)
+            yield ranks, folder
         finally:
             for process in ranks:
                 process.kill()
                 process.join()
+
+
+def on_ranks(workers, function, *args, timeout=120, **kwargs):
+    """Return each rank's `function(*args, **kwargs)`. The first exception is raised here; a hang is a TimeoutError."""
+    with forked(workers, lambda: function(*args, **kwargs)) as (ranks, folder):
+        return _results(ranks, folder, time.monotonic() + timeout)
 
 
 def _results(ranks, folder, deadline):

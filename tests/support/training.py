@@ -1,6 +1,8 @@
 """Drive the engine on forked ranks, and compute what it should give with plain transformers and PEFT."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import peft
@@ -11,10 +13,12 @@ from torch.nn import functional
 from mixtune.runs.checkpoints import Manifest, merge_records
 from mixtune.runs.storage import Location
 from mixtune.spec import parse_spec
-from mixtune_data.batch import Example
+from mixtune_data.batch import Counts, Example
 from mixtune_trainers.checkpoints.shards import Piece, Shard, ShardReader, write_shard
 from mixtune_trainers.engine.engine import Engine
+from mixtune_trainers.objectives.sft import CrossEntropy
 from mixtune_trainers.sizing.layout import Layout
+from mixtune_trainers.training.loss import StepLoss
 from tests.support.models import VOCAB_SIZE
 from tests.support.ranks import on_ranks
 
@@ -48,9 +52,21 @@ def dealt(batch, ranks, each=2):
     return [micro_batches[rank::ranks] for rank in range(ranks)]
 
 
+class StepOutcome(NamedTuple):
+    example_losses: list
+    grad_norm: float
+    skipped: bool
+
+
 def train_step(engine, step, batch, learning_rate=1e-2, each=2):
     mine = dealt(batch, engine.data_ranks, each)[engine.data_rank]
-    return engine.train_step(step, mine, sum(example.loss_tokens for example in batch), learning_rate)
+    loss = StepLoss({"client": CrossEntropy()}, {"client": Counts.of(batch)}, mine, scorer=mock.Mock())
+    result = engine.train_step(step, mine, loss, learning_rate)
+    return StepOutcome([-float(own.sum()) for own in result.log_probs], result.grad_norm, result.skipped)
+
+
+def evaluate(engine, micro_batches):
+    return [-float(own.sum()) for examples in micro_batches for own in engine.log_probs(examples)]
 
 
 @dataclass(frozen=True)

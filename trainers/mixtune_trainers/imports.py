@@ -1,10 +1,9 @@
 """Makes the import of torch and transformers quicker."""
 
 import gc
-import importlib
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from unittest import mock
 
 
@@ -17,13 +16,6 @@ def heavy_imports() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
-
-
-def import_worker() -> None:
-    """Ray calls this in a process that is to become a worker. That worker's own import will report any error."""
-    with heavy_imports(), suppress(Exception):
-        for module in ("main", "trainer"):
-            importlib.import_module(f"mixtune_trainers.training.{module}")
 
 
 @contextmanager

@@ -62,7 +62,7 @@ def test_a_rate_applies_at_the_next_step_and_a_share_after_the_delay(steered):
 def test_a_resumed_run_has_the_same_batches_decisions_and_weights(spec, steered, tmp_path):
     run = LocalRun(spec, tmp_path).train(layout(), stop_at=3).train(layout(), stop_at=13).train(layout())
     assert [event.batch_digest for event in run.events("step")] == [e.batch_digest for e in steered.events("step")]
-    assert run.events("mix") == steered.events("mix")
+    assert decisions(run.events("mix")) == decisions(steered.events("mix"))
     torch.testing.assert_close(run.weights(), steered.weights(), rtol=0, atol=0)
 
 
@@ -71,19 +71,19 @@ def test_the_rows_that_judge_steer_nothing(spec, steered, tmp_path):
     assert {example.origin for example in judging}.isdisjoint(example.origin for example in steering)
     assert steered.events("eval")[0].sources["general"].loss_tokens == sum(e.loss_tokens for e in judging)
 
-    def spoil_judging_rows(engine):
-        evaluate, origins = engine.evaluate, {example.origin for example in judging}
+    def spoil_judging_rows(trainer):
+        log_probs, origins = trainer.engine.log_probs, {example.origin for example in judging}
         noise = torch.Generator().manual_seed(0)
 
-        def spoiled(micro_batches):
-            losses = zip(micro_batches[0], evaluate(micro_batches), strict=True)
-            return [loss + 500 * float(torch.rand(1, generator=noise)) * (e.origin in origins) for e, loss in losses]
+        def spoiled(examples, **options):
+            pairs = zip(examples, log_probs(examples, **options), strict=True)
+            return [own - 20 * torch.rand(1, generator=noise) * (one.origin in origins) for one, own in pairs]
 
-        engine.evaluate = spoiled
+        trainer.engine.log_probs = spoiled
 
-    run = LocalRun(spec, tmp_path).train(layout(), prepare_engine=spoil_judging_rows)
-    assert run.events("eval") != steered.events("eval")
-    assert run.events("mix") == steered.events("mix")
+    run = LocalRun(spec, tmp_path).train(layout(), prepare=spoil_judging_rows)
+    assert rise(run, 24) != pytest.approx(rise(steered, 24), abs=0.01)
+    assert decisions(run.events("mix")) == decisions(steered.events("mix"))
     assert run.checkpointer.selected("best").standing == steered.checkpointer.selected("best").standing
 
 
@@ -113,7 +113,7 @@ def test_more_replay_makes_an_epoch_longer_and_cuts_no_row(spec, tmp_path):
 
 def test_a_budget_without_rows_to_measure_is_refused_before_training(spec, tmp_path):
     with pytest.raises(UserError, match=r"'general'.*it has 3\. Give it a holdout") as refusal:
-        LocalRun(spec.changed({"sources.general.holdout": 3}), tmp_path)
+        LocalRun(spec.changed({"sources.general.holdout": 3}), tmp_path).train()
     assert refusal.value.param == "sources[1].holdout"
 
 

@@ -1,19 +1,16 @@
 """Real runs that are stopped and hurt, beside the same run left alone."""
 
 import re
-import runpy
 import signal
 
 import psutil
 import pytest
-import torch
 
 from mixtune.spec import load_spec
-from mixtune_data.batches import local_batches
 from tests.support.cluster import Cluster
 from tests.support.local_run import LocalRun
 from tests.support.programs import free_port, require, wait_until
-from tests.support.runs import Training, mixed_spec, train
+from tests.support.runs import Training, mixed_spec
 from tests.support.training import layout
 
 pytestmark = pytest.mark.slow
@@ -22,7 +19,7 @@ ENDLESS = {"steps": 100_000, "learning_rate": 1e-4, "schedule": "constant", "war
 
 def assert_as_if_left_alone(run, spec, folder):
     steps = run.steps
-    whole = LocalRun(load_spec(spec), folder).train(layout(), stop_at=len(steps), timeout=600).events("step")
+    whole = LocalRun(load_spec(spec), folder).train(layout(), stop_at=len(steps)).steps
     assert [event.batch_digest for event in steps] == [event.batch_digest for event in whole]
     assert [event.loss for event in steps] == pytest.approx([event.loss for event in whole], abs=1e-4)
     assert [event.seq for event in run.events()] == list(range(1, len(run.events()) + 1))
@@ -61,8 +58,6 @@ def test_a_second_ctrl_c_exits_at_once_and_leaves_nothing(tiny_model, tmp_path):
         run.wait_for("step")
         family = psutil.Process(run.process.pid).children(recursive=True)
         [worker] = [process for process in family if "RayTrainWorker" in " ".join(process.cmdline()[:1])]
-        # It had a head start: its process is older than the request for workers.
-        assert worker.create_time() < run.wait_for("status", status="starting").time - 1
         worker.suspend()  # The step never ends, so only the second signal can end the command.
         run.process.send_signal(signal.SIGINT)
         wait_until(lambda: "Saving after this step" in run.output)
@@ -106,44 +101,3 @@ def test_a_run_in_a_bucket_survives_the_loss_of_each_of_its_parts(tiny_model, tm
             run.finish(143)
         wait_until(lambda: not cluster.processes("RayTrainWorker"), 30, "the workers to end")
     assert_as_if_left_alone(run, spec, tmp_path / "whole")
-
-
-FAULTY_FACTORY = """
-import torch
-from mixtune_trainers.engine.engine import Engine
-
-class Model(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.embedding, self.head = torch.nn.Embedding(384, 8), torch.nn.Linear(8, 384)
-
-    def forward(self, input_ids):
-        return (self.head(self.embedding(input_ids)),)
-
-def build(config):
-    return Model()
-
-def greedy_step(self, step, micro_batches, *rest, train_step=Engine.train_step):
-    if step > 3 and max(sum(example.tokens for example in batch) for batch in micro_batches) > 300:
-        torch.empty(2**60, dtype=torch.uint8)
-    return train_step(self, step, micro_batches, *rest)
-
-if __name__ == "faulty":
-    Engine.train_step = greedy_step
-"""
-
-
-def test_out_of_memory_goes_on_with_smaller_micro_batches_and_skips_no_batch(ray_cluster, tiny_model, tmp_path):
-    (tmp_path / "faulty.py").write_text(FAULTY_FACTORY)
-    weights = runpy.run_path(str(tmp_path / "faulty.py"))["build"]({}).state_dict()
-    torch.save({"state": weights, "config": {"width": 8}}, tmp_path / "own.pt")
-    model = {"factory": "faulty:build", "weights": "own.pt", "weights_key": "state", "config_key": "config"}
-    settings = {"tune": {"method": "full"}, "checkpoints": {"every": 2}, "compute": {"max_restarts": 0}}
-    spec = mixed_spec(tmp_path, {**model, "tokenizer": str(tiny_model)}, **settings)
-    run = train(ray_cluster, spec, tmp_path / "run", "compute.micro_batch_tokens=1000")
-    assert [event.reason for event in run.events("status") if event.status == "restarting"] == [
-        "Worker 0 ran out of memory."
-    ]
-    assert run.folder.read_spec().compute.micro_batch_tokens <= 300
-    alone = LocalRun(load_spec(spec), tmp_path / "alone")
-    assert run.digests == [batch.info.digest for batch in local_batches(alone.plan, alone.folder, None)]

@@ -11,6 +11,7 @@ from tests.support.training import (
     KEEPS_GRADIENT,
     checkpoint_of,
     dealt,
+    evaluate,
     examples,
     job,
     layout,
@@ -140,12 +141,12 @@ def test_a_model_that_cannot_be_split_is_refused(model_folder):
 def test_evaluation_counts_each_row_once_on_more_workers_than_it_fills(model_folder, zero_stage, rows):
     spec = job(model_folder())
 
-    def evaluate():
+    def on_each_rank():
         engine = Engine(spec, layout(2, zero_stage))
-        return engine.evaluate(dealt(BATCH[:rows], 2, 1)[engine.data_rank])
+        return evaluate(engine, dealt(BATCH[:rows], 2, 1)[engine.data_rank])
 
     losses, _ = plain_gradients(tiny_model(), BATCH[:rows])
-    assert on_ranks(2, evaluate) == [pytest.approx(losses[0::2], rel=1e-5), pytest.approx(losses[1::2], rel=1e-5)]
+    assert on_ranks(2, on_each_rank) == [pytest.approx(losses[0::2], rel=1e-5), pytest.approx(losses[1::2], rel=1e-5)]
 
 
 @pytest.mark.parametrize("zero_stage", [0, 2, 3])

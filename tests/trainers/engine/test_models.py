@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from mixtune.errors import UserError
 from mixtune_trainers.engine.engine import Engine
+from mixtune_trainers.models.build import count_parameters
 from tests.support.models import VOCAB_SIZE, save_tiny_model, tiny_model
 from tests.support.ranks import on_ranks
 from tests.support.training import KEEPS_GRADIENT, examples, job, layout, plain_gradients, train, train_step
@@ -49,8 +50,8 @@ def test_frozen_experts_stay_bit_identical_and_get_no_gradient(model_folder):
     def trained():
         engine = Engine(spec, layout(2, 2))
         train_step(engine, 1, BATCH)
-        assert all(parameter.grad is None for parameter in engine.model.parameters())
-        return engine.model.state_dict(), engine.frozen_parameters
+        assert all(parameter.grad is None for parameter in engine.step.model.parameters())
+        return engine.step.model.state_dict(), count_parameters(engine.step.model)[1]
 
     after, frozen = on_ranks(2, trained)[0]
     before = tiny_model("qwen3_moe").state_dict()

@@ -80,7 +80,7 @@ def test_updates_too_small_for_bf16_add_up_and_rope_stays_fp32(model_folder, tmp
         before = save(engine, tmp_path / "before")
         for step in range(1, 6):
             train_step(engine, step, BATCH[:2], learning_rate=2e-6)
-        return before, save(engine, tmp_path / "after"), engine.model.model.rotary_emb.inv_freq
+        return before, save(engine, tmp_path / "after"), engine.step.model.model.rotary_emb.inv_freq
 
     ((before, after, frequencies),) = on_ranks(1, five_steps)
     # Weights near 1, where bf16 has steps of 0.004 and more. Adam moves each by the learning rate in every step.
@@ -108,14 +108,14 @@ def test_an_infinite_gradient_on_one_worker_makes_all_skip(model_folder, tmp_pat
         engine = Engine(spec, where)
         train_step(engine, 1, BATCH[:4])
         factor = math.inf if dist.get_rank() == 1 else 1
-        hook = engine.model.model.norm.weight.register_hook(lambda gradient: gradient * factor)
+        hook = engine.step.model.model.norm.weight.register_hook(lambda gradient: gradient * factor)
         bad = train_step(engine, 2, BATCH[1:])
         hook.remove()
         good = train_step(engine, 3, BATCH)
         return (bad.skipped, good.skipped), save(engine, tmp_path / "with")
 
     ranks = on_ranks(2, with_a_bad_step)
-    assert [skipped for skipped, _ in ranks] == [("non_finite", None)] * 2
+    assert [skipped for skipped, _ in ranks] == [(True, False)] * 2
     assert ranks[0][1].manifest == train(spec, where, [BATCH[:4], BATCH], tmp_path / "without").checkpoint.manifest
 
 
@@ -128,7 +128,7 @@ def test_a_loss_that_is_not_finite_is_skipped_even_if_its_gradient_is(model_fold
             engine.step.register_forward_hook(lambda _, __, out: out._replace(loss=out.loss + math.inf))
         return train_step(engine, 1, BATCH).skipped
 
-    assert on_ranks(2, step) == ["non_finite"] * 2
+    assert on_ranks(2, step) == [True] * 2
 
 
 @pytest.mark.parametrize("zero_stage", [0, 3])
@@ -136,7 +136,7 @@ def test_fp16_computes_an_overflowing_step_again_and_keeps_the_lower_scale(model
     batch = examples((5, 1))  # One target: its logit's gradient is near the whole scale, and fp16 ends at 65,504.
     spec = job(model_folder(), tune=FULL, **KEEPS_GRADIENT)
     trained = train(spec, layout(2, zero_stage, precision="fp16"), [batch], tmp_path / "1")
-    assert [result.skipped for (result,) in trained.steps] == [None, None]
+    assert [result.skipped for (result,) in trained.steps] == [False, False]
     assert relative_error(trained.checkpoint.tensors("exp_avg"), plain_gradients(tiny_model(), batch)[1]) < 0.008
     scalars = trained.checkpoint.manifest.engine
     assert scalars["updates"] == 1

@@ -13,7 +13,7 @@ from mixtune_trainers.checkpoints.shards import write_shard
 from mixtune_trainers.engine.engine import Engine
 from tests.support.models import tiny_model
 from tests.support.ranks import on_ranks
-from tests.support.training import Checkpoint, dealt, examples, job, layout, save, train, train_step
+from tests.support.training import Checkpoint, dealt, evaluate, examples, job, layout, save, train, train_step
 
 BATCHES = [examples((9, 4), (21, 12), (14, 13), (6, 2), (11, 5), seed=step) for step in range(6)]
 
@@ -54,7 +54,7 @@ def test_in_the_same_layout_a_resumed_run_is_bit_identical_with_dropout(model_fo
             train_step(engine, step, batch)
             if step == 2:
                 middle = save(engine, tmp_path / "middle")
-                engine.evaluate(dealt(batch, engine.data_ranks)[engine.data_rank])
+                evaluate(engine, dealt(batch, engine.data_ranks)[engine.data_rank])
         return middle, save(engine, tmp_path / "whole")
 
     middle, whole = on_ranks(where.workers, uninterrupted)[0]
@@ -68,7 +68,9 @@ def test_dropout_differs_between_steps_and_micro_batches_and_is_off_in_evaluatio
 
     def losses():
         engine = Engine(spec, layout())
-        return engine.evaluate(twice), [engine.train_step(step, twice, 8, 0).example_losses for step in (1, 2, 1)]
+        return evaluate(engine, twice), [
+            train_step(engine, step, [*twice[0], *twice[1]], 0, each=1).example_losses for step in (1, 2, 1)
+        ]
 
     ((evaluated, (first, second, first_again)),) = on_ranks(1, losses)
     assert evaluated[0] == evaluated[1]

@@ -14,7 +14,8 @@ from mixtune.runs import base_model
 from mixtune.runs.summary import Summary
 from mixtune.spec import ModelSpec
 from mixtune_trainers.driver.resume import Origin, write_origin
-from mixtune_trainers.export.chat import Conversation, LanguageModel
+from mixtune_trainers.export.chat import Chat, LanguageModel
+from mixtune_trainers.step.generation import Request
 from tests.support.models import save_tiny_model, tiny_tokenizer
 from tests.support.saved_models import logits
 
@@ -125,9 +126,9 @@ def test_an_answer_ends_at_the_stop_token_or_the_models_limit(own, saved, run_of
     run = run_of(own[0].model_copy(update={"tokenizer": str(saved())}), method="full")
     speaker = LanguageModel.load(base_model.pin(ModelSpec(path=str(run.export()))))
     endless = LanguageModel(**vars(speaker) | {"stops": frozenset()})
-    tokens = list(endless.continuation([5] * 120, max_tokens=50, temperature=0))
+    tokens = [token for _, token in endless.generate([Request([5] * 120, 50)])]
     assert len(tokens) == 128 - 120
     stopping = LanguageModel(**vars(speaker) | {"stops": frozenset(tokens[-1:])})
-    assert list(stopping.continuation([5] * 120, 50, 0)) == tokens[: tokens.index(tokens[-1])]
+    assert [token for _, token in stopping.generate([Request([5] * 120, 50)])] == tokens[: tokens.index(tokens[-1])]
     with pytest.raises(UserError, match="the model takes 128"):
-        list(Conversation(speaker).reply("long " * 200))
+        list(Chat(speaker).reply("long " * 200))

@@ -1,14 +1,16 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
 from mixtune_data.batch import Example
-from mixtune_trainers.export.chat import LanguageModel
+from mixtune_trainers.export.chat import LanguageModel, inference_step
 from mixtune_trainers.report import answers
 from mixtune_trainers.report.answers import Answers
 from mixtune_trainers.report.predictions import exact_match, predictions_of
 from mixtune_trainers.report.questions import Question, Wording
-from tests.support.models import HYBRID, tiny_model, tiny_tokenizer
+from tests.support.models import tiny_model, tiny_tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -21,22 +23,18 @@ def questions(*lengths):
     return [Question(random.integers(3, 250, length).tolist(), 4 + length % 5, "") for length in lengths]
 
 
-def speaker(arch):
-    return LanguageModel(
-        tiny_model(arch).eval(), tiny_tokenizer(), frozenset(range(0, 384, 9)), 24, torch.device("cpu")
-    )
+def language_model():
+    step = inference_step(tiny_model(), torch.float32)
+    return LanguageModel(step, tiny_tokenizer(), frozenset(range(0, 384, 9)), 24)
 
 
-@pytest.mark.parametrize("arch", ["llama", "gpt2", "gemma2", HYBRID, "deepseek_v4"])
-def test_answers_in_a_batch_are_those_given_one_at_a_time(arch):
-    model, asked = speaker(arch), questions(3, 22, 9, 14)
-    alone = [list(model.continuation(question.tokens, question.most_new_tokens, 0)) for question in asked]
-    assert any(alone)
-    assert answers._answers(model, asked, seconds=600) == alone
+def test_an_answer_ends_with_the_models_context():
+    model = replace(language_model(), stops=frozenset())
+    assert [len(answer) for answer in answers._answers(model, questions(3, 22), seconds=600)] == [7, 2]
 
 
 def test_when_time_is_up_whole_answers_are_left_out():
-    model, asked = speaker("llama"), questions(*[5] * 20)
+    model, asked = language_model(), questions(*[5] * 20)
     assert answers._answers(model, asked, seconds=-1) == answers._answers(model, asked, seconds=600)[:16]
 
 

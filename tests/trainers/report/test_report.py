@@ -1,20 +1,17 @@
 """The report of a real run, whose names, prompts and rows try to be markup."""
 
 import json
-import shlex
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from mixtune.runs.event_log import EventLog
 from mixtune.runs.summary import Summary
 from mixtune.spec import load_spec
 from mixtune_data.survey.guards import CHAT_NOT_MEASURED
 from mixtune_trainers.driver.summarise import summarise
 from mixtune_trainers.export.export import export_run
 from mixtune_trainers.report.report import Report
-from mixtune_trainers.training.messages import RowLosses
 from tests.support.browser import chromium, open_page
 from tests.support.local_run import LocalRun
 from tests.support.own_model import FACTORY, save_own_model
@@ -37,15 +34,7 @@ def deliver(run, selected=None, export=export_run):
 
 
 def trained(spec, folder):
-    run = LocalRun(spec, folder).train(layout())
-    with EventLog(run.folder) as log:
-        for report in run.reports:
-            if isinstance(report, RowLosses):
-                run.folder.row_losses(report.step).write_bytes(json.dumps(report.losses).encode())
-            elif hasattr(report, "type"):
-                log.append(report)
-        log.flush()
-    return run
+    return LocalRun(spec, folder).train(layout())
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +50,7 @@ def run(spec, tmp_path_factory):
     return trained(spec, tmp_path_factory.mktemp("a run"))
 
 
-def test_chromium_shows_the_summarys_figures_offline_and_users_text_as_text(run):
+def test_chromium_shows_the_summarys_figures_offline_and_users_text_as_text(run, tmp_path):
     summary, warnings = deliver(run)
     assert warnings == []
     assert summary.forgetting_budget.held
@@ -89,11 +78,11 @@ def test_chromium_shows_the_summarys_figures_offline_and_users_text_as_text(run)
         assert "On 8 held-out rows" in page.inner_text("#exact-match")
         page.set_viewport_size({"width": 380, "height": 700})
         assert page.evaluate("document.documentElement.scrollWidth") == 380
-        command = shlex.split(page.inner_text("#command"))
+        settings = page.inner_text("#for-all-rows").split()
         assert troubles == []
 
     assert summary.sources[MARKUP].rows_never_trained == 8, "the held-out ones"
-    everything = LocalRun(load_spec(command[2], command[6::2]), command[4])
+    everything = LocalRun(load_spec(str(run.folder.spec_file), settings), tmp_path).train(layout(), stop_at=1)
     assert everything.plan.sizes[MARKUP].examples == 60
 
 

@@ -3,7 +3,7 @@ import pytest
 
 from mixtune.runs.summary import BudgetSummary, SourceSummary
 from mixtune_trainers.driver.checkpointer import ranking, surplus
-from mixtune_trainers.report.figures import change_interval
+from mixtune_trainers.report.rows import change_interval
 from mixtune_trainers.report.verdict import sentence
 
 

@@ -5,14 +5,15 @@ import torch
 import torch.nn.functional as F
 from peft import LoraConfig, get_peft_model
 
-from mixtune_trainers.step.micro_batch import Example, MicroBatch
+from mixtune_data.batch import Example
+from mixtune_trainers.step.step import MicroBatch
 from tests.support.models import VOCAB_SIZE
 
 
 def example(length, targets, *, seed, beginning=()):
     ids = np.random.default_rng(seed).integers(3, VOCAB_SIZE - 3, length, dtype=np.int32)
     ids[: len(beginning)] = beginning
-    return Example(ids, np.isin(np.arange(length), targets))
+    return Example("", ids, np.isin(np.arange(length), targets))
 
 
 def examples():
@@ -46,24 +47,31 @@ def _targets(batch):
     return sum(int(one.loss_mask.sum()) for one in batch)
 
 
+def plain_log_probs(model, one):
+    ids, mask = torch.from_numpy(one.input_ids).long(), torch.from_numpy(one.loss_mask)
+    return -F.cross_entropy(model(ids[None])[0][0].float()[:-1][mask[1:]], ids[mask], reduction="none")
+
+
 def plain_results(model, batch):
     """Each example's summed loss, and the gradient of the mean over all targets."""
     losses = []
     for one in batch:
-        ids, mask = torch.from_numpy(one.input_ids).long(), torch.from_numpy(one.loss_mask)
-        logits = model(ids[None])[0][0].float()
-        losses.append(F.cross_entropy(logits[:-1][mask[1:]], ids[mask], reduction="sum"))
+        losses.append(-plain_log_probs(model, one).sum())
         (losses[-1] / _targets(batch)).backward()
     return torch.stack(losses).detach(), gradients(model)
+
+
+def example_losses(output, batch):
+    return torch.tensor([-own.sum() for own in output.log_probs.detach().split([one.loss_tokens for one in batch])])
 
 
 def step_results(step, *micro_batches):
     total = sum(map(_targets, micro_batches))
     losses = []
     for micro_batch in micro_batches:
-        output = step(MicroBatch.pack(micro_batch, "cpu"))
-        (output.loss / total).backward()
-        losses.append(output.example_losses)
+        output = step(MicroBatch(micro_batch, summed=True))
+        ((output.balancing - output.log_probs.sum()) / total).backward()
+        losses.append(example_losses(output, micro_batch))
     return torch.cat(losses), gradients(step.model)
 
 

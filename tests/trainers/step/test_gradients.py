@@ -7,17 +7,20 @@ from torch import nn
 
 from mixtune.errors import UserError
 from mixtune.spec import ModelSpec, TuneSpec
+from mixtune_data.batch import Example
 from mixtune_trainers.models.build import build_model
-from mixtune_trainers.step import attention, loss, mlp
+from mixtune_trainers.step import attention, log_probs, mlp
 from mixtune_trainers.step.build import build_step
-from mixtune_trainers.step.micro_batch import MicroBatch
 from mixtune_trainers.step.shortcuts import Shortcut
+from mixtune_trainers.step.step import MicroBatch
 from tests.support.models import ARCHITECTURES, HYBRID, VOCAB_SIZE, save_tiny_model, tiny_model
 from tests.trainers.step.reference import (
     assert_same,
     example,
+    example_losses,
     examples,
     gradients,
+    plain_log_probs,
     plain_results,
     relative_error,
     step_results,
@@ -49,8 +52,8 @@ def test_changing_one_example_leaves_its_neighbour_alone(arch):
     second = example(30, range(1, 30), seed=9)
     with torch.no_grad():
         before, after = (
-            step(MicroBatch.pack([example(19, range(1, 19), seed=seed), second], "cpu")).example_losses
-            for seed in (1, 2)
+            example_losses(step(MicroBatch(batch)), batch)
+            for batch in ([example(19, range(1, 19), seed=seed), second] for seed in (1, 2))
         )
     assert abs(before[0] - after[0]) > 0.1
     assert abs(before[1] - after[1]) < 1e-4
@@ -58,7 +61,7 @@ def test_changing_one_example_leaves_its_neighbour_alone(arch):
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_the_layout_of_micro_batches_does_not_matter(checkpointing, monkeypatch):
-    monkeypatch.setattr(loss, "CPU_CHUNK_LOGITS", 7 * VOCAB_SIZE)
+    monkeypatch.setattr(log_probs, "CPU_CHUNK_LOGITS", 7 * VOCAB_SIZE)
     monkeypatch.setattr(mlp, "CPU_ROWS", 50)
     monkeypatch.setattr(attention, "KEEP_UP_TO", 50)
     model = tiny_model(tie_word_embeddings=True).train()
@@ -71,16 +74,16 @@ def test_a_half_precision_head_gives_the_same_in_parts(monkeypatch):
     step = tuned(tiny_model("gemma2"), torch.bfloat16).eval()
     whole = step_results(step, examples())
     step.zero_grad()
-    monkeypatch.setattr(loss, "CPU_CACHED_VALUES", 3 * VOCAB_SIZE)
+    monkeypatch.setattr(log_probs, "CPU_CACHED_VALUES", 3 * VOCAB_SIZE)
     assert_same(step_results(step, examples(), []), whole)
 
 
 @pytest.mark.parametrize("arch", ["llama", "qwen3_moe", HYBRID])
 def test_a_filler_gives_every_parameter_a_gradient_of_zero(arch):
     step = tuned(tiny_model(arch).train())
-    output = step(MicroBatch.pack([], "cpu"))
-    output.loss.backward()
-    assert output.example_losses.shape == (0,)
+    output = step(MicroBatch([]))
+    (output.balancing - output.log_probs.sum()).backward()
+    assert output.log_probs.shape == (0,)
     assert all(parameter.grad is not None and not parameter.grad.any() for parameter in step.parameters())
 
 
@@ -130,9 +133,9 @@ def test_adapters_on_a_four_bit_base_equal_peft(tmp_path):
 
 def test_attention_dropout_applies_only_in_training():
     step = tuned(tiny_model("mistral", attention_dropout=0.5))
-    batch = MicroBatch.pack(examples(), "cpu")
-    assert step.eval()(batch).loss == step(batch).loss
-    assert step.train()(batch).loss != step(batch).loss
+    batch = MicroBatch(examples())
+    assert step.eval()(batch).log_probs.sum() == step(batch).log_probs.sum()
+    assert step.train()(batch).log_probs.sum() != step(batch).log_probs.sum()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -165,8 +168,8 @@ def test_a_loss_scale_beyond_the_range_of_fp16_gives_finite_gradients():
     weight = step.model.model.norm.weight
     weight.data = weight.data.float()
     weight.requires_grad_()
-    batch = MicroBatch.pack(examples()[:1], "cpu")
-    (plain,), (scaled,) = (torch.autograd.grad(step(batch).loss * scale, weight) for scale in (1, 2**16))
+    batch = MicroBatch(examples()[:1])
+    (plain,), (scaled,) = (torch.autograd.grad(step(batch).log_probs.sum() * scale, weight) for scale in (1, 2**16))
     torch.testing.assert_close(scaled / 2**16, plain, rtol=0.01, atol=1e-4)
 
 
@@ -174,7 +177,7 @@ def test_checkpointing_keeps_only_the_inputs_of_layers():
     def saved_numbers(step):
         sizes = []
         with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t):
-            step(MicroBatch.pack(examples(), "cpu"))
+            step(MicroBatch(examples()))
         return sum(sizes)
 
     model = with_lora(tiny_model(num_hidden_layers=4))
@@ -206,9 +209,9 @@ class TestBalancingLoss:
         assert_same(step_results(tuned(model), examples()), plain_results(model, examples()))
 
     def test_it_is_never_reported_as_an_examples_loss(self):
-        output = tuned(self.model())(MicroBatch.pack(examples(), "cpu"))
-        torch.testing.assert_close(output.example_losses, plain_results(self.model(), examples())[0])
-        assert output.loss > output.example_losses.sum() + 10
+        output = tuned(self.model())(MicroBatch(examples()))
+        torch.testing.assert_close(example_losses(output, examples()), plain_results(self.model(), examples())[0])
+        assert output.balancing > 10
 
 
 class Recurrent(nn.Module):
@@ -231,7 +234,6 @@ def test_a_users_own_module_takes_the_plain_path():
     model = Recurrent()
     step = tuned(model, activation_checkpointing=True)
     assert step.leaves == list(step.model.blocks)
-    assert [len(one.examples) for one in step.passes(examples(), "cpu")] == [1, 1, 1, 1]
     assert_same(step_results(step, examples()), plain_results(model, examples()))
 
 
@@ -242,5 +244,45 @@ def test_a_users_module_that_scores_only_the_last_position_is_refused():
 
 def test_a_nan_in_the_loss_reaches_the_gradients():
     step = tuned(with_lora(tiny_model()))
-    (step(MicroBatch.pack(examples(), "cpu")).loss * np.nan).backward()
+    (step(MicroBatch(examples())).log_probs.sum() * np.nan).backward()
     assert all(gradient.isnan().any() for gradient in gradients(step.model).values())
+
+
+@pytest.mark.parametrize("summed", [False, True], ids=["foreseen", "unforeseen"])
+@pytest.mark.parametrize("arch", ["llama", "gemma2", HYBRID])
+def test_any_weighing_of_the_log_probabilities_has_the_plain_gradient(arch, summed, monkeypatch):
+    monkeypatch.setattr(log_probs, "CPU_CHUNK_LOGITS", 7 * VOCAB_SIZE)
+    model = tiny_model(arch)
+    step, weights = tuned(model).eval(), torch.randn(84, generator=torch.Generator().manual_seed(0)) / 84
+    found = step(MicroBatch(examples(), summed)).log_probs
+    (found * weights).sum().backward()
+    expected = torch.cat([plain_log_probs(model, one) for one in examples()])
+    (expected * weights).sum().backward()
+    assert_same((found, gradients(step.model)), (expected, gradients(model)))
+
+
+def test_a_trained_head_makes_its_logits_once_under_cross_entropy(monkeypatch):
+    step = tuned(tiny_model())
+    monkeypatch.setattr(log_probs, "_weight_gradient", pytest.fail)
+    assert step_results(step, examples())[1]["lm_head.weight"].any()
+
+
+@pytest.mark.parametrize("settings", [{}, {"lora_dropout": 0.1}, {"use_dora": True}], ids=["lora", "dropout", "dora"])
+def test_with_its_adapters_off_the_step_is_the_base_model(settings):
+    step = tuned(with_lora(tiny_model(), **settings)).eval()
+    base = torch.cat([plain_log_probs(tiny_model(), one) for one in examples()])
+    with step.model.disable_adapter():
+        torch.testing.assert_close(step(MicroBatch(examples())).log_probs, base, atol=1e-5, rtol=0)
+    assert (step(MicroBatch(examples())).log_probs - base).abs().max() > 0.1
+
+
+def test_a_pairs_prompt_is_computed_once():
+    ids = np.random.default_rng(0).integers(3, 300, 60, dtype=np.int32)
+    ids[50] = ids[40]
+    pair = Example("", ids, ~np.isin(np.arange(60), [*range(41), 50]), branches=(40, 50))
+    model = tiny_model()
+    step, rows = tuned(model), []
+    step.model.get_input_embeddings().register_forward_hook(lambda _, ids, out: rows.append(ids[0].numel()))
+    expected = torch.cat([plain_log_probs(model, one) for one in pair.sequences()])
+    torch.testing.assert_close(step(MicroBatch([pair])).log_probs, expected, atol=1e-5, rtol=0)
+    assert rows == [41 + 8 + 8]

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mixtune_trainers.step.micro_batch import Example
+from mixtune_data.batch import Example
 from mixtune_trainers.step.packing import pack_examples, pack_slice
 
 CPU = torch.device("cpu")
@@ -17,7 +17,7 @@ def batches(draw):
     for parts in draw(st.lists(st.lists(phrases, min_size=1, max_size=4), min_size=1, max_size=6)):
         ids = np.concatenate(parts, dtype=np.int32)
         mask = draw(st.lists(st.booleans(), min_size=len(ids) - 1, max_size=len(ids) - 1))
-        batch.append(Example(ids, np.array([False, *mask])))
+        batch.append(Example("", ids, np.array([False, *mask])))
     return batch
 
 
@@ -63,5 +63,5 @@ def test_slices_are_equally_long_and_hold_each_target_once(batch, size):
 def test_a_common_system_prompt_is_computed_once_even_between_other_examples():
     system, mask = list(range(100, 120)), np.arange(25) >= 22
     rows = [[*system, 1, 2, 3, 4, 5], list(range(25)), [*system, 6, 7, 8, 9, 10]]
-    pack = pack_examples([Example(np.array(row, np.int32), mask) for row in rows], CPU, trim=True)
+    pack = pack_examples([Example("", np.array(row, np.int32), mask) for row in rows], CPU, trim=True)
     assert pack.input_ids.shape[1] == 20 + 4 + 4 + 24

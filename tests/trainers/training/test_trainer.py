@@ -57,9 +57,10 @@ def test_in_the_same_layout_the_final_weights_are_bit_identical_with_dropout(tmp
 def spoil(steps):
     """Makes a gradient infinite on rank 1 alone, in these steps."""
 
-    def prepare(engine):
+    def prepare(trainer):
+        engine = trainer.engine
         train_step, now = engine.train_step, {}
-        parameter = next(p for p in engine.model.parameters() if p.requires_grad)
+        parameter = next(p for p in engine.step.model.parameters() if p.requires_grad)
         parameter.register_hook(lambda grad: grad + math.inf if dist.get_rank() and now["step"] in steps else grad)
         engine.train_step = lambda step, *rest: now.update(step=step) or train_step(step, *rest)
 
@@ -67,9 +68,9 @@ def spoil(steps):
 
 
 def test_one_infinite_gradient_is_skipped_by_all_ranks_with_its_rows_named(start):
-    run = start(train={"steps": 4}).train(layout(2, 2), prepare_engine=spoil({2}))
+    run = start(train={"steps": 4}).train(layout(2, 2), prepare=spoil({2}))
     assert column(run, "skipped") == [False, True, False, False]
-    [notice] = run.events("notice")
+    [notice] = [event for event in run.events("notice") if event.step]
     assert notice.step == 2
     assert "client.jsonl:" in notice.message
     assert all(weight.isfinite().all() for weight in run.weights().values())
@@ -78,17 +79,18 @@ def test_one_infinite_gradient_is_skipped_by_all_ranks_with_its_rows_named(start
 def test_several_bad_steps_in_a_row_fail_the_run_with_advice(start):
     run = start()
     with pytest.raises(RunError, match=r"5 steps in a row\. Lower train\.learning_rate"):
-        run.train(layout(2, 0), prepare_engine=spoil(range(2, 99)))
+        run.train(layout(2, 0), prepare=spoil(range(2, 99)))
     assert column(run, "skipped") == [False] + [True] * 5
 
 
 def test_the_best_step_is_saved_and_kept_even_off_the_checkpoint_schedule(start):
-    def worsen_from_step_6(engine):
+    def worsen_from_step_6(trainer):
+        engine = trainer.engine
         train_step = engine.train_step
-        engine.train_step = lambda step, rows, count, rate: train_step(step, rows, count, -rate if step > 5 else rate)
+        engine.train_step = lambda step, rows, loss, rate: train_step(step, rows, loss, -rate if step > 5 else rate)
 
     settings = {"eval": {"every": 1, "patience": 3}, "checkpoints": {"every": 100, "keep": 1}}
-    run = start(**settings, train={"schedule": "constant"}).train(layout(), prepare_engine=worsen_from_step_6)
+    run = start(**settings, train={"schedule": "constant"}).train(layout(), prepare=worsen_from_step_6)
     losses = [event.sources["client"].loss for event in run.events("eval")]
     assert losses.index(min(losses)) == 5
     assert (run.checkpointer.latest.step, run.checkpointer.latest.stop_reason) == (8, "patience")

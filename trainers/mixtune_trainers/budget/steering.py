@@ -17,7 +17,7 @@ from mixtune_trainers.training.schedule import learning_rate
 from mixtune_trainers.training.state import TrainerState
 
 Examples = Mapping[str, Sequence[Example]]
-Measure = Callable[[Examples], dict[str, list[float]]]
+Measure = Callable[[Examples], dict[str, list[dict[str, float]]]]
 
 _SCHEDULE_POINTS = 32
 
@@ -35,7 +35,7 @@ class Steering:
         self._watched = {name: 0.0 for name in examples if not weights[name]}
 
     def begin(self, state: TrainerState) -> TrainerState:
-        losses = self._measure(self._examples)
+        losses = self._losses(self._examples)
         for name, values in losses.items():
             if not all(map(math.isfinite, values)):
                 raise RunError(f"The base model's loss on {name} is not finite, so no budget can be measured from it.")
@@ -58,6 +58,9 @@ class Steering:
         standing = self._standing(state, rises) if evaluated else None
         return state.model_copy(update={"budget": budget, "standing": standing}), event
 
+    def _losses(self, examples: Examples) -> dict[str, list[float]]:
+        return {name: [one["loss"] for one in values] for name, values in self._measure(examples).items()}
+
     def _height(self, step: int, progress_before: float, progress: float) -> float:
         """The scheduled learning rate as a part of its peak."""
         return learning_rate(self._spec, step, progress_before, progress, self._total_steps) / self._spec.learning_rate
@@ -72,7 +75,7 @@ class Steering:
 
     def _rises(self, budget: BudgetState, tokens: float) -> dict[str, Rise]:
         rows = {name: probes.window(own, budget.next_rows.get(name, 0), tokens) for name, own in self._examples.items()}
-        losses = self._measure({name: [self._examples[name][i] for row in rows[name] for i in row] for name in rows})
+        losses = self._losses({name: [self._examples[name][i] for row in rows[name] for i in row] for name in rows})
         rises = {}
         for name in rows:
             now = iter(losses[name])

@@ -1,23 +1,19 @@
-"""One group of workers, from its start until it finishes, fails, or is told to save and stop."""
+"""Follows one group of workers until it finishes, fails, hangs, or is told to save and stop."""
 
-import json
-import os
 import signal
 import time
 from dataclasses import dataclass
+from typing import Literal
 
-from mixtune.cluster.state import draining_nodes
 from mixtune.runs.events import EvalEvent, MixEvent, NoticeEvent, StatusEvent, StepEvent
-from mixtune_data.feeder import Feeder
-from mixtune_data.prepare import DataPlan
 from mixtune_trainers.driver.checkpointer import Checkpointer
-from mixtune_trainers.driver.fit import Fit
 from mixtune_trainers.driver.journal import Journal
-from mixtune_trainers.driver.placement import Placement
+from mixtune_trainers.driver.launcher import Workers
 from mixtune_trainers.driver.signals import Signals
-from mixtune_trainers.link import Link
-from mixtune_trainers.training.messages import Assignment, Failure, Joined, Loaded, RowLosses, ShardSaved
-from mixtune_trainers.training.state import finite
+from mixtune_trainers.driver.watchdog import Watchdog
+from mixtune_trainers.phases import RunPhase
+from mixtune_trainers.report.rows import write_values
+from mixtune_trainers.training.messages import Assignment, Entered, Evaluated, Failure, Joined, ShardSaved
 
 _POLL_SECONDS = 0.5
 _WATCH_SECONDS = 1.0
@@ -33,122 +29,113 @@ class Outcome:
 
 class Attempt:
     def __init__(
-        self,
-        assignment: Assignment,
-        placement: Placement,
-        checkpointer: Checkpointer,
-        journal: Journal,
-        signals: Signals,
+        self, assignment: Assignment, checkpointer: Checkpointer, journal: Journal, signals: Signals, watchdog: Watchdog
     ) -> None:
         self._assignment = assignment
-        self._placement = placement
         self._checkpointer = checkpointer
         self._journal = journal
         self._signals = signals
-        self._link = Link()
-        self._workers: list[Joined] = []
+        self._watchdog = watchdog
+        self._nodes: set[str] = set()
+        self._phases = dict.fromkeys(range(assignment.layout.workers), RunPhase.LAUNCHING)
+        self._phase = RunPhase.LAUNCHING
+        """Of the worker that is furthest behind."""
         self._failures: list[Failure] = []
         self._interruption: str | None = None
-        self._loaded = False
-        self._stepped = False
-        self._last_report = time.monotonic()
+        self._last_message = time.monotonic()
         self._longest_silence = 0.0
 
-    def run(self, plan: DataPlan) -> Outcome:
-        assignment, layout = self._assignment, self._assignment.layout
-        position, weight_changes = assignment.state.position, assignment.state.weight_changes
-        feeder = Feeder.start(
-            plan, assignment.folder, position, layout.data_ranks, layout.micro_batch_tokens, weight_changes
-        )
-        fit = Fit(assignment, self._placement.need, feeder, self._link)
+    @property
+    def _running(self) -> bool:
+        return self._phase in (RunPhase.FIRST_STEP, RunPhase.TRAINING)
+
+    def follow(self, workers: Workers) -> Outcome:
         try:
-            fit.start()
             with self._signals.deferred():
-                self._follow(fit)
+                self._follow(workers)
+            return Outcome(self._failure(workers.error()), self._interruption)
         finally:
-            self._placement.release()
-            self._link.kill_workers()
-            self._link.close()
-            feeder.stop()
-        return Outcome(self._failure(fit.error), self._interruption)
+            workers.close()
 
-    def _follow(self, fit: Fit) -> None:
+    def _follow(self, workers: Workers) -> None:
         watched = time.monotonic()
-        while fit.is_alive():
-            self._receive(_POLL_SECONDS)
+        while workers.is_alive():
+            self._receive(workers.receive(_POLL_SECONDS))
+            self._watchdog.feed()
+            if self._is_hung() or (self._signals.received and not self._running):
+                return
             if self._signals.received:
-                if not self._loaded:
-                    return
                 by_hand = self._signals.received == signal.SIGINT
-                self._interrupt("Asked to stop; a second Ctrl-C exits at once." if by_hand else "Asked to stop.")
-            if self._loaded and time.monotonic() - watched > _WATCH_SECONDS:
-                watched = time.monotonic()
-                self._watch_for_silence()
-                self._watch_cluster()
-        self._receive(0)
+                self._interrupt(
+                    workers, "Asked to stop; a second Ctrl-C exits at once." if by_hand else "Asked to stop."
+                )
+            if self._running and time.monotonic() - watched > _WATCH_SECONDS:
+                watched, needed = time.monotonic(), self._journal.step_seconds + self._checkpointer.last_save_seconds
+                if reason := workers.reason_to_move(self._nodes, needed, may_grow=self._phase is RunPhase.TRAINING):
+                    self._interrupt(workers, reason)
+        self._receive(workers.receive(0))
 
-    def _receive(self, seconds: float) -> None:
-        reports = self._link.take(seconds)
-        if reports and self._loaded:
-            self._longest_silence = max(self._longest_silence, time.monotonic() - self._last_report)
-        for report in reports:
-            self._handle(report)
-            self._last_report = time.monotonic()
+    def _receive(self, messages: list[object]) -> None:
+        if messages and self._running:
+            self._longest_silence = max(self._longest_silence, time.monotonic() - self._last_message)
+        for message in messages:
+            self._handle(message)
+            self._last_message = time.monotonic()
 
-    def _handle(self, report: object) -> None:
-        assignment, workers = self._assignment, self._assignment.layout.workers
-        match report:
+    def _handle(self, message: object) -> None:
+        match message:
             case StepEvent():
-                self._stepped = True
-                self._journal.emit(report)
-            case EvalEvent() | MixEvent() | NoticeEvent():
-                self._journal.emit(report)
+                self._phases = dict.fromkeys(self._phases, RunPhase.TRAINING)
+                self._enter(RunPhase.TRAINING)
+                self._journal.emit(message)
+            case EvalEvent() | MixEvent():
+                self._journal.emit(message)
+            case NoticeEvent():
+                self._journal.notice(message)
             case Joined():
-                self._workers.append(report)
-            case Loaded():
-                self._loaded = True
-                step, total = assignment.state.step, assignment.total_steps
-                self._journal.emit(StatusEvent(status="running", step=step, total_steps=total, workers=workers))
-                self._placement.want_more(workers)
-            case RowLosses():
-                losses = {name: list(map(finite, values)) for name, values in report.losses.items()}
-                assignment.folder.row_losses(report.step).write_bytes(json.dumps(losses).encode())
+                self._nodes.add(message.node)
+            case Entered() if self._phase is not RunPhase.TRAINING:
+                self._phases[message.rank] = message.phase
+                self._enter(min(self._phases.values(), key=list(RunPhase).index))
+            case Evaluated():
+                write_values(self._assignment.folder, message.step, message.values)
             case ShardSaved():
                 # Events are stored first: a resumed run never tells of the steps before its checkpoint again.
-                if event := self._checkpointer.add(report, workers, before_commit=self._journal.flush):
+                if event := self._checkpointer.add(message, len(self._phases), before_commit=self._journal.flush):
                     self._journal.emit(event)
             case Failure():
-                self._failures.append(report)
+                self._failures.append(message)
 
-    def _watch_for_silence(self) -> None:
-        least = float(os.environ.get("MIXTUNE_STALL_SECONDS", 600))
-        # A first step may compile, and nothing is known yet about how long steps take.
-        limit = max(least * (1 if self._stepped else 6), 5 * self._longest_silence)
-        if time.monotonic() - self._last_report > limit and not self._failures:
-            message = f"The workers hung: nothing happened for {limit:.0f} s (the limit is MIXTUNE_STALL_SECONDS)."
-            self._failures.append(Failure("other", message))
-            self._link.kill_workers()
+    def _enter(self, phase: RunPhase) -> None:
+        if phase is self._phase:
+            return
+        was_running, self._phase = self._running, phase
+        self._watchdog.enter(phase)
+        if not self._running:
+            self._journal.emit(StatusEvent(status="starting", reason=f"{phase.doing}.", workers=len(self._phases)))
+        elif not was_running:
+            step, total = self._assignment.state.step, self._assignment.total_steps
+            self._journal.emit(StatusEvent(status="running", step=step, total_steps=total, workers=len(self._phases)))
 
-    def _watch_cluster(self) -> None:
-        draining = draining_nodes()
-        deadlines = [draining[worker.node] for worker in self._workers if worker.node in draining]
-        needed = self._journal.step_seconds + self._checkpointer.last_save_seconds
-        if deadlines and all(deadline is None or time.time() + needed < deadline for deadline in deadlines):
-            self._interrupt("A node is being drained.")
-        elif self._stepped and self._placement.can_grow():
-            self._interrupt("There is room for more workers.")
+    def _is_hung(self) -> bool:
+        limit = max(self._phase.limit, 5 * self._longest_silence)
+        if hung := time.monotonic() - self._last_message > limit:
+            # Ray Train cannot call off a start, so another would wait for the resources of this one.
+            kind: Literal["fatal", "other"] = "fatal" if self._phase is RunPhase.LAUNCHING else "other"
+            self._failures.append(Failure(kind, self._phase.stalled(limit)))
+        return hung
 
-    def _interrupt(self, reason: str) -> None:
+    def _interrupt(self, workers: Workers, reason: str) -> None:
         if self._interruption is None:
             self._interruption = reason
-            self._link.publish("stop", True)
+            workers.request_stop()
             self._journal.emit(NoticeEvent(level="info", message=f"{reason} Saving after this step."))
 
-    def _failure(self, error: Exception | None) -> Failure | None:
+    def _failure(self, error: str | None) -> Failure | None:
         """One worker's failure breaks the others' collectives, so the gravest and earliest is the cause."""
-        if error is not None and len(self._failures) < self._assignment.layout.workers:
-            if "running low on memory" in str(error):
+        if error is not None and len(self._failures) < len(self._phases):
+            if "running low on memory" in error:
                 self._failures.append(Failure("memory", "Ray ended a worker, because its node ran out of memory."))
-            lost = "A worker or its node was lost." if self._workers else "The workers could not be started."
-            self._failures.append(Failure("other", lost, details=str(error)))
+            lost = "A worker or its node was lost." if self._nodes else "The workers could not be started."
+            self._failures.append(Failure("other", lost, details=error))
         return min(self._failures, key=lambda failure: _GRAVEST_FIRST.index(failure.kind), default=None)

@@ -3,6 +3,7 @@
 import importlib
 import sys
 import sysconfig
+import tempfile
 from pathlib import Path
 
 from mixtune import PACKAGES
@@ -26,3 +27,12 @@ def factory_sources(factory: str | None) -> dict[str, bytes]:
         elif file == str(root / name / "__init__.py") or root / name == place:
             files.update((root / name).rglob("*.py"))
     return {str(file.relative_to(root)): file.read_bytes() for file in files}
+
+
+def install_sources(code: dict[str, bytes]) -> None:
+    if code:
+        root = Path(tempfile.mkdtemp(prefix="mixtune-code-"))
+        for name, source in code.items():
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / name).write_bytes(source)
+        sys.path.insert(0, str(root))

@@ -4,15 +4,19 @@ from collections.abc import Collection
 
 from mixtune.errors import UserError
 from mixtune.spec import JobSpec
+from mixtune_data.plan import DataPlan
 from mixtune_trainers.sizing.layout import Layout
 from mixtune_trainers.training.state import judged_sources
 
 _EVAL_SHARE = 0.2
 _MOST_STEPS_BETWEEN_EVALS = 500
+# At the rates that suit supervised rows, a preference loss lowers the chosen answers along with the rejected ones.
+_PREFERENCE_RATES = {"lora": 2e-5, "full": 1e-6}
 
 
-def with_defaults(spec: JobSpec, steps: int, held_out: Collection[str]) -> JobSpec:
+def with_defaults(plan: DataPlan, held_out: Collection[str]) -> JobSpec:
     """`held_out` names the sources that have rows to evaluate on."""
+    spec, steps = plan.spec, plan.steps
     judged = any(name in held_out for name in judged_sources(spec))
     for key, asked in (("eval.select", spec.eval.select == "best"), ("eval.patience", spec.eval.patience)):
         if asked and not judged:
@@ -23,8 +27,16 @@ def with_defaults(spec: JobSpec, steps: int, held_out: Collection[str]) -> JobSp
             )
     often = _EVAL_SHARE if steps * _EVAL_SHARE <= _MOST_STEPS_BETWEEN_EVALS else _MOST_STEPS_BETWEEN_EVALS
     evaluation = {"every": spec.eval.every or often, "select": spec.eval.select or ("best" if judged else "last")}
-    train = spec.train.model_copy(update={"learning_rate": spec.learning_rate})
+    train = spec.train.model_copy(update={"learning_rate": _learning_rate(plan)})
     return spec.model_copy(update={"train": train, "eval": spec.eval.model_copy(update=evaluation)})
+
+
+def _learning_rate(plan: DataPlan) -> float:
+    spec = plan.spec
+    compares = any(source.objective != "sft" and plan.shares.get(source.name) for source in plan.sources)
+    if spec.train.learning_rate is None and compares:
+        return max(_PREFERENCE_RATES[spec.tune.method], spec.train.min_learning_rate)
+    return spec.learning_rate
 
 
 def with_layout(spec: JobSpec, layout: Layout) -> JobSpec:

@@ -13,8 +13,10 @@ from mixtune.cluster.nodes import Node, live_nodes, on_each
 from mixtune.cluster.state import draining_nodes
 from mixtune.errors import UserError
 from mixtune.runs.folder import RunFolder
-from mixtune_trainers.training.messages import SHARED_FOLDER_ADVICE
 
+SHARED_FOLDER_ADVICE = (
+    "Give --output a bucket (s3://...) that every node has credentials for, or a volume that every node mounts."
+)
 _ANSWER_SECONDS = 30
 _WATCH_SECONDS = 1.0
 

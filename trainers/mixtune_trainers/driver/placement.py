@@ -49,22 +49,12 @@ class Placement:
                 self.release()
         return free
 
-    def foreseen_nodes(self) -> list[str]:
-        """A node for each worker, if they are free now and Ray will have no other choice."""
-        self._settled_free()
-        free = [node for node, resources in state.free_by_node().items() for _ in range(self.need.fits(resources))]
-        least, most = self._compute.min_workers, self._compute.max_workers
-        certain = len(free) >= least and (len(free) <= most or len(set(free)) == 1)
-        return free[:most] if certain else []
-
-    def want_more(self, workers: int) -> None:
+    def can_grow(self, workers: int) -> bool:
         """Asks for what is missing to the maximum: for the least that helps, and apart from that for the rest."""
         unit, missing = self._compute.sequence_parallel, self._compute.max_workers - workers
-        for count in (unit, missing - unit):
+        for count in () if self._demands else (unit, missing - unit):
             if 0 < count <= missing:
                 self._demand(count)
-
-    def can_grow(self) -> bool:
         return self._is_met()
 
     def release(self) -> None:

@@ -1,118 +1,231 @@
-"""A run from its checks to its model, on a folder that this driver has claimed.
+"""A run from its checks to its model: claim the folder, prepare the data, train in attempts, and deliver.
 
-What needs torch or Ray Train is imported only once the workers' processes are on their way: see `head_start`.
+However it ends, it leaves a true last event and summary. Ray and torch are imported late: a wrong command then fails
+sooner, and Ray reads its settings as it is imported.
 """
 
+import os
 import sys
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from mixtune.errors import RunError
-from mixtune.runs.events import StatusEvent
+from mixtune.cluster.connection import RayConnection
+from mixtune.errors import RunError, UserError
+from mixtune.runs import written
+from mixtune.runs.claim import claimed
+from mixtune.runs.event_log import EventLog, read_events
+from mixtune.runs.events import Event, StatusEvent
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.summary import Summary
+from mixtune.spec import ComputeSpec, JobSpec
 from mixtune_data.prepare import DataPlan, load_held_out, prepare
+from mixtune_trainers.driver.attempt import Attempt, Outcome
 from mixtune_trainers.driver.checkpointer import Checkpointer
 from mixtune_trainers.driver.code import factory_sources
 from mixtune_trainers.driver.defaults import with_defaults, with_layout
-from mixtune_trainers.driver.head_start import start_ahead
 from mixtune_trainers.driver.journal import Journal
-from mixtune_trainers.driver.other_nodes import require_shared, stopping_with_node
-from mixtune_trainers.driver.placement import Placement
+from mixtune_trainers.driver.launcher import Launcher
 from mixtune_trainers.driver.restarts import Restarts
 from mixtune_trainers.driver.resume import write_origin
 from mixtune_trainers.driver.signals import Signals
-from mixtune_trainers.driver.start import Start
-from mixtune_trainers.driver.summarise import summarise
+from mixtune_trainers.driver.start import Resume, Start, check_folder, decide
+from mixtune_trainers.driver.summarise import ending_of, summarise
+from mixtune_trainers.driver.watchdog import Watchdog
+from mixtune_trainers.driver.working_dir import check_places, staged
 from mixtune_trainers.imports import heavy_imports
-from mixtune_trainers.sizing.layout import Layout
+from mixtune_trainers.phases import RunPhase
+from mixtune_trainers.sizing.layout import Devices, Layout
+from mixtune_trainers.sizing.reference import reference_for
+from mixtune_trainers.trackers.feed import Trackers, require_installed
 from mixtune_trainers.training.messages import Assignment
 from mixtune_trainers.training.state import TrainerState, limits_of
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from mixtune_trainers.driver.attempt import Outcome
+Connect = Callable[[], Launcher]
+
+_SURELY_SHORT = 2048  # Up to so many tokens an example, the data is prepared without waiting to see the devices.
+
+
+@dataclass(frozen=True)
+class Watchers:
+    show: Callable[[Event], None]
+    """Gets each event as it happens."""
+    stored: Callable[[Sequence[Event]], None]
+    """Gets events once they are in the run folder."""
+    activity: Callable[[str], None]
+    """Gets passing news that is no event."""
+    say: Callable[[str], None]
+    """Gets what must be said before the folder is ours to write in."""
+
+
+@contextmanager
+def on_ray(compute: ComputeSpec) -> Iterator[Connect]:
+    """An embedded Ray starts at once, in the background."""
+    with RayConnection(compute.max_workers) as connection:
+
+        def connect() -> Launcher:
+            with heavy_imports():
+                from mixtune_trainers.driver.ray_train import RayLauncher
+            connection.connect()
+            return RayLauncher(compute)
+
+        yield connect
+
+
+def train(
+    given: JobSpec,
+    folder: RunFolder,
+    resume: Resume,
+    watchers: Watchers,
+    signals: Signals,
+    cluster: Callable[[ComputeSpec], AbstractContextManager[Connect]] = on_ray,
+) -> Summary:
+    """Runs the job to its end. A signal ends it with `KeyboardInterrupt`, after saving."""
+    with Watchdog(lambda news: watchers.say(news.capitalize())) as watchdog:
+        require_installed(given.trackers)
+        check_places(given, folder)
+        check_folder(folder, resume)
+        with cluster(given.compute) as connect, claimed(folder, watchers.say, _leave_at_once):
+            start = decide(given, folder)
+            trackers = Trackers(start.spec.trackers, folder, new=start.new)
+            if start.finished:
+                watchers.say("This run has already finished. Nothing was changed.")
+                with trackers:  # They are sent what they lack.
+                    return start.finished
+            if not folder.origin_file.exists():
+                write_origin(folder, start.origin)
+            start = replace(start, spec=staged(start.spec, folder, new=start.new))
+
+            def stored(events: Sequence[Event]) -> None:
+                watchers.stored(events)
+                trackers.send(events)
+
+            with trackers, EventLog(folder, stored) as log:
+                journal = Journal(log, watchers.show, trackers.warnings, () if start.new else read_events(folder))
+                watchdog.on_alive = journal.still
+                return Run(start, folder, journal, signals, watchdog).execute(connect, watchers.activity)
+
+
+def _leave_at_once() -> None:
+    print("Error: Another driver took over the run folder while this one was stalled.", file=sys.stderr, flush=True)
+    os._exit(1)
 
 
 class Run:
-    def __init__(self, start: Start, folder: RunFolder, journal: Journal, signals: Signals) -> None:
+    def __init__(self, start: Start, folder: RunFolder, journal: Journal, signals: Signals, watchdog: Watchdog) -> None:
         self._start = start
         self._spec = start.spec
         self._folder = folder
         self._journal = journal
         self._signals = signals
+        self._watchdog = watchdog
         self._checkpointer = Checkpointer(folder, start.spec.checkpoints.keep, journal.warn)
         self._parameters = (0, 0)
-        self.begun = False
+        self._begun = False
         """Whether the folder's `spec.json` is this command's, and so its `summary.json` is ours to write."""
 
-    def execute(self, connect: Callable[[], None], on_progress: Callable[[str], None]) -> Summary:
+    def execute(self, connect: Connect, on_progress: Callable[[str], None]) -> Summary:
+        try:
+            summary = self._execute(connect, on_progress)
+        except (Exception, KeyboardInterrupt) as error:
+            with suppress(OSError):
+                ending = ending_of(self._watchdog.explain(error))
+                self._close(self._summary(ending), user_error=isinstance(error, UserError))
+            raise
+        self._close(summary, user_error=False)
+        return summary
+
+    def _execute(self, connect: Connect, on_progress: Callable[[str], None]) -> Summary:
         self._journal.emit(StatusEvent(status="preparing", reason="checking the model and the data."))
-        connect()
-        placement = Placement(self._spec.compute)
-        start_ahead(placement.need, placement.foreseen_nodes())
+        self._watchdog.enter(RunPhase.CONNECTING)
         with heavy_imports():
             from mixtune_trainers.driver.deliver import deliver
             from mixtune_trainers.export.export import check_export
             from mixtune_trainers.models.build import count_parameters, skeleton
+        launcher = connect()
+        self._signals.install()
+        self._watchdog.enter(RunPhase.CHECKING)
         model = skeleton(self._spec.model, self._spec.tune)
         self._parameters = count_parameters(model)
         check_export(self._spec)
-        require_shared(self._folder)
-        with stopping_with_node(self._journal.warn):
-            plan = self._prepare(on_progress)
-            self._train(plan, placement, model)
+        with launcher.serving(self._folder, self._journal.warn):
+            plan = self._prepare(launcher, model, on_progress)
+            self._train(plan, launcher, model)
+        self._watchdog.enter(RunPhase.EXPORTING)
         selected, latest = self._checkpointer.selected(self._spec.eval.select), self._checkpointer.latest
-        summary = self.summary(Summary(status="succeeded", stop_reason=latest.stop_reason or ""), selected)
+        summary = self._summary(Summary(status="succeeded", stop_reason=latest.stop_reason or ""), selected)
         return deliver(self._spec, self._folder, self._journal, summary, selected)
 
-    def summary(self, ending: Summary, selected: TrainerState | None = None) -> Summary:
-        return summarise(ending, self._checkpointer.latest, selected, self._parameters)
+    def _prepare(self, launcher: Launcher, model: "nn.Module", on_progress: Callable[[str], None]) -> DataPlan:
+        from mixtune_trainers.sizing.choose import longest_example
 
-    def _prepare(self, on_progress: Callable[[str], None]) -> DataPlan:
+        def progressed(news: str) -> None:
+            self._watchdog.hear(RunPhase.AWAITING_ROWS if news.startswith("Waiting") else RunPhase.READING, news)
+            on_progress(news)
+
+        def longest_fit(spec: JobSpec, tokens: int) -> int:
+            if tokens <= _SURELY_SHORT:
+                return tokens
+            workers = spec.compute.min_workers
+            devices = self._devices(launcher, workers)[1]
+            self._watchdog.enter(RunPhase.READING)
+            return longest_example(spec, devices, workers, tokens, model)
+
+        self._watchdog.enter(RunPhase.READING)
         if self._start.new:
-            for leftover in (self._folder.spec_file, self._folder.summary_file, self._folder.data):
-                leftover.delete()
-        plan = prepare(self._spec, self._folder, on_progress)
+            written.forget_start(self._folder)
+        plan = prepare(self._spec, self._folder, progressed, launcher.stream, longest_fit=longest_fit)
         for problem in plan.problems:
             self._journal.warn(str(problem))
-        held_out = [name for name, examples in load_held_out(self._folder).items() if examples]
-        self._spec = with_defaults(plan.spec, plan.steps, held_out)
-        for outdated in (self._folder.summary_file, self._folder.report_file, self._folder.predictions_file):
-            outdated.delete()
+        self._spec = with_defaults(plan, [name for name, examples in load_held_out(self._folder).items() if examples])
+        written.forget_ending(self._folder)
         write_origin(self._folder, self._start.origin)
         self._folder.write_spec(self._spec)
-        self.begun = True
+        self._begun = True
         return plan
 
-    def _train(self, plan: DataPlan, placement: Placement, model: "nn.Module") -> None:
-        from mixtune_trainers.driver.attempt import Attempt
-
-        restarts, state = Restarts(), self._checkpointer.resume_point()
+    def _train(self, plan: DataPlan, launcher: Launcher, model: "nn.Module") -> None:
+        restarts, state = Restarts(), self._resume_point()
         while not (state.stop_reason and state.limits == limits_of(self._spec)):
             if self._signals.received:
                 raise KeyboardInterrupt
-            layout = restarts.capped(self._layout(plan, placement, model))
+            layout = restarts.capped(self._layout(plan, launcher, model, state))
             self._journal.emit(StatusEvent(status="starting", reason=f"{layout.describe()}.", workers=layout.workers))
             self._folder.write_spec(with_layout(self._spec, layout))
-            code = factory_sources(self._spec.model.factory)
-            assignment = Assignment(self._spec, self._folder, layout, plan.steps, state, code)
-            outcome = Attempt(assignment, placement, self._checkpointer, self._journal, self._signals).run(plan)
-            state = self._checkpointer.resume_point()
-            if not self._signals.received and not (state.stop_reason and state.step > assignment.state.step):
+            code, fingerprint = factory_sources(self._spec.model.factory), self._start.origin.model_fingerprint
+            assignment = Assignment(self._spec, self._folder, layout, plan.steps, state, code, fingerprint)
+            attempt = Attempt(assignment, self._checkpointer, self._journal, self._signals, self._watchdog)
+            self._watchdog.enter(RunPhase.LAUNCHING)
+            outcome = attempt.follow(launcher.launch(assignment, plan))
+            state = self._resume_point()
+            if not self._signals.received and not (state.stop_reason and state.limits == limits_of(self._spec)):
                 restarts = self._restart(restarts, outcome, layout, progressed=state.step > assignment.state.step)
-                placement.await_verdict_on_nodes()
-                start_ahead(placement.need, placement.foreseen_nodes())
 
-    def _layout(self, plan: DataPlan, placement: Placement, model: "nn.Module") -> Layout:
+    def _resume_point(self) -> TrainerState:
+        self._watchdog.enter(RunPhase.VERIFYING)
+        return self._checkpointer.resume_point()
+
+    def _layout(self, plan: DataPlan, launcher: Launcher, model: "nn.Module", state: TrainerState) -> Layout:
         from mixtune_trainers.sizing.choose import choose_layout
 
-        workers = placement.wait(lambda reason: self._journal.emit(StatusEvent(status="waiting", reason=reason)))
-        return choose_layout(self._spec, placement.devices(workers), workers, longest=plan.longest, model=model).layout
+        workers, devices = self._devices(launcher)
+        reference = state.reference if state.step else reference_for(plan)
+        return choose_layout(
+            self._spec, devices, workers, longest=plan.longest, model=model, reference=reference
+        ).layout
 
-    def _restart(self, restarts: Restarts, outcome: "Outcome", layout: Layout, *, progressed: bool) -> Restarts:
+    def _devices(self, launcher: Launcher, count: int | None = None) -> tuple[int, Devices]:
+        """How many workers are free, once enough are, and what they or `count` of them would run on."""
+        self._watchdog.enter(RunPhase.QUEUEING)
+        workers = launcher.wait(lambda reason: self._journal.emit(StatusEvent(status="waiting", reason=reason)))
+        self._watchdog.enter(RunPhase.SIZING)
+        return workers, launcher.devices(count or workers)
+
+    def _restart(self, restarts: Restarts, outcome: Outcome, layout: Layout, *, progressed: bool) -> Restarts:
         failure = outcome.failure
         if failure is None:
             if outcome.interruption is None:
@@ -126,3 +239,16 @@ class Run:
             raise
         self._journal.emit(StatusEvent(status="restarting", reason=failure.message))
         return restarts
+
+    def _summary(self, ending: Summary, selected: TrainerState | None = None) -> Summary:
+        return summarise(ending, self._checkpointer.latest, selected, self._parameters)
+
+    def _close(self, summary: Summary, *, user_error: bool) -> None:
+        """The summary comes first, so that whoever sees the last event can read it."""
+        with self._signals.deferred():
+            if self._begun:
+                self._folder.write_summary(summary)
+            reason = summary.error or summary.missed_budget
+            self._journal.end(
+                StatusEvent(status=summary.status, reason=reason, step=summary.steps, user_error=user_error)
+            )

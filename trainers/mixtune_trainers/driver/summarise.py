@@ -3,10 +3,18 @@
 from importlib.metadata import version
 
 from mixtune import __version__
+from mixtune.errors import RunError, UserError
 from mixtune.runs.summary import Summary
 from mixtune_trainers.training.state import TrainerState
 
 _LIBRARIES = ("torch", "transformers", "peft", "deepspeed", "ray")
+
+
+def ending_of(error: BaseException) -> Summary:
+    if isinstance(error, KeyboardInterrupt):
+        return Summary(status="stopped", stop_reason="signal")
+    message = str(error) if isinstance(error, UserError | RunError) else f"{type(error).__name__}: {error}"
+    return Summary(status="failed", stop_reason="error", error=message)
 
 
 def summarise(

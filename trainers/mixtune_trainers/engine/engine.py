@@ -4,9 +4,10 @@ import hashlib
 import resource
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -20,16 +21,17 @@ from mixtune_data.batch import Example
 from mixtune_trainers.checkpoints.shards import Shard
 from mixtune_trainers.engine import zero
 from mixtune_trainers.engine.config import deepspeed_config
-from mixtune_trainers.engine.heap import return_large_blocks
 from mixtune_trainers.engine.loss_scale import LossScale
 from mixtune_trainers.engine.replicated import ReplicatedAdamW
 from mixtune_trainers.engine.routed import always_reach_experts
 from mixtune_trainers.engine.state import OptimizerState
-from mixtune_trainers.models.build import build_model, count_parameters
+from mixtune_trainers.models.build import build_model
 from mixtune_trainers.sequence.ulysses import Ulysses
 from mixtune_trainers.sizing.layout import Layout
 from mixtune_trainers.step.build import build_step
-from mixtune_trainers.step.micro_batch import MicroBatch
+from mixtune_trainers.step.generation import Request, generate
+from mixtune_trainers.step.process import return_large_blocks
+from mixtune_trainers.step.step import MicroBatch, Step, StepOutput
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -37,13 +39,21 @@ MicroBatches = Sequence[Sequence[Example]]
 """As many on every worker; an empty one is a filler. Workers that share sequences pass the same examples."""
 
 
+class Loss(Protocol):
+    def __call__(self, examples: Sequence[Example], output: StepOutput) -> Tensor:
+        """These examples' part of the step's loss, which is the sum over all workers' micro-batches."""
+
+    def is_summed(self, examples: Sequence[Example]) -> bool:
+        """See `MicroBatch.summed`."""
+
+
 @dataclass(frozen=True)
 class StepResult:
-    example_losses: list[float]
-    """Summed over each example's targets, before the update, for this worker's examples in order."""
+    log_probs: list[Tensor]
+    """Of the targets of each of this worker's examples, before the update, on the CPU."""
     grad_norm: float
     """Before clipping; infinite for a skipped step."""
-    skipped: Literal["non_finite"] | None
+    skipped: bool
     """The same on every worker. A skipped step leaves weights, optimizer and loss scale as they were."""
 
 
@@ -57,7 +67,7 @@ class _Scalars(BaseModel):
 class Engine:
     def __init__(self, spec: JobSpec, layout: Layout) -> None:
         """Needs an initialised torch.distributed group, and on a GPU the worker's device made current."""
-        self._seed = spec.seed
+        self._spec = spec
         self._layout = layout
         self._device = zero.join_deepspeed(layout.device)
         if layout.device == "cpu" and (layout.zero_stage >= 2 or layout.activation_checkpointing):
@@ -66,61 +76,61 @@ class Engine:
         self.data_rank = dist.get_rank() // layout.sequence_parallel
         self.data_ranks = layout.data_ranks
 
-        dtype, sharded = _DTYPES[layout.precision], layout.zero_stage == 3
-        config = deepspeed_config(layout, spec)
-        sharding = zero.Partitioner(config) if sharded else None
-        model = build_model(spec.model, spec.tune, dtype=dtype, device=self._device, seed=spec.seed, sharding=sharding)
-        self.trainable_parameters, self.frozen_parameters = count_parameters(model)
-        step = build_step(
-            model,
-            dtype=dtype,
-            activation_checkpointing=layout.activation_checkpointing,
-            kept_layers=layout.kept_layers,
-            compile=layout.compile,
-            sharded=sharded,
-            sequence=self._sequence,
-        )
-        self.model, self.step, self.notices = model, step, list(step.notices)
-
-        self._adam = _adamw(model, spec.train, layout.zero_stage)
+        config, sharded = deepspeed_config(layout, spec), layout.zero_stage == 3
+        self.step = step = self._build_step(config, trains=True)
+        self._adam = _adamw(step.model, spec.train, layout.zero_stage)
         self._deepspeed = zero.initialize(step, self._adam, config, step.leaves if sharded else [])
         if layout.zero_stage > 0 and layout.workers > 1:
-            always_reach_experts(model)  # Only now, so that its hooks run after those that gather the weights.
+            always_reach_experts(step.model)  # Only now, so that its hooks run after those that gather the weights.
         self._deepspeed.train()
-        self._state = OptimizerState(model, self._deepspeed.optimizer, self._adam)
+        self._state = OptimizerState(step.model, self._deepspeed.optimizer, self._adam)
         self._loss_scale = LossScale()
         self._state_in_use: threading.Event | None = None
 
-    def train_step(
-        self, step: int, micro_batches: MicroBatches, global_loss_tokens: int, learning_rate: float
-    ) -> StepResult:
-        """Update the weights by the gradient of the mean loss over all workers' `global_loss_tokens` targets.
+        self._frozen_copy: nn.Module | None = None
+        if layout.reference == "copy":
+            copy = self._build_step(config, trains=False)
+            self._frozen_copy = zero.initialize(copy, None, config, copy.leaves) if sharded else copy
+            copy.eval()
 
-        In fp16, a step whose gradient overflows is computed again at a lower loss scale, so its batch is not lost.
-        """
+    def train_step(self, step: int, micro_batches: MicroBatches, loss: Loss, learning_rate: float) -> StepResult:
+        """In fp16, a step whose gradient overflows is computed again at a lower loss scale, so no batch is lost."""
         for group in self._adam.param_groups:
             group["lr"] = learning_rate
-        packs = self._passes(micro_batches)
+        passes = [
+            one for examples in micro_batches for one in self.step.passes(examples, summed=loss.is_summed(examples))
+        ]
         scaled = self._layout.precision == "fp16"
         for scale in self._loss_scale.attempts() if scaled else [LossScale(1.0)]:
-            losses = self._accumulate_gradients(step, packs, global_loss_tokens, scale.value)
+            log_probs = self._accumulate_gradients(step, passes, loss, scale.value)
             if self._state_in_use:
                 self._state_in_use.wait()  # A checkpoint is being written from the tensors that the update changes.
             self._deepspeed.step()
             if not self._deepspeed.optimizer.overflow:
                 if scaled:
                     self._loss_scale = scale.after_good_step()
-                return StepResult(self._whole_examples(losses), float(self._deepspeed.get_global_grad_norm()), None)
-        return StepResult(self._whole_examples(losses), float("inf"), "non_finite")
+                return StepResult(_by_example(log_probs, passes), float(self._deepspeed.get_global_grad_norm()), False)
+        return StepResult(_by_example(log_probs, passes), float("inf"), True)
 
     @torch.no_grad()
-    def evaluate(self, micro_batches: MicroBatches) -> list[float]:
-        """The loss of each of this worker's examples, summed over its targets, without dropout."""
-        self._deepspeed.eval()
-        try:
-            return self._whole_examples([self._deepspeed(pack).example_losses for pack in self._passes(micro_batches)])
-        finally:
-            self._deepspeed.train()
+    def log_probs(self, examples: Sequence[Example], *, reference: bool = False) -> list[Tensor]:
+        """Of the targets of one micro-batch's examples, without dropout. The `reference` is the model at step 0."""
+        if not examples and self._layout.zero_stage < 3:
+            return []
+        passes = self.step.passes(examples)
+        with self._inference(reference) as model:
+            return _by_example([model(one).log_probs for one in passes], passes)
+
+    def generate(
+        self, requests: Sequence[Request], stops: Collection[int], vocabulary: int, *, reference: bool = False
+    ) -> list[list[int]]:
+        """Answers to this worker's own requests, of which it may have any number."""
+        answers: list[list[int]] = [[] for _ in requests]
+        with self._inference(reference) as model:
+            step: Any = getattr(model, "module", model)
+            for index, token in generate(step, requests, stops, vocabulary, call=model):
+                answers[index].append(token)
+        return answers
 
     def snapshot(self) -> Shard:
         """This worker's part of a checkpoint, which must go to `write_shard`. Training may go on meanwhile."""
@@ -142,36 +152,66 @@ class Engine:
             return torch.cuda.max_memory_allocated(self._device)
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
-    def _passes(self, micro_batches: MicroBatches) -> list[MicroBatch]:
-        """Equally many on every worker, since from ZeRO-2 on each backward pass is a collective."""
-        if self._layout.zero_stage == 3:  # Each call of the model is one too, and some models take one example a call.
-            return [one for examples in micro_batches for one in self.step.passes(examples, self._device)]
-        return [MicroBatch.pack(examples, self._device) for examples in micro_batches]
+    def _build_step(self, config: dict[str, Any], *, trains: bool) -> Step:
+        spec, layout = self._spec, self._layout
+        dtype, sharded = _DTYPES[layout.precision], layout.zero_stage == 3
+        sharding = zero.Partitioner(config) if sharded else None
+        model = build_model(spec.model, spec.tune, dtype=dtype, device=self._device, seed=spec.seed, sharding=sharding)
+        if layout.reference != "none":
+            _without_base_dropout(model)
+        return build_step(
+            model if trains else model.requires_grad_(False),
+            dtype=dtype,
+            activation_checkpointing=layout.activation_checkpointing,
+            kept_layers=layout.kept_layers,
+            compile=layout.compile,
+            sharded=sharded,
+            sequence=self._sequence,
+        )
 
     def _accumulate_gradients(
-        self, step: int, packs: Sequence[MicroBatch], global_loss_tokens: int, loss_scale: float
+        self, step: int, passes: Sequence[MicroBatch], loss: Loss, loss_scale: float
     ) -> list[Tensor]:
-        # DeepSpeed averages gradients over the workers, and the mean over the step's targets needs their sum.
-        factor = self._layout.workers / max(global_loss_tokens, 1)
-        factor *= zero.set_loss_scale(self._deepspeed.optimizer, loss_scale)
-        losses = []
-        for index, pack in enumerate(packs):
-            _seed_dropout(self._device, self._seed, step, dist.get_rank(), index)
-            self._deepspeed.set_gradient_accumulation_boundary(index == len(packs) - 1)
-            output = self._deepspeed(pack)
+        # DeepSpeed averages gradients over the workers, and the step's loss is a sum over them.
+        factor = self._layout.workers * zero.set_loss_scale(self._deepspeed.optimizer, loss_scale)
+        log_probs = []
+        for index, micro_batch in enumerate(passes):
+            _seed_dropout(self._device, self._spec.seed, step, dist.get_rank(), index)
+            self._deepspeed.set_gradient_accumulation_boundary(index == len(passes) - 1)
+            output = self._deepspeed(micro_batch)
+            part = loss(micro_batch.examples, output)
             # Zero times a loss that is not finite is NaN. It spoils the gradient, and so every worker skips the step.
-            self._deepspeed.backward(output.loss * (factor + 0 * output.loss.detach()), scale_wrt_gas=False)
-            losses.append(output.example_losses)
-        return losses
+            self._deepspeed.backward(part * (factor + 0 * part.detach()), scale_wrt_gas=False)
+            log_probs.append(output.log_probs.detach())
+        return log_probs
 
-    def _whole_examples(self, losses: list[Tensor]) -> list[float]:
-        """Adds up the parts of examples that several workers share."""
-        if not losses:
-            return []
-        joined = torch.cat(losses)
-        if self._sequence and len(joined):
-            dist.all_reduce(joined, group=self._sequence.group)
-        return joined.tolist()
+    @contextmanager
+    def _inference(self, reference: bool) -> Iterator[nn.Module]:
+        if reference and self._frozen_copy is not None:
+            yield self._frozen_copy
+            return
+        if reference and self._layout.reference != "adapter":
+            raise ValueError("This run has no reference model beside it.")
+        self._deepspeed.eval()
+        try:
+            with self.step.model.disable_adapter() if reference else nullcontext():  # type: ignore[operator]
+                yield self._deepspeed
+        finally:
+            self._deepspeed.train()
+
+
+def _by_example(log_probs: list[Tensor], passes: Sequence[MicroBatch]) -> list[Tensor]:
+    counts = [example.loss_tokens for micro_batch in passes for example in micro_batch.examples]
+    return list(torch.cat(log_probs).cpu().split(counts)) if counts else []
+
+
+def _without_base_dropout(model: nn.Module) -> None:
+    """Its noise would pass for a difference from the reference. The adapters' own is the user's choice."""
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Dropout) and "lora_dropout" not in name:
+            module.p = 0.0
+        elif isinstance(getattr(module, "attention_dropout", None), float):
+            module.attention_dropout = 0.0
 
 
 def _adamw(model: nn.Module, train: TrainSpec, zero_stage: int) -> torch.optim.AdamW:

@@ -59,9 +59,9 @@ def whole_shape(parameter: Tensor) -> tuple[int, ...]:
 
 
 def initialize(
-    module: nn.Module, optimizer: torch.optim.AdamW, config: dict[str, Any], leaves: Sequence[nn.Module]
+    module: nn.Module, optimizer: torch.optim.AdamW | None, config: dict[str, Any], leaves: Sequence[nn.Module]
 ) -> Any:
-    """The DeepSpeed engine. ZeRO-3 gathers each of `leaves` in one piece."""
+    """The DeepSpeed engine. ZeRO-3 gathers each of `leaves` in one piece, and needs no optimizer for that."""
     for leaf in leaves:
         deepspeed.utils.set_z3_leaf_module(leaf, True)
     # ZeRO-3 takes a leaf's gradients as soon as its input has one, and zeros for any that are missing. That loses the

@@ -8,7 +8,7 @@ from statistics import fmean
 
 from mixtune.runs.events import EvalEvent, Event, MixEvent, StepEvent
 from mixtune.runs.summary import Summary
-from mixtune_trainers.report.figures import relative
+from mixtune_trainers.report.rows import relative
 from mixtune_trainers.report.svg import COLOURS, Dot, Series, chart
 
 _MOST_POINTS, _STEPS_IN_A_DOT = 100, 4

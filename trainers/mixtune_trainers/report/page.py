@@ -1,7 +1,6 @@
 """`report.html`: one file without scripts or links, in which all that users and models wrote is text."""
 
 import math
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -10,14 +9,14 @@ from pathlib import PurePosixPath
 
 import jinja2
 
-from mixtune.runs.folder import RunFolder
 from mixtune.runs.summary import Summary
 from mixtune.spec import JobSpec
 from mixtune.spec.keys import flatten
-from mixtune_trainers.report.figures import Row
 from mixtune_trainers.report.history import History, mix_chart, trade_chart
 from mixtune_trainers.report.predictions import Prediction
+from mixtune_trainers.report.preferences import LABELS
 from mixtune_trainers.report.questions import SHORT_CHARACTERS, Wording
+from mixtune_trainers.report.rows import Row
 from mixtune_trainers.report.verdict import percent
 
 _EXTREME_ROWS, _DEFAULT_ANSWERS = 4, 4
@@ -27,7 +26,6 @@ _LORA_ONLY = ("tune.rank", "tune.alpha", "tune.dropout", "tune.dora", "tune.targ
 
 @dataclass(frozen=True)
 class ReportPage:
-    folder: RunFolder
     spec: JobSpec
     summary: Summary
     history: History
@@ -38,7 +36,9 @@ class ReportPage:
 
     def html(self) -> str:
         environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
-        environment.filters.update(percent=percent, file=_file_name, duration=_duration, start=_start, end=_end)
+        environment.filters.update(
+            percent=percent, file=_file_name, duration=_duration, start=_start, end=_end, model_name=_model_name
+        )
         template = files("mixtune_trainers.report").joinpath("report.html.jinja").read_text("utf-8")
         rows = [row for source in self.rows.values() for row in source if math.isfinite(row.gain)]
         rows.sort(key=lambda row: row.gain)
@@ -50,25 +50,25 @@ class ReportPage:
             answers=asked or self.predictions[:_DEFAULT_ANSWERS],
             gained=[row for row in reversed(rows[-_EXTREME_ROWS:]) if row.gain > 0],
             lost=[row for row in rows[:_EXTREME_ROWS] if row.gain < 0],
-            command=command_for_all_rows(self.folder, self.spec, self.summary),
+            for_all_rows=settings_for_all_rows(self.spec, self.summary),
+            labels=LABELS,
             settings=_settings(self.spec),
             short_characters=SHORT_CHARACTERS,
         )
 
 
-def command_for_all_rows(folder: RunFolder, spec: JobSpec, summary: Summary) -> str | None:
-    """Trains the same way on every usable client row. None if this run did."""
+def settings_for_all_rows(spec: JobSpec, summary: Summary) -> list[str]:
+    """They train the same way on every usable client row. None if this run did."""
     clients = {index: summary.sources[source.name] for index, source in enumerate(spec.sources)}
     clients = {index: source for index, source in clients.items() if source.role == "client"}
     if not any(source.rows_never_trained for source in clients.values()):
-        return None
+        return []
     settings = [f"sources.{index}.holdout=0" for index in clients] + ["eval.select=last"]
     settings += ["eval.patience=null"] * bool(spec.eval.patience)
     fewest_passes = min(source.passes for source in clients.values())
     if spec.train.steps or spec.train.tokens or fewest_passes < 1:
         settings += [f"train.epochs={max(round(fewest_passes), 1)}", "train.steps=null", "train.tokens=null"]
-    words = ["mixtune", "train", str(folder.spec_file), "--output", f"{folder}-all"]
-    return shlex.join([*words, *(word for setting in settings for word in ("--set", setting))])
+    return settings
 
 
 def _settings(spec: JobSpec) -> dict[str, object]:
@@ -82,6 +82,11 @@ def _settings(spec: JobSpec) -> dict[str, object]:
 
 def _file_name(origin: str) -> str:
     return PurePosixPath(origin).name
+
+
+def _model_name(path: str) -> str:
+    """A report is passed on, and its readers cannot reach the folder."""
+    return _file_name(path) if path.startswith("/") or "://" in path else path
 
 
 def _duration(seconds: float) -> str:

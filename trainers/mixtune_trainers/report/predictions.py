@@ -18,6 +18,8 @@ class Prediction(BaseModel):
     reference: str | None
     base: str
     tuned: str
+    rejected: str | None = None
+    """A preference row's rejected or bad answer."""
 
 
 def predictions_of(answers: Answers, wording: Wording) -> list[Prediction]:
@@ -27,6 +29,7 @@ def predictions_of(answers: Answers, wording: Wording) -> list[Prediction]:
             origin=question.origin,
             prompt=question.prompt,
             reference=question.reference,
+            rejected=question.rejected,
             base=wording.text(base, after=question.tokens),
             tuned=wording.text(tuned, after=question.tokens),
         )

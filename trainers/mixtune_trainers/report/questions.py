@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ class Question:
     origin: str | None = None
     continues_text: bool = False
     """The row is plain text that was cut in two, so the reference is only one way to go on."""
+    rejected: str | None = None
 
     @property
     def is_short(self) -> bool:
@@ -34,8 +35,9 @@ class Question:
 class Wording:
     """Turns text into a question, and tokens back into text without the chat template's frame."""
 
-    def __init__(self, tokenizer: Any, *, chat: bool) -> None:
+    def __init__(self, tokenizer: Any, *, chat: bool, system: str | None = None) -> None:
         self._tokenizer, self._chat = tokenizer, chat
+        self._opening_turns = [{"role": "system", "content": system}] if system else []
         frame = self.text(self._tokens(_MARK)).split(_MARK) if chat else []
         self._opening, self._closing = frame if len(frame) == 2 else ("", "")
 
@@ -51,6 +53,12 @@ class Wording:
         return Question(self._tokens(prompt), _LONGEST_ANSWER, prompt)
 
     def of_example(self, example: Example) -> Question:
+        """A preference row's chosen or good answer is its reference, and any other is `rejected`."""
+        if example.branches:
+            first, *others = map(self.of_example, example.sequences())
+            if not example.good:
+                return replace(first, reference=None, rejected=first.reference)
+            return replace(first, rejected=others[0].reference if others else None)
         edges = np.flatnonzero(np.diff(example.loss_mask, prepend=False, append=False))
         start, end = map(int, edges[-2:])
         if is_text := start == 1:
@@ -70,7 +78,7 @@ class Wording:
     def _tokens(self, prompt: str) -> list[int]:
         if not self._chat:
             return list(self._tokenizer(prompt)["input_ids"])
-        turns = [{"role": "user", "content": prompt}]
+        turns = [*self._opening_turns, {"role": "user", "content": prompt}]
         return list(self._tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"])
 
 

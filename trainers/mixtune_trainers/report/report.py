@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import ray
 from transformers import AutoTokenizer
 
 from mixtune.runs.event_log import read_events
@@ -15,11 +14,12 @@ from mixtune.spec import JobSpec
 from mixtune_data.store import load_held_out, load_plan
 from mixtune_trainers.budget.probes import divide
 from mixtune_trainers.report.answers import Answers, answer
-from mixtune_trainers.report.figures import Row, read_rows
 from mixtune_trainers.report.history import History
 from mixtune_trainers.report.page import ReportPage
 from mixtune_trainers.report.predictions import exact_match, predictions_of
+from mixtune_trainers.report.preferences import doubts
 from mixtune_trainers.report.questions import Question, Wording, held_out_questions
+from mixtune_trainers.report.rows import Row, read_rows
 from mixtune_trainers.report.verdict import with_verdict
 from mixtune_trainers.training.state import TrainerState
 
@@ -39,7 +39,10 @@ class Report:
             plan = load_plan(self._folder)
             judging, _ = divide(plan.spec, load_held_out(self._folder))
             self._rows = read_rows(self._folder, judging, selected.step)
-            return with_verdict(summary, plan, selected, self._rows)
+            judged = with_verdict(summary, plan, selected, self._rows)
+            for doubt in doubts(judged.sources, self._rows):
+                self._warn(doubt)
+            return judged
         return summary
 
     def write(self, summary: Summary) -> Summary:
@@ -51,7 +54,7 @@ class Report:
             summary = summary.model_copy(update={"exact_match": exact_match(answers, predictions)})
             folder.predictions_file.write_bytes("".join(one.model_dump_json() + "\n" for one in predictions).encode())
             history = History.of(read_events(folder), summary.steps, spec.mix.unit)
-            page = ReportPage(folder, spec, summary, history, self._rows, wording, predictions, answers.left_out)
+            page = ReportPage(spec, summary, history, self._rows, wording, predictions, answers.left_out)
             folder.report_file.write_bytes(page.html().encode())
         return summary
 
@@ -59,7 +62,8 @@ class Report:
         plan, saved = load_plan(self._folder), self._folder.data / "tokenizer"
         code = plan.spec.model.trust_remote_code
         tokenizer = AutoTokenizer.from_pretrained(local_copy(saved, list(saved.files())), trust_remote_code=code)
-        return Wording(tokenizer, chat=plan.tokenizer.has_template or any(source.chat for source in plan.sources))
+        chat = plan.tokenizer.has_template or any(source.chat for source in plan.sources)
+        return Wording(tokenizer, chat=chat, system=plan.system_prompt)
 
     def _answers(self, spec: JobSpec, summary: Summary, wording: Wording) -> Answers:
         with self._forgiving("The report's answers"):
@@ -89,6 +93,8 @@ def _answer_on_gpu(
     folder: RunFolder, questions: list[Question], parameters: int, seconds: float, accelerator: str | None
 ) -> Answers:
     """As a task, since the driver's node may have no GPU, or one that belongs to another job."""
+    import ray
+
     kind: dict[str, Any] = {"accelerator_type": accelerator}
     on_gpu = ray.remote(num_gpus=1, num_cpus=0, max_retries=0, max_calls=1, **kind)
     task: Any = on_gpu(_started_then_answer).remote(folder, questions, parameters, seconds)

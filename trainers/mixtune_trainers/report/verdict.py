@@ -8,7 +8,8 @@ from mixtune.spec import JobSpec
 from mixtune_data.mix.schedule import watched_sources
 from mixtune_data.plan import DataPlan, SourcePlan
 from mixtune_data.survey.guards import CHAT_NOT_MEASURED, misses_chat
-from mixtune_trainers.report.figures import Row, change_interval, relative
+from mixtune_trainers.report.preferences import doubts, in_words
+from mixtune_trainers.report.rows import Row, change_interval, metrics_of, relative
 from mixtune_trainers.training.state import TrainerState
 
 
@@ -21,7 +22,8 @@ def with_verdict(
         for source in plan.sources
     }
     budget = _budget(spec, sources, selected)
-    verdict = sentence(sources, budget)
+    preferences = (in_words(name, source) for name, source in sources.items())
+    verdict = " ".join(filter(None, [*preferences, sentence(sources, budget), *doubts(sources, rows)]))
     if misses_chat(spec, plan.sources, chat_model=plan.tokenizer.has_template):
         verdict += f" {CHAT_NOT_MEASURED}"
     return summary.model_copy(update={"sources": sources, "forgetting_budget": budget, "verdict": verdict})
@@ -38,6 +40,7 @@ def _judged(
         "eval_change": relative(source.eval_loss_before, source.eval_loss_after),
         "eval_change_interval": change_interval([row.before for row in rows], [row.after for row in rows]),
         "rows_never_trained": _never_trained(plan, selected.sources[plan.name].passes) if role == "client" else None,
+        "metrics": metrics_of(rows),
     }
     return source.model_copy(update=figures)
 

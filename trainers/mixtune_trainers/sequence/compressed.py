@@ -6,6 +6,7 @@ gathers those and the compressors' projections for the whole pack, and compresse
 then attend a block at a time, and a block's scores are computed again in the backward pass instead of being kept.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -30,10 +31,10 @@ def use_blockwise_attention(model: nn.Module, group: Group = None) -> bool:
     """Replace the attention of a DeepSeek-V4 model for training, and say whether it is one.
 
     Afterwards the model takes one row of examples, each starting where `position_ids` is 0. With a `group`, its
-    workers pass consecutive parts of that row, of equal length.
+    workers pass consecutive parts of that row, of equal length. A call with `use_cache=True` takes the stock way.
     """
     for attention in _stock_modules(model, "DeepseekV4Attention"):
-        attention.forward = partial(_attention, attention, group)
+        attention.forward = partial(_unless_cached, partial(_attention, attention, group), attention.forward)
     for decoder in _stock_modules(model, "DeepseekV4Model"):
         decoder.register_forward_pre_hook(_without_masks, with_kwargs=True)
     return has_compressed_attention(model)
@@ -47,7 +48,11 @@ def _stock_modules(model: nn.Module, name: str) -> list[nn.Module]:
 
 def _without_masks(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """The model takes a dictionary for masks that are ready, and builds no square one."""
-    return args, kwargs | {"attention_mask": {}, "use_cache": False}
+    return args, kwargs if kwargs.get("use_cache") else kwargs | {"attention_mask": {}, "use_cache": False}
+
+
+def _unless_cached(blockwise: Callable[..., Any], stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return (blockwise if kwargs.get("cache") is None else stock)(*args, **kwargs)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Choose a run's layout from the model's config and the devices, without loading weights."""
 
+from dataclasses import replace
 from functools import partial
 
 from torch import nn
@@ -8,13 +9,19 @@ from mixtune.errors import UserError
 from mixtune.spec import JobSpec
 from mixtune_trainers.models.build import skeleton
 from mixtune_trainers.sequence.obstacles import split_obstacle
-from mixtune_trainers.sizing.layout import Devices, Sizing
+from mixtune_trainers.sizing.layout import Devices, ReferenceKind, Sizing
 from mixtune_trainers.sizing.search import Workload, fastest_fit, longest_fit
 from mixtune_trainers.sizing.sizes import measure, text_config
 
 
 def choose_layout(
-    spec: JobSpec, devices: Devices, workers: int, *, longest: int | None = None, model: nn.Module | None = None
+    spec: JobSpec,
+    devices: Devices,
+    workers: int,
+    *,
+    longest: int | None = None,
+    model: nn.Module | None = None,
+    reference: ReferenceKind = "none",
 ) -> Sizing:
     """Decide every `auto` setting. Raises `UserError`, with what would fit, for a job that cannot run.
 
@@ -22,12 +29,9 @@ def choose_layout(
     `model` is its skeleton, if one is at hand.
     """
     assert spec.train.max_length is not None
-    longest = min(longest or spec.train.max_length, spec.train.max_length)
     model = skeleton(spec.model, spec.tune) if model is None else model
-    batch_tokens = spec.train.batch_tokens or (spec.train.batch_examples or 1) * longest
     obstacle_to = partial(split_obstacle, model, text_config(model))
-    sizes = measure(model, spec.tune)
-    job = Workload(sizes, spec.compute, devices, workers, longest, batch_tokens, lambda degree: not obstacle_to(degree))
+    job = replace(_workload(spec, devices, workers, longest or spec.train.max_length, model), reference=reference)
     degree = spec.compute.sequence_parallel
     if workers % degree:
         raise UserError(
@@ -40,6 +44,20 @@ def choose_layout(
             param="compute.sequence_parallel",
         )
     return fastest_fit(job)
+
+
+def longest_example(spec: JobSpec, devices: Devices, workers: int, tokens: int, model: nn.Module | None = None) -> int:
+    """The most tokens of one example, up to `tokens`, that fit these devices; 0 if none do."""
+    model = skeleton(spec.model, spec.tune) if model is None else model
+    return longest_fit(_workload(spec, devices, workers, tokens, model))
+
+
+def _workload(spec: JobSpec, devices: Devices, workers: int, longest: int, model: nn.Module) -> Workload:
+    def can_split(degree: int) -> bool:
+        return not split_obstacle(model, text_config(model), degree)
+
+    batch_tokens = spec.train.batch_tokens or (spec.train.batch_examples or 1) * longest
+    return Workload(measure(model, spec.tune), spec.compute, devices, workers, longest, batch_tokens, can_split)
 
 
 def _without_split(job: Workload) -> str:

@@ -6,6 +6,9 @@ from typing import Literal
 DeviceKind = Literal["cpu", "gpu"]
 Precision = Literal["bf16", "fp16", "fp32"]
 Offload = Literal["none", "optimizer", "all"]
+ReferenceKind = Literal["none", "adapter", "stored", "copy"]
+"""Where the log-probabilities of the model at step 0 come from, if an objective needs them: from the model with its
+adapters off, from scores that are stored ahead of the run, or from a frozen copy beside it."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class Layout:
     """Whether main memory has room for a copy of the state. If not, the next update waits until a save is written."""
     kept_layers: int = 0
     """Under activation checkpointing, the layers whose activations fit all the same, and are not computed twice."""
+    reference: ReferenceKind = "none"
 
     @property
     def data_ranks(self) -> int:
@@ -58,6 +62,7 @@ class Layout:
             f"activation checkpointing{spared}" * self.activation_checkpointing,
             f"sequences split over {self.sequence_parallel}" * (self.sequence_parallel > 1),
             f"micro-batches of {self.micro_batch_tokens:,} tokens",
+            "a frozen copy as the reference" * (self.reference == "copy"),
             "" if self.checkpoint_copy else "saving without a copy",
         ]
         return ", ".join(filter(None, parts))

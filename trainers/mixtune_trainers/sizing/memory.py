@@ -61,7 +61,7 @@ class Memory:
 def estimate(model: ModelSizes, layout: Layout, tokens: int) -> Memory:
     """`tokens` is the size of the largest micro-batch."""
     state = _optimizer_state(model, layout) + _summed_gradients(model, layout)
-    weights = _weights(model, layout)
+    weights = _weights(model, layout) * (2 if layout.reference == "copy" else 1)
     checkpoint = 3 * _FP32 * model.trainable / layout.workers if layout.checkpoint_copy else 0
     working = _working_memory(model, layout) + _activations(model, layout, tokens / layout.sequence_parallel)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from mixtune.errors import UserError
 from mixtune.spec import ComputeSpec
-from mixtune_trainers.sizing.layout import Devices, Layout, Offload, Precision, Sizing
+from mixtune_trainers.sizing.layout import Devices, Layout, Offload, Precision, ReferenceKind, Sizing
 from mixtune_trainers.sizing.memory import ModelSizes, estimate
 
 HEADROOM = 0.85
@@ -40,6 +40,7 @@ class Workload:
     """At most this many are in one step."""
     can_split: Callable[[int], bool]
     """Whether the model's sequences can be shared by that many workers."""
+    reference: ReferenceKind = "none"
 
     @property
     def memory_bytes(self) -> int:
@@ -152,6 +153,7 @@ def _sizing(job: Workload, rung: tuple[int, Offload, bool], micro_batch_tokens: 
         activation_checkpointing=checkpointing,
         compile=job.compute.compile is True,
         sequence_parallel=job.compute.sequence_parallel,
+        reference=job.reference,
     )
     sizing = _estimated(job, layout)
     main_memory_load = _load(job, sizing) if layout.device == "cpu" else _host_load(job, sizing)
@@ -159,8 +161,8 @@ def _sizing(job: Workload, rung: tuple[int, Offload, bool], micro_batch_tokens: 
 
 
 def _estimated(job: Workload, layout: Layout) -> Sizing:
-    dealt = job.batch_tokens // layout.data_ranks + (job.longest if layout.data_ranks > 1 else 0)
-    memory = estimate(job.model, layout, max(job.longest, min(layout.micro_batch_tokens, dealt)))
+    share = job.batch_tokens // layout.data_ranks + (job.longest if layout.data_ranks > 1 else 0)
+    memory = estimate(job.model, layout, max(job.longest, min(layout.micro_batch_tokens, share)))
     return Sizing(layout, memory.device, job.model.trainable, job.model.frozen, memory.host)
 
 

@@ -1,1 +1,1 @@
-"""Internal. One forward pass and its loss, made fast. It needs torch, transformers and PEFT alone."""
+"""Internal. The forward and backward pass, and generation, made fast. It needs torch, transformers and PEFT alone."""

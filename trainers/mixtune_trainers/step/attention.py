@@ -1,6 +1,7 @@
 """Attention within each example of a pack, as a transformers attention implementation. It picks the kernel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,10 +24,15 @@ _NOT_IMPLEMENTED = ("s_aux", "position_bias", "head_mask", "indices")
 _FLASH_MAX_HEAD_DIM = 256
 
 
-def use_packed_attention(decoder: nn.Module) -> None:
-    """From now on the decoder builds no masks, and its forward pass needs `attend=`."""
+@contextmanager
+def our_attention(config: Any) -> Iterator[None]:
+    """Inside, the decoder with this config builds no masks, and its forward pass needs `attend=`."""
     AttentionInterface.register(IMPLEMENTATION, _delegate)
-    decoder.config._attn_implementation = IMPLEMENTATION  # type: ignore[union-attr]
+    own, config._attn_implementation = config._attn_implementation, IMPLEMENTATION
+    try:
+        yield
+    finally:
+        config._attn_implementation = own
 
 
 def _delegate(*args: Any, attend: Attend | None = None, **kwargs: Any) -> tuple[Tensor, None]:

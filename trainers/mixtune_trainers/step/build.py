@@ -7,10 +7,8 @@ from mixtune.errors import UserError
 from mixtune_trainers.step.check import CheckResult, check_shortcuts, compile_fault, flash_fault
 from mixtune_trainers.step.kernels import EAGER, compiled
 from mixtune_trainers.step.shortcuts import Shortcut
-from mixtune_trainers.step.step import SequenceSplit, Step, StepConfig, StepOutput
+from mixtune_trainers.step.step import SequenceSplit, Step, StepConfig
 from mixtune_trainers.step.structure import decoder_of, transformers_model
-
-__all__ = ["SequenceSplit", "Step", "StepOutput", "build_step"]
 
 _OWN_MODULE = CheckResult(frozenset(), {Shortcut.PACKING: "the model is not a transformers model"})
 
@@ -44,7 +42,7 @@ def build_step(
 
     kernels = compiled() if compile else EAGER
     settings = StepConfig(
-        verdict.accepted, dtype, flash, kernels, activation_checkpointing, sharded, sequence, kept_layers
+        verdict.accepted, dtype, flash, kernels, activation_checkpointing, sharded, sequence, device, kept_layers
     )
     notices = [f"Training without {name}: {why}. This costs speed, not accuracy." for name, why in faults.items()]
     return Step(model, settings, notices)

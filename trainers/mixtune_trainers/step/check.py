@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from mixtune_data.batch import Example
 from mixtune_trainers.step.attention import Attend, PackedAttention
 from mixtune_trainers.step.kernels import EAGER, Kernels, compiled
-from mixtune_trainers.step.micro_batch import Example, MicroBatch
 from mixtune_trainers.step.miniature import VOCABULARY, miniature
 from mixtune_trainers.step.packing import MIN_SHARED_TOKENS, pack_examples
 from mixtune_trainers.step.shortcuts import NEED_PACKING, Shortcut
-from mixtune_trainers.step.step import Step, StepConfig
+from mixtune_trainers.step.step import MicroBatch, Step, StepConfig
 
 _CPU = torch.device("cpu")
 
@@ -107,7 +107,7 @@ def _examples() -> list[Example]:
     ids = [generator.integers(3, VOCABULARY // 2, length, dtype=np.int32) for length in (23, 7, 18)]
     ids[2][: MIN_SHARED_TOKENS + 1] = ids[0][: MIN_SHARED_TOKENS + 1]
     targets = [np.r_[3:6, 14:23], np.r_[1:7], np.r_[5:16]]
-    return [Example(row, np.isin(np.arange(len(row)), at)) for row, at in zip(ids, targets, strict=True)]
+    return [Example("", row, np.isin(np.arange(len(row)), at)) for row, at in zip(ids, targets, strict=True)]
 
 
 class _WithoutRounding(TorchFunctionMode):
@@ -118,12 +118,12 @@ class _WithoutRounding(TorchFunctionMode):
 
 
 def _losses_and_gradients(small: nn.Module, shortcuts: frozenset[Shortcut]) -> list[Tensor]:
-    step = Step(copy.deepcopy(small), StepConfig(shortcuts)).eval()
+    step = Step(copy.deepcopy(small), StepConfig(shortcuts, device=next(small.parameters()).device)).eval()
     with _WithoutRounding(), torch.compiler.set_stance("force_eager"):
-        output = step(MicroBatch.pack(_examples(), next(small.parameters()).device))
+        output = step(MicroBatch(_examples(), summed=True))
     trained = [parameter for parameter in step.parameters() if parameter.requires_grad]
-    gradients = torch.autograd.grad(output.loss, trained, materialize_grads=True)
-    return [output.example_losses, torch.cat([gradient.flatten() for gradient in gradients])]
+    gradients = torch.autograd.grad(output.log_probs.sum(), trained, materialize_grads=True)
+    return [output.log_probs, torch.cat([gradient.flatten() for gradient in gradients])]
 
 
 def _random(device: torch.device, dtype: torch.dtype, *shapes: tuple[int, ...]) -> list[Tensor]:

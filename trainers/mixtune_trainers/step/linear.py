@@ -58,6 +58,8 @@ def weights_of(modules: Sequence[Any]) -> tuple[list[Tensor | None], tuple[float
     for module in modules:
         adapter = adapter_of(module)
         base = module.base_layer if adapter else module
+        if adapter and module.disable_adapters:
+            adapter = None
         tensors += [base.weight, base.bias, *((adapter.a.weight, adapter.b.weight) if adapter else (None, None))]
         scales.append(adapter.scale if adapter else 0.0)
     return tensors, tuple(scales)
@@ -167,5 +169,7 @@ def lora_forward(module: Any, x: Tensor) -> Tensor:
     adapter = adapter_of(module)
     assert adapter is not None
     base: Tensor = module.base_layer(x)
+    if module.disable_adapters:
+        return base
     low = adapter.a(adapter.dropout(x.to(compute_dtype(x)))).flatten(0, -2)
     return torch.addmm(base.flatten(0, -2), low, adapter.b.weight.T, alpha=adapter.scale).view(base.shape)

@@ -1,7 +1,7 @@
 """Lay examples out in one row of tokens, without padding, and index what each may see and must predict.
 
 In a causal model a token's hidden states depend only on the tokens before it. So a beginning that several examples
-have in common (a system prompt, tool definitions) needs to be computed once, and what follows an example's last target
+have in common (a system prompt, a pair's prompt) needs to be computed once, and what follows an example's last target
 not at all. With `trim`, the row leaves both out; the loss and its gradient stay the same.
 """
 
@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from mixtune_trainers.step.micro_batch import Tokens, filler
+from mixtune_data.batch import Example
 
 Indices = NDArray[np.int64]
 
@@ -37,7 +37,6 @@ class Segments:
 class Targets:
     rows: Tensor  # [targets], the row whose hidden state makes the prediction
     labels: Tensor  # [targets]
-    examples: Tensor  # [targets], the example that the target belongs to
     distinct_rows: Tensor
 
 
@@ -47,14 +46,21 @@ class Pack:
     position_ids: Tensor  # [1, rows]
     segments: Segments
     targets: Targets
+    rows: Sequence[Indices]  # for each example, the rows of its tokens
+    other_targets: tuple[int, int]  # how many targets other ranks hold, before these and after them
 
 
-def pack_examples(examples: Sequence[Tokens], device: torch.device, *, trim: bool = False) -> Pack:
+def filler(length: int = 2) -> Example:
+    """An example without targets. It runs the whole graph and adds exactly zero to every gradient."""
+    return Example("", np.zeros(length, np.int32), np.zeros(length, np.bool_))
+
+
+def pack_examples(examples: Sequence[Example], device: torch.device, *, trim: bool = False) -> Pack:
     layout = _lay_out(examples or [filler()], trim)
     return _to_device(layout, device)
 
 
-def pack_slice(examples: Sequence[Tokens], device: torch.device, rank: int, size: int) -> Pack:
+def pack_slice(examples: Sequence[Example], device: torch.device, rank: int, size: int) -> Pack:
     """One rank's equal share of the row and the targets predicted from it, with the segments of the whole row."""
     examples = list(examples or [filler()])
     if missing := -sum(len(example.input_ids) for example in examples) % size:
@@ -62,14 +68,15 @@ def pack_slice(examples: Sequence[Tokens], device: torch.device, rank: int, size
     whole = _lay_out(examples, trim=False)
     share = len(whole.tokens) // size
     rows = slice(rank * share, (rank + 1) * share)
-    mine = whole.target_rows // share == rank
+    holders = whole.target_rows // share
+    mine = holders == rank
     local = replace(
         whole,
         tokens=whole.tokens[rows],
         positions=whole.positions[rows],
         target_rows=whole.target_rows[mine] - rows.start,
         labels=whole.labels[mine],
-        owners=whole.owners[mine],
+        other_targets=(int((holders < rank).sum()), int((holders > rank).sum())),
     )
     return _to_device(local, device)
 
@@ -83,10 +90,11 @@ class _Layout:
     key_rows: Indices
     target_rows: Indices
     labels: Indices
-    owners: Indices
+    rows: Sequence[Indices]
+    other_targets: tuple[int, int] = (0, 0)
 
 
-def _lay_out(examples: Sequence[Tokens], trim: bool) -> _Layout:
+def _lay_out(examples: Sequence[Example], trim: bool) -> _Layout:
     predicted = [np.flatnonzero(example.loss_mask[1:]) + 1 for example in examples]
     inputs = [example.input_ids for example in examples]
     order = list(range(len(examples)))
@@ -115,7 +123,7 @@ def _lay_out(examples: Sequence[Tokens], trim: bool) -> _Layout:
         key_rows=np.concatenate(key_rows),
         target_rows=np.concatenate([rows[index][targets - 1] for index, targets in enumerate(predicted)]),
         labels=np.concatenate([e.input_ids[at] for e, at in zip(examples, predicted, strict=True)], dtype=np.int64),
-        owners=np.repeat(np.arange(len(examples)), [len(targets) for targets in predicted]),
+        rows=[rows[index] for index in range(len(examples))],
     )
 
 
@@ -137,7 +145,6 @@ def _to_device(layout: _Layout, device: torch.device) -> Pack:
         layout.key_rows,
         layout.target_rows,
         layout.labels,
-        layout.owners,
         np.unique(layout.target_rows),
     ]
     # One copy from pinned memory, so that the host does not wait for the device.
@@ -150,4 +157,4 @@ def _to_device(layout: _Layout, device: torch.device) -> Pack:
     segments = Segments(
         layout.queries, layout.keys, query_offsets.int(), key_offsets.int(), key_rows if shares else None
     )
-    return Pack(tokens[None], positions[None], segments, Targets(*targets))
+    return Pack(tokens[None], positions[None], segments, Targets(*targets), layout.rows, layout.other_targets)

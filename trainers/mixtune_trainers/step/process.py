@@ -1,4 +1,4 @@
-"""Settings of the worker process that decide how fast a step runs on a CPU."""
+"""Settings of the worker process that decide how fast a step runs on a CPU, and how much memory it keeps."""
 
 import ctypes
 import os
@@ -30,3 +30,13 @@ def tune_process(threads: int) -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, _KEEP_BLOCKS_UP_TO)
         libc.mallopt(_M_TRIM_THRESHOLD, _NEVER)
+
+
+def return_large_blocks() -> None:
+    """Give every freed block of 1 MiB or more back to the kernel, at the price of page faults.
+
+    A small tensor tends to settle in the hole that a layer's weights or activations leave, and then the next layer's
+    no longer fit there. Without this, the holes add up to all that was meant to be saved.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)

@@ -4,10 +4,12 @@ A shortcut replaces the `forward` of module instances. Modules, parameters and t
 """
 
 from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, nullcontext
 from enum import Enum
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -17,6 +19,8 @@ from mixtune_trainers.step.mlp import activation_of, mlp_forward
 from mixtune_trainers.step.norm import norm_forward, norm_of
 from mixtune_trainers.step.self_attention import is_rotary_attention, self_attention_forward
 from mixtune_trainers.step.structure import layers_of
+
+Context = Callable[[], AbstractContextManager[object]]
 
 
 class Shortcut(Enum):
@@ -55,13 +59,18 @@ def _fused_forward(module: nn.Module, shortcuts: Collection[Shortcut], kernels: 
     if Shortcut.MLP in shortcuts and (activation := activation_of(module)):
         return partial(mlp_forward, module, activation, kernels)
     if Shortcut.SELF_ATTENTION in shortcuts and is_rotary_attention(module):
-        return partial(self_attention_forward, module, kernels)
+        return partial(_attention_forward, partial(self_attention_forward, module, kernels), module.forward)
     return None
+
+
+def _attention_forward(fused: Callable[..., Any], own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return (fused if "attend" in kwargs else own)(*args, **kwargs)
 
 
 def _last_layer_forward(forward: Callable[..., Any], mlp: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """After the last attention no row reads another, so the rows without a target need no MLP."""
-    rows: Tensor = kwargs["target_rows"]
+    if (rows := kwargs.get("target_rows")) is None:
+        return forward(*args, **kwargs)
 
     def select(_module: nn.Module, inputs: tuple[Tensor]) -> Tensor:
         return inputs[0].index_select(1, rows)
@@ -73,14 +82,18 @@ def _last_layer_forward(forward: Callable[..., Any], mlp: nn.Module, *args: Any,
         return forward(*args, **kwargs)
 
 
-def checkpoint_layers(model: nn.Module, kept: int = 0) -> None:
+def checkpoint_layers(model: nn.Module, kept: int, attention: Context) -> None:
     """Around `forward` and inside the module's hooks, so that ZeRO-3 sees each layer entered once.
 
     The last `kept` layers are left alone: their activations are freed before any other layer's are made again.
     """
     for layer in layers_of(model)[::-1][kept:]:
-        layer.forward = partial(_checkpointed, layer.forward)
+        layer.forward = partial(_checkpointed, layer.forward, attention)
 
 
-def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
+def _checkpointed(forward: Callable[..., Any], attention: Context, *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    again = attention if "attend" in kwargs else nullcontext
+    layer = partial(forward, **kwargs)
+    return checkpoint(layer, *args, use_reentrant=False, context_fn=lambda: (nullcontext(), again()))

@@ -1,6 +1,7 @@
-"""The step itself: a model with a given set of shortcuts, from examples to their loss."""
+"""The step itself: a model with a given set of shortcuts, from examples to their targets' log-probabilities."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -10,12 +11,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from mixtune.errors import UserError
+from mixtune_data.batch import Example
 from mixtune_trainers.sequence.compressed import use_blockwise_attention
-from mixtune_trainers.step.attention import Attend, PackedAttention, use_packed_attention
+from mixtune_trainers.step.attention import Attend, PackedAttention, our_attention
 from mixtune_trainers.step.kernels import EAGER, Kernels
-from mixtune_trainers.step.loss import ChunkedHead, Losses, Transform, losses_of_logits
-from mixtune_trainers.step.micro_batch import MicroBatch, Tokens
-from mixtune_trainers.step.packing import Pack, pack_examples, pack_slice
+from mixtune_trainers.step.log_probs import ChunkedHead, Transform, log_probs_of_logits
+from mixtune_trainers.step.packing import Pack, filler, pack_examples, pack_slice
 from mixtune_trainers.step.precision import autocast, cast_embeddings
 from mixtune_trainers.step.shortcuts import NEED_PACKING, Shortcut, checkpoint_layers, fuse
 from mixtune_trainers.step.structure import decoder_of, layers_of, routers_of, transformers_model
@@ -48,29 +49,48 @@ class StepConfig:
     activation_checkpointing: bool = False
     sharded: bool = False
     sequence: SequenceSplit | None = None
+    device: torch.device = torch.device("cpu")  # noqa: RUF009
     kept_layers: int = 0
     """So many of the last layers are left out of activation checkpointing."""
 
 
+# Named tuples, because DeepSpeed looks into a module's arguments and results.
+class MicroBatch(NamedTuple):
+    """No examples make a filler, for a rank that has to keep step with the others."""
+
+    examples: Sequence[Example]
+    summed: bool = False
+    """The loss will be a multiple of the log-probabilities' sum. Knowing it saves a head that trains some work."""
+    least_calls: int = 1
+    """Of a model that takes one sequence a call."""
+
+
 class StepOutput(NamedTuple):
-    loss: Tensor  # summed over targets, with a gradient; an MoE's balancing loss counts once for each target
-    example_losses: Tensor  # fp32 [examples]: sums over targets, without the balancing loss or a gradient
+    log_probs: Tensor  # fp32 [targets], with a gradient; in the order of the examples and their branches
+    balancing: Tensor | float  # an MoE's balancing loss, counted once for each of this rank's targets
+
+
+class Decoder(Protocol):
+    def next_logits(self) -> Tensor:
+        """One call of the model: [sequences, vocabulary]."""
 
 
 class Step(nn.Module):
-    """Changes `model` in place: afterwards, call the step and not the model."""
+    """Changes `model` in place. It still works by itself, with the same results."""
 
     def __init__(self, model: nn.Module, settings: StepConfig, notices: Sequence[str] = ()) -> None:
         super().__init__()
         self.model = model
         self.settings = settings
+        self.device = settings.device
         self.notices = list(notices)
         self.leaves = layers_of(model)
         self.shortcuts = settings.shortcuts
-        self._is_transformers = transformers_model(model) is not None
+        self.is_transformers = transformers_model(model) is not None
         self._balancing = _balancing_weight(model)
-        self._uses_our_attention = self._isolate_examples()
-        if not self._uses_our_attention:
+        self.uses_our_attention = self._isolate_examples()
+        self._attention = partial(our_attention, decoder_of(model).config) if self.uses_our_attention else nullcontext
+        if not self.uses_our_attention:
             self.shortcuts -= NEED_PACKING
         if self._balancing:  # It is a statistic of all rows, so each must be there.
             self.shortcuts -= {Shortcut.TRIMMING}
@@ -79,93 +99,102 @@ class Step(nn.Module):
         if settings.dtype != torch.float32:
             cast_embeddings(model, settings.dtype)
         if settings.activation_checkpointing:
-            checkpoint_layers(model, settings.kept_layers)
+            checkpoint_layers(model, settings.kept_layers, self._attention)
         if settings.sharded:
             for leaf in self.leaves:
                 leaf.register_forward_pre_hook(_track_input, with_kwargs=True)
 
-    def passes(self, examples: Sequence[Tokens], device: torch.device | str) -> list[MicroBatch]:
+    def passes(self, examples: Sequence[Example], *, summed: bool = False) -> list[MicroBatch]:
         """The forward passes for one micro-batch's examples. Each needs its own backward pass.
 
-        When sharded, all ranks call this together and get equally many: ZeRO-3 gathers each layer collectively.
+        When sharded, all ranks call this together, and then call the model equally often: ZeRO-3 gathers each layer
+        collectively.
         """
-        if Shortcut.PACKING in self.shortcuts:
-            return [MicroBatch.pack(examples, device)]
-        count = max(len(examples), 1)
-        if self.settings.sharded:
-            most = torch.tensor(count, device=device)
-            dist.all_reduce(most, dist.ReduceOp.MAX)
-            count = int(most)
-        return [MicroBatch.pack(examples[index : index + 1], device) for index in range(count)]
+        if Shortcut.PACKING in self.shortcuts or not self.settings.sharded:
+            return [MicroBatch(examples, summed)]
+        sizes = [max(len(examples), 1), max((len(example.branches) for example in examples), default=1)]
+        most = torch.tensor(sizes, device=self.device)
+        dist.all_reduce(most, dist.ReduceOp.MAX)
+        count, calls = most.tolist()
+        return [MicroBatch(examples[index : index + 1], summed, calls) for index in range(count)]
 
-    def forward(self, micro_batch: MicroBatch) -> StepOutput:
-        examples, device = micro_batch
-        if Shortcut.PACKING in self.shortcuts or len(examples) <= 1:
-            return self._run(examples, device)
-        if self.settings.sharded:
-            raise ValueError("This model takes one example a pass: get its micro-batches from `Step.passes`.")
-        losses, example_losses = zip(*(self._run([example], device) for example in examples), strict=True)
-        return StepOutput(torch.stack(losses).sum(), torch.cat(example_losses))
+    def forward(self, batch: MicroBatch | Decoder) -> Any:
+        """A `StepOutput`, or a decoder's next logits: ZeRO-3 plans its gathers by the calls of this module."""
+        with autocast(self.device, self.settings.dtype), self._attention():
+            if not isinstance(batch, MicroBatch):
+                return batch.next_logits()
+            sequences = [sequence for example in batch.examples for sequence in example.sequences()]
+            if Shortcut.PACKING in self.shortcuts:
+                return self._run(sequences, batch.summed)
+            sequences += [filler()] * (max(batch.least_calls, 1) - len(sequences))
+            log_probs, balancing = zip(*(self._run([one], batch.summed) for one in sequences), strict=True)
+            return StepOutput(torch.cat(log_probs), sum(balancing))
 
-    def _run(self, examples: Sequence[Tokens], device: torch.device) -> StepOutput:
+    def _run(self, sequences: Sequence[Example], summed: bool) -> StepOutput:
         if split := self.settings.sequence:
-            pack = pack_slice(examples, device, split.rank, split.size)
+            pack = pack_slice(sequences, self.device, split.rank, split.size)
         else:
-            pack = pack_examples(examples, device, trim=Shortcut.TRIMMING in self.shortcuts)
-        with autocast(device, self.settings.dtype):
-            losses = self._transformers_losses(pack) if self._is_transformers else self._own_module_losses(pack)
-        sums = torch.zeros(len(examples), device=device).index_add_(0, pack.targets.examples, losses.by_target)
-        return StepOutput(losses.total, sums)
+            pack = pack_examples(sequences, self.device, trim=Shortcut.TRIMMING in self.shortcuts)
+        if self.is_transformers:
+            output = self._run_transformers(pack, summed)
+        else:
+            output = StepOutput(log_probs_of_logits(self.own_module_logits(pack.input_ids), pack.targets), 0.0)
+        return output._replace(log_probs=_with_other_ranks(output.log_probs, pack, split)) if split else output
 
-    def _transformers_losses(self, pack: Pack) -> Losses:
+    def _run_transformers(self, pack: Pack, summed: bool) -> StepOutput:
         balance = bool(self._balancing) and self.training and torch.is_grad_enabled()
         arguments: dict[str, Any] = {"output_router_logits": balance} if self._balancing else {}
         if Shortcut.PACKING in self.shortcuts:
             arguments["position_ids"] = pack.position_ids
-        if self._uses_our_attention:
+        if self.uses_our_attention:
             attend: Attend = PackedAttention(pack.segments, self.settings.flash)
             arguments["attend"] = self.settings.sequence.attention(attend) if self.settings.sequence else attend
             arguments["target_rows"] = pack.targets.distinct_rows
         run = partial(self.model, input_ids=pack.input_ids, use_cache=False, **arguments)
         if self._head:
-            with self._head.scoring(pack.targets) as scored:
+            with self._head.scoring(pack.targets, summed=summed) as scored:
                 output = run()
-            (losses,) = scored
+            (log_probs,) = scored
         else:
             output = run()
-            losses = losses_of_logits(output.logits.squeeze(0), pack.targets)
-        if not balance:
-            return losses
-        # The step divides by its number of targets, which makes this a weighted mean over the micro-batches.
-        return losses._replace(total=losses.total + self._balancing * len(losses.by_target) * output.aux_loss)
+            log_probs = log_probs_of_logits(output.logits.squeeze(0), pack.targets)
+        # The loss divides by the step's number of targets, which makes this a weighted mean over the micro-batches.
+        return StepOutput(log_probs, self._balancing * len(log_probs) * output.aux_loss if balance else 0.0)
 
-    def _own_module_losses(self, pack: Pack) -> Losses:
-        output = self.model(pack.input_ids)
+    def own_module_logits(self, input_ids: Tensor) -> Tensor:
+        """From [1, tokens] to [tokens, vocabulary]."""
+        output = self.model(input_ids)
         logits = output[0] if isinstance(output, tuple | list) else getattr(output, "logits", output)
-        if not isinstance(logits, Tensor) or logits.shape[:-1] != pack.input_ids.shape:
+        if not isinstance(logits, Tensor) or logits.shape[:-1] != input_ids.shape:
             found = f"shape {list(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
             raise UserError(
-                f"For input_ids of shape {list(pack.input_ids.shape)} the model returned {found}. Its forward must "
+                f"For input_ids of shape {list(input_ids.shape)} the model returned {found}. Its forward must "
                 "return a tuple that starts with the logits of every position: [batch, length, vocabulary].",
                 param="model.factory",
             )
-        return losses_of_logits(logits.squeeze(0), pack.targets)
+        return logits.squeeze(0)
 
     def _isolate_examples(self) -> bool:
         """Keep the examples of a pack apart. Returns whether our attention function does it."""
         if Shortcut.PACKING not in self.shortcuts:
             return False
         split = self.settings.sequence
-        if use_blockwise_attention(self.model, split.group if split else None):
-            return False
-        use_packed_attention(decoder_of(self.model))
-        return True
+        return not use_blockwise_attention(self.model, split.group if split else None)
 
     def _chunked_head(self) -> ChunkedHead:
         base: Any = transformers_model(self.model)
         config = base.config.get_text_config()
         head = base.get_output_embeddings()
         return ChunkedHead(head, Transform.of(config), config.vocab_size, self.settings.kernels, self.settings.sharded)
+
+
+def _with_other_ranks(own: Tensor, pack: Pack, split: SequenceSplit) -> Tensor:
+    """All of a pack's log-probabilities. Each rank computes the whole loss, and the gradient of its own part."""
+    before, after = pack.other_targets
+    whole = nn.functional.pad(own.detach(), (before, after))
+    if len(whole):
+        dist.all_reduce(whole, group=split.group)
+    return torch.cat([whole[:before], own, whole[before + len(own) :]])
 
 
 def _balancing_weight(model: nn.Module) -> float:

@@ -1,31 +1,21 @@
-"""The ranks as a group: joining it, and sharing small values within it."""
+"""The ranks as a group, which shares small values."""
 
-import os
-import socket
-import uuid
 from datetime import timedelta
 from typing import Any, TypeVar
 
-import ray
-import ray.train
-import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import FileStore, Store, TCPStore
-
-from mixtune.cluster.state import session_folder
-from mixtune_trainers.link import Link
 
 T = TypeVar("T")
 
-# One node may take this much longer than another to download a model. The driver notices a hung step far sooner.
-_TIMEOUT = timedelta(hours=2)
+# One node may take far longer than another to download a model. It is the driver that notices a hang.
+TIMEOUT = timedelta(days=1)
 
 
 class Ranks:
     def __init__(self) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         # Small values go over gloo, where they need no device and stall no stream.
-        self._control = None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo", timeout=_TIMEOUT)
+        self._control = None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo", timeout=TIMEOUT)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
@@ -33,46 +23,3 @@ class Ranks:
         if self.size > 1:
             dist.all_gather_object(values, value, group=self._control)
         return values
-
-
-def join(link: Link, device: str) -> Ranks:
-    """Does the work of Ray's torch backend, whose rendezvous would listen on every interface of the machine."""
-    context = ray.train.get_context()
-    rank, size = context.get_world_rank(), context.get_world_size()
-    local_rank = _select_gpu() if device == "gpu" else context.get_local_rank()
-    store = _rendezvous(link, rank, size)
-    os.environ.update(
-        RANK=str(rank),
-        WORLD_SIZE=str(size),
-        LOCAL_RANK=str(local_rank),
-        LOCAL_WORLD_SIZE=str(context.get_local_world_size()),
-    )
-    backend = "nccl" if device == "gpu" else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
-    return Ranks()
-
-
-def _select_gpu() -> int:
-    from ray.train.torch import get_device
-
-    device = get_device()
-    torch.cuda.set_device(device)
-    return int(device.index)
-
-
-def _rendezvous(link: Link, rank: int, size: int) -> Store:
-    address = ray.util.get_node_ip_address()
-    if address in ("127.0.0.1", "::1"):
-        # All on one machine. A TCP store would ask the DNS server for the name of 127.0.0.1.
-        if rank == 0:
-            link.publish("rendezvous", os.path.join(session_folder(), f"mixtune-{uuid.uuid4().hex}"))
-        files = FileStore(ray.get(link.lookup("rendezvous")), size)
-        files.set_timeout(_TIMEOUT)
-        return files
-    if rank:
-        host, port = ray.get(link.lookup("rendezvous"))
-        return TCPStore(host, port, size, is_master=False, timeout=_TIMEOUT)
-    listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
-    port = listener.getsockname()[1]
-    link.publish("rendezvous", (address, port))
-    return TCPStore(address, port, size, is_master=True, timeout=_TIMEOUT, master_listen_fd=listener.detach())

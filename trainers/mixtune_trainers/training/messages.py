@@ -6,12 +6,9 @@ from typing import Literal
 from mixtune.runs.checkpoints import ShardRecord
 from mixtune.runs.folder import RunFolder
 from mixtune.spec import JobSpec
+from mixtune_trainers.phases import RunPhase
 from mixtune_trainers.sizing.layout import Layout
 from mixtune_trainers.training.state import TrainerState
-
-SHARED_FOLDER_ADVICE = (
-    "Give --output a bucket (s3://...) that every node has credentials for, or a volume that every node mounts."
-)
 
 
 @dataclass(frozen=True)
@@ -25,20 +22,20 @@ class Assignment:
     """Of the checkpoint to go on from; step 0 for a new run."""
     code: dict[str, bytes]
     """The source files behind `model.factory`, by relative path."""
+    model_fingerprint: str
 
 
 @dataclass(frozen=True)
 class Joined:
     """A worker's process is up."""
 
-    rank: int
     node: str
-    pid: int
 
 
 @dataclass(frozen=True)
-class Loaded:
-    """Every worker has its model, and training begins."""
+class Entered:
+    rank: int
+    phase: RunPhase
 
 
 @dataclass(frozen=True)
@@ -47,11 +44,11 @@ class Pulse:
 
 
 @dataclass(frozen=True)
-class RowLosses:
-    """The summed loss of each held-out example, by source."""
+class Evaluated:
+    """The loss and metrics of each held-out example, by source."""
 
     step: int
-    losses: dict[str, list[float]]
+    values: dict[str, list[dict[str, float]]]
 
 
 @dataclass(frozen=True)

@@ -1,21 +1,20 @@
 """Writes this rank's part of a checkpoint behind training, one at a time."""
 
 import time
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from mixtune.runs.folder import RunFolder
 from mixtune_trainers.checkpoints.shards import Shard, write_shard
 from mixtune_trainers.engine.engine import Engine
-from mixtune_trainers.link import Link
-from mixtune_trainers.training.messages import Pulse, ShardSaved
+from mixtune_trainers.training.messages import ShardSaved
+from mixtune_trainers.training.messenger import Messenger
 from mixtune_trainers.training.state import TrainerState
 
 
 class Saver:
-    def __init__(self, folder: RunFolder, link: Link, rank: int) -> None:
+    def __init__(self, folder: RunFolder, messenger: Messenger) -> None:
         self._folder = folder
-        self._link = link
-        self._rank = rank
+        self._messenger = messenger
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._writing: Future[None] | None = None
         self.last_save = time.monotonic()
@@ -34,11 +33,11 @@ class Saver:
             self._writing.result()
 
     def finish(self) -> None:
-        while self._writing and wait([self._writing], timeout=5).not_done:
-            self._link.post(Pulse())
-        self.check()
+        if self._writing:
+            with self._messenger.metered():
+                self._writing.result()
 
     def _write(self, shard: Shard, state: TrainerState, started: float) -> None:
         record = write_shard(shard, self._folder.checkpoint(state.step))
-        saved = ShardSaved(state.step, record, None if self._rank else state, time.monotonic() - started)
-        self._link.post(saved, wait=True)
+        saved = ShardSaved(state.step, record, None if self._messenger.rank else state, time.monotonic() - started)
+        self._messenger.channel.post(saved, wait=True)

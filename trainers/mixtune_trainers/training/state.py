@@ -1,17 +1,18 @@
 """The training loop's state, which goes into each checkpoint, and the decisions that follow from it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from mixtune.runs.events import SourceEval
+from mixtune.runs.events import SourceEval, SourceStep, StepEvent
 from mixtune.runs.summary import SourceSummary
 from mixtune.spec import JobSpec
 from mixtune_data.batch import BatchInfo
 from mixtune_data.mix.schedule import WeightChanges
 from mixtune_trainers.budget.state import BudgetState
+from mixtune_trainers.sizing.layout import ReferenceKind
 
 MOST_BAD_STEPS = 5
 Limits = tuple[float | None, int | None, int | None]
@@ -36,6 +37,8 @@ class TrainerState(BaseModel):
     sources: dict[str, SourceSummary] = Field(default_factory=dict)
     bad_steps: int = 0
     """Skipped in a row."""
+    reference: ReferenceKind = "none"
+    """It stays as it began: after step 0 it is too late to score ahead."""
 
     losses_before: dict[str, float | None] = Field(default_factory=dict)
     losses: dict[str, float | None] = Field(default_factory=dict)
@@ -55,7 +58,7 @@ class TrainerState(BaseModel):
     """Set once the run has ended under `limits`."""
     limits: Limits = (None, None, None)
 
-    def after_step(self, spec: JobSpec, info: BatchInfo, seconds: float, memory: int, *, skipped: bool) -> Self:
+    def after_step(self, spec: JobSpec, info: BatchInfo, event: StepEvent) -> Self:
         delivered = {name: counts.in_unit(spec.mix.unit) for name, counts in info.delivered.items()}
         sources = {
             source.name: SourceSummary(
@@ -71,10 +74,10 @@ class TrainerState(BaseModel):
             "position": info.position,
             "epochs": info.epochs,
             "tokens": self.tokens + info.total.tokens,
-            "seconds": self.seconds + seconds,
-            "peak_memory_bytes": max(self.peak_memory_bytes, memory),
+            "seconds": self.seconds + event.seconds,
+            "peak_memory_bytes": event.peak_memory_bytes,
             "sources": sources,
-            "bad_steps": self.bad_steps + 1 if skipped else 0,
+            "bad_steps": self.bad_steps + 1 if event.skipped else 0,
             "losses": {},
             "score": None,
             "standing": None,
@@ -85,7 +88,7 @@ class TrainerState(BaseModel):
 
     def after_evaluation(self, spec: JobSpec, results: Mapping[str, SourceEval]) -> Self:
         losses = {name: result.loss for name, result in results.items()}
-        score = _score([results[name] for name in judged_sources(spec) if name in results])
+        score = mean_loss([results[name] for name in judged_sources(spec) if name in results])
         changes: dict[str, Any] = {"losses": losses, "score": score}
         if self.step == 0:
             return self.model_copy(update={**changes, "losses_before": losses, "score_to_beat": score})
@@ -127,7 +130,8 @@ def finite(value: float) -> float | None:
     return value if math.isfinite(value) else None
 
 
-def _score(results: list[SourceEval]) -> float | None:
+def mean_loss(results: Sequence[SourceEval | SourceStep]) -> float | None:
+    """Each source counts by its loss tokens, as in training."""
     tokens = sum(result.loss_tokens for result in results)
     total = sum((math.nan if result.loss is None else result.loss) * result.loss_tokens for result in results)
     return finite(total / tokens) if tokens else None

@@ -1,12 +1,16 @@
 """Turns what each rank saw in a step into the step's events."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from mixtune.runs.events import NoticeEvent, SourceStep, StepEvent
 from mixtune_data.batch import BatchInfo, Example
-from mixtune_trainers.training.state import finite
+from mixtune_trainers.engine.engine import StepResult
+from mixtune_trainers.objectives.base import Objective
+from mixtune_trainers.training.metrics import Totals, Values
+from mixtune_trainers.training.state import finite, mean_loss
 
 _ROWS_NAMED = 8
 
@@ -14,8 +18,8 @@ _ROWS_NAMED = 8
 @dataclass(frozen=True)
 class RankTally:
     data_rank: int
-    losses: dict[str, float]
-    """Summed, by source."""
+    totals: dict[str, Totals]
+    """By source."""
     bad_rows: list[str]
     """The rows whose loss is not finite."""
     rows: list[str]
@@ -27,36 +31,45 @@ class RankTally:
     overdue: bool
     """It is long since the last checkpoint."""
 
+    @classmethod
+    def of(cls, measured: Mapping[Example, Values], *, skipped: bool, **facts: Any) -> "RankTally":
+        by_source: dict[str, list[Values]] = {}
+        for example, values in measured.items():
+            by_source.setdefault(example.source, []).append(values)
+        return cls(
+            totals={name: Totals.of(values) for name, values in by_source.items()},
+            bad_rows=[example.origin for example, values in measured.items() if not math.isfinite(values["loss"])],
+            rows=[example.origin for example in measured] if skipped else [],
+            **facts,
+        )
 
-def sum_by_source(examples: Sequence[Example], losses: Sequence[float]) -> dict[str, float]:
-    sums: dict[str, float] = {}
-    for example, loss in zip(examples, losses, strict=True):
-        sums[example.source] = sums.get(example.source, 0.0) + loss
-    return sums
 
-
-def non_finite_rows(examples: Sequence[Example], losses: Sequence[float]) -> list[str]:
-    return [example.origin for example, loss in zip(examples, losses, strict=True) if not math.isfinite(loss)]
-
-
-def step_event(info: BatchInfo, tallies: Sequence[RankTally], rate: float, norm: float, seconds: float) -> StepEvent:
+def step_event(
+    info: BatchInfo,
+    objectives: Mapping[str, Objective],
+    tallies: Sequence[RankTally],
+    rate: float,
+    result: StepResult,
+    seconds: float,
+) -> StepEvent:
     # Workers that share a sequence report the same examples.
     distinct = {tally.data_rank: tally for tally in tallies}.values()
-    sums = {name: sum(tally.losses.get(name, 0.0) for tally in distinct) for name in info.sources}
-    sources = {
-        name: SourceStep(
+    sources = {}
+    for name, counts in info.sources.items():
+        totals = Totals.joined(tally.totals[name] for tally in distinct if name in tally.totals)
+        sources[name] = SourceStep(
             examples=counts.examples,
             tokens=counts.tokens,
             loss_tokens=counts.loss_tokens,
-            loss=finite(sums[name] / counts.loss_tokens) if counts.loss_tokens else None,
+            loss=totals.loss(objectives[name], counts),
             weight=info.weights.get(name, 0),
+            metrics=totals.metrics(),
         )
-        for name, counts in info.sources.items()
-    }
     return StepEvent(
         step=info.step,
-        loss=finite(sum(sums.values()) / info.total.loss_tokens),
-        grad_norm=finite(norm),
+        loss=mean_loss(list(sources.values())),
+        skipped=result.skipped,
+        grad_norm=finite(result.grad_norm),
         learning_rate=rate,
         seconds=seconds,
         tokens=info.total.tokens,
@@ -76,3 +89,11 @@ def skip_notice(step: int, tallies: Sequence[RankTally]) -> NoticeEvent:
     named = ", ".join(rows[:_ROWS_NAMED]) + (f" and {len(rows) - _ROWS_NAMED} more" if len(rows) > _ROWS_NAMED else "")
     cause = f"the loss is not finite on {named}" if bad else f"a gradient is not finite. Its rows are {named}"
     return NoticeEvent(message=f"Step {step} was skipped by all workers: {cause}.", step=step)
+
+
+def bad_steps_advice(count: int, precision: str) -> str:
+    wider = " or set compute.precision to bf16 or fp32," if precision == "fp16" else ""
+    return (
+        f"The loss or a gradient was not finite in {count} step{'s' * (count > 1)} in a row. "
+        f"Lower train.learning_rate,{wider} or look at the rows that the notices name."
+    )

@@ -1,11 +1,12 @@
-"""The line between the driver and its workers: reports go up, orders come down.
+"""The line between the driver and its workers on Ray.
 
-`ray.train.report` is a barrier that costs up to 2 s a call, so steps are reported through this actor instead. Reports
+`ray.train.report` is a barrier that costs up to 2 s a call, so steps are reported through this actor instead. Messages
 and workers' handles travel as bytes, which spares the actor's process from importing what they are made of.
 """
 
 import asyncio
 import pickle
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, Literal
 
@@ -15,24 +16,21 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 class _Mailbox:
     def __init__(self) -> None:
-        self._reports: list[bytes] = []
+        self._messages: list[bytes] = []
         self._arrived = asyncio.Event()
         self._values: dict[str, asyncio.Future[Any]] = {}
         self._workers: list[bytes] = []
 
-    async def post(self, report: bytes) -> None:
-        self._reports.append(report)
+    async def post(self, message: bytes) -> None:
+        self._messages.append(message)
         self._arrived.set()
-
-    async def echo(self) -> None:
-        """Calls from one process are served in order."""
 
     async def take(self, seconds: float) -> list[bytes]:
         with suppress(TimeoutError):
             await asyncio.wait_for(self._arrived.wait(), seconds)
         self._arrived.clear()
-        reports, self._reports = self._reports, []
-        return reports
+        messages, self._messages = self._messages, []
+        return messages
 
     async def publish(self, key: str, value: Any) -> None:
         future = self._values.setdefault(key, asyncio.Future())
@@ -58,19 +56,20 @@ class Link:
     def __init__(self) -> None:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         self._actor: Any = ray.remote(_Mailbox).options(num_cpus=0, scheduling_strategy=here).remote()
+        self._stop: Future[Any] | None = None
 
-    def post(self, report: object, *, wait: bool = False) -> None:
-        posted = self._actor.post.remote(pickle.dumps(report))
+    def post(self, message: object, *, wait: bool = False) -> None:
+        posted = self._actor.post.remote(pickle.dumps(message))
         if wait:
             ray.get(posted)
 
-    def flush(self) -> None:
-        """Returns once all that this process has posted has arrived."""
-        ray.get(self._actor.echo.remote())
+    def stop_requested(self) -> bool:
+        self._stop = self._stop or self.lookup("stop").future()
+        return self._stop.done()
 
     def take(self, seconds: float) -> list[Any]:
-        """The reports that came since the last call, waiting up to `seconds` for the first."""
-        return [pickle.loads(report) for report in ray.get(self._actor.take.remote(seconds))]
+        """The messages that came since the last call, waiting up to `seconds` for the first."""
+        return [pickle.loads(message) for message in ray.get(self._actor.take.remote(seconds))]
 
     def publish(self, key: Key, value: object) -> None:
         self._actor.publish.remote(key, value)
@@ -84,9 +83,8 @@ class Link:
         """Lets the driver end the calling worker, even while it hangs."""
         self._actor.enlist.remote(pickle.dumps(ray.get_runtime_context().current_actor))
 
-    def kill_workers(self) -> None:
+    def close(self) -> None:
+        """Ends the workers too."""
         for worker in ray.get(self._actor.workers.remote()):
             ray.kill(pickle.loads(worker))
-
-    def close(self) -> None:
         ray.kill(self._actor)

@@ -1,6 +1,7 @@
-"""The loss without the full logits: only rows that predict a target are scored, a chunk at a time.
+"""Targets' log-probabilities without the full logits: only rows that predict a target are scored, a chunk at a time.
 
-A chunk's gradient is computed while its logits are at hand, so they are neither kept nor made twice.
+A chunk's gradient is computed while its logits are at hand, so they are neither kept nor made twice. The exception is
+a head that trains under a loss that weighs targets unequally, since the weights are known only in the backward pass.
 """
 
 import math
@@ -24,15 +25,9 @@ CPU_CACHED_VALUES = 2**20
 GPU_CHUNK_LOGITS = 2**27
 
 
-class Losses(NamedTuple):
-    total: Tensor  # the sum, with a gradient
-    by_target: Tensor  # fp32 [targets], without
-
-
-def losses_of_logits(logits: Tensor, targets: Targets) -> Losses:
+def log_probs_of_logits(logits: Tensor, targets: Targets) -> Tensor:
     """The plain way. logits: [rows, vocabulary]."""
-    losses = F.cross_entropy(logits.index_select(0, targets.rows).float(), targets.labels, reduction="none")
-    return Losses(losses.sum(), losses.detach())
+    return -F.cross_entropy(logits.index_select(0, targets.rows).float(), targets.labels, reduction="none")
 
 
 class Transform(NamedTuple):
@@ -56,48 +51,47 @@ class ChunkedHead:
     sharded: bool
 
     @contextmanager
-    def scoring(self, targets: Targets) -> Iterator[list[Losses]]:
-        """In here, a call of the head puts the losses in the list and gives the model one stand-in logit.
+    def scoring(self, targets: Targets, *, summed: bool) -> Iterator[list[Tensor]]:
+        """In here, a call of the head puts the log-probabilities in the list and gives the model one stand-in logit.
 
         The model's own forward pass thus still runs whole, with its balancing loss, and the head's weight is read
         inside the head's call, which is where ZeRO-3 gathers it. Our hook is the newest, so it runs after ZeRO-3's.
         """
-        scored: list[Losses] = []
+        scored: list[Tensor] = []
 
-        def divert(_module: nn.Module, _inputs: object, losses: Losses) -> Tensor:
-            scored.append(losses)
-            return losses.by_target.new_zeros(1, 1, 1)
+        def divert(_module: nn.Module, _inputs: object, log_probs: Tensor) -> Tensor:
+            scored.append(log_probs)
+            return log_probs.new_zeros(1, 1, 1)
 
         forward = self.module.forward
-        self.module.forward = partial(self._losses, forward, targets)
+        self.module.forward = partial(self._log_probs, forward, targets, summed)
         try:
             with self.module.register_forward_hook(divert):
                 yield scored
         finally:
             self.module.forward = forward
 
-    def _losses(self, forward: Callable[[Tensor], Tensor], targets: Targets, hidden: Tensor) -> Losses:
+    def _log_probs(self, forward: Callable[[Tensor], Tensor], targets: Targets, summed: bool, hidden: Tensor) -> Tensor:
         rows = hidden.squeeze(0).index_select(0, targets.rows).to(compute_dtype(hidden))
         chunk = _chunk_rows(len(rows), (CPU_CHUNK_LOGITS if rows.is_cpu else GPU_CHUNK_LOGITS) // self.vocabulary)
         head = self.module
         if type(head) is nn.Linear and head.bias is None:
             with without_autocast(rows):
-                job = _Job(targets.labels, chunk, self.transform, self.kernels, torch.is_grad_enabled())
-                return Losses(*_LinearCrossEntropy.apply(rows, head.weight, job))
+                job = _Job(targets.labels, chunk, self.transform, self.kernels, torch.is_grad_enabled(), summed)
+                log_probs: Tensor = _LinearLogProbs.apply(rows, head.weight, job)
+                return log_probs
         # A head with a bias, an adapter or a quantiser runs its own code. Under ZeRO-3 all ranks must call it alike.
-        score = partial(self._chunk_losses, forward)
+        score = partial(self._chunk_log_probs, forward)
         if self.sharded:
-            losses = score(rows, targets.labels)
-        else:
-            parts = zip(rows.split(chunk), targets.labels.split(chunk), strict=True)
-            losses = torch.cat([checkpoint(score, *part, use_reentrant=False) for part in parts])
-        return Losses(losses.sum(), losses.detach())
+            return score(rows, targets.labels)
+        parts = zip(rows.split(chunk), targets.labels.split(chunk), strict=True)
+        return torch.cat([checkpoint(score, *part, use_reentrant=False) for part in parts])
 
-    def _chunk_losses(self, forward: Callable[[Tensor], Tensor], rows: Tensor, labels: Tensor) -> Tensor:
+    def _chunk_log_probs(self, forward: Callable[[Tensor], Tensor], rows: Tensor, labels: Tensor) -> Tensor:
         logits = forward(rows).float() * self.transform.scale
         if softcap := self.transform.softcap:
             logits = torch.tanh(logits / softcap) * softcap
-        return F.cross_entropy(logits, labels, reduction="none")
+        return -F.cross_entropy(logits, labels, reduction="none")
 
 
 def _chunk_rows(rows: int, most: int) -> int:
@@ -112,6 +106,7 @@ class _Job(NamedTuple):
     transform: Transform
     kernels: Kernels
     with_gradients: bool
+    summed: bool
 
 
 def _logits(rows: Tensor, weight: Tensor) -> Tensor:
@@ -145,14 +140,18 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         own_total.add_(part)
 
 
-class _LinearCrossEntropy(torch.autograd.Function):
+def _chunks(rows: Tensor, job: _Job) -> Iterator[tuple[Tensor, Tensor]]:
+    return zip(rows.split(job.chunk_rows), job.labels.split(job.chunk_rows), strict=True)
+
+
+class _LinearLogProbs(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor, job: _Job) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, rows: Tensor, parameter: Tensor, job: _Job) -> Tensor:
         for_rows, for_weight = (job.with_gradients and needed for needed in ctx.needs_input_grad[:2])
-        weight = weight.to(rows.dtype)
-        grad_weight = torch.zeros_like(weight, dtype=torch.float32) if for_weight else None
+        weight = parameter.to(rows.dtype)
+        grad_weight = torch.zeros_like(weight, dtype=torch.float32) if for_weight and job.summed else None
         losses, grad_rows = [], []
-        for chunk, labels in zip(rows.split(job.chunk_rows), job.labels.split(job.chunk_rows), strict=True):
+        for chunk, labels in _chunks(rows, job):
             chunk_losses, grad = _cross_entropy(_logits(chunk, weight), labels, job)
             losses.append(chunk_losses)
             if for_rows:
@@ -160,13 +159,30 @@ class _LinearCrossEntropy(torch.autograd.Function):
             if grad_weight is not None:
                 _add_product(grad_weight, grad.T, chunk)
             del grad  # Before the next chunk's logits are made.
-        ctx.save_for_backward(torch.cat(grad_rows) if for_rows else None, grad_weight)
-        by_target = torch.cat(losses)
-        ctx.mark_non_differentiable(by_target)
-        return by_target.sum(), by_target
+        inputs = (rows, parameter) if for_weight else (None, None)
+        ctx.save_for_backward(torch.cat(grad_rows) if for_rows else None, grad_weight, *inputs)
+        ctx.job = job
+        return -torch.cat(losses)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        # In fp32, because the factor holds fp16's loss scale, which itself may not fit in fp16.
-        grad_rows, grad_weight = (None if one is None else one.float().mul_(grads[0]) for one in ctx.saved_tensors)
-        return grad_rows, grad_weight, None
+        # The saved gradients are those of the cross-entropy. They are scaled in fp32, because the factor holds fp16's
+        # loss scale, which itself may not fit in fp16.
+        grad_rows, grad_weight, rows, parameter = ctx.saved_tensors
+        (grad,) = grads
+        is_uniform = len(grad) < 2 or grad.stride(0) == 0  # As a sum leaves it. Comparing values would wait for a GPU.
+        if grad_weight is not None and is_uniform:
+            grad_weight.mul_(-grad[:1].sum())
+        elif rows is not None:
+            grad_weight = _weight_gradient(rows, parameter.to(rows.dtype), -grad, ctx.job)
+        return None if grad_rows is None else grad_rows.float().mul_(-grad[:, None]), grad_weight, None
+
+
+def _weight_gradient(rows: Tensor, weight: Tensor, factors: Tensor, job: _Job) -> Tensor:
+    """Of the sum of each row's cross-entropy times its factor."""
+    total = torch.zeros_like(weight, dtype=torch.float32)
+    scale = factors.norm().clamp(min=1e-30)  # Keeps the scaled rows inside the range of fp16.
+    scaled = (rows * (factors / scale)[:, None]).to(rows.dtype)
+    for (chunk, labels), scaled_chunk in zip(_chunks(rows, job), scaled.split(job.chunk_rows), strict=True):
+        _add_product(total, _cross_entropy(_logits(chunk, weight), labels, job)[1].T, scaled_chunk)
+    return total.mul_(scale)

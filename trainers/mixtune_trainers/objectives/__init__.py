@@ -1,0 +1,1 @@
+"""Internal: the losses that a source can be trained with, one a file."""

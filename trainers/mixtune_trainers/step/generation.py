@@ -1,0 +1,100 @@
+"""Generation, for many prompts at once. A prompt's answer depends on no other prompt, up to rounding."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mixtune_trainers.step.decoders import can_batch, decoder_for
+from mixtune_trainers.step.step import Decoder, Step
+
+# Of one batch, with each sequence counted as long as the longest may grow. It bounds the cache of keys and values.
+BATCH_TOKENS = {"cpu": 16384, "cuda": 32768}
+PROMPT_TOKENS = {"cpu": 4096, "cuda": 16384}
+BATCH_ROWS = 128
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Sequence[int]
+    max_tokens: int
+    temperature: float = 0.0
+    """At 0, always the likeliest token."""
+    seed: int = 0
+
+
+@torch.no_grad()
+def generate(
+    step: Step,
+    requests: Sequence[Request],
+    stops: Collection[int],
+    vocabulary: int,
+    call: Callable[[Decoder], Tensor] | None = None,
+) -> Iterator[tuple[int, int]]:
+    """Each token as it is made, with the index of its request. A token in `stops` ends an answer and is no part of it.
+
+    Ids from `vocabulary` on only pad the embeddings, and are never drawn. `call` is what wraps the step, if anything.
+    When the step is sharded, all ranks generate together, each for its own requests.
+    """
+    call = call or step
+    for live in _batches(step, requests):
+        batch = [requests[index] for index in live]
+        decoder = decoder_for(step, [one.prompt for one in batch], max(one.max_tokens for one in batch))
+        draws = {index: np.random.default_rng(requests[index].seed) for index in live}
+        made = 0
+        while live:
+            _any_rank(step, busy=True)
+            logits = call(decoder)[:, :vocabulary]
+            temperatures = [requests[index].temperature for index in live]
+            tokens = _sample(logits, temperatures, [draws[index].random() for index in live])
+            made += 1
+            yield from ((index, token) for index, token in zip(live, tokens, strict=True) if token not in stops)
+            rows = [
+                row for row, index in enumerate(live) if tokens[row] not in stops and made < requests[index].max_tokens
+            ]
+            live = [live[row] for row in rows]
+            if live:
+                decoder.advance(rows, [tokens[row] for row in rows])
+    while _any_rank(step, busy=False):
+        call(decoder_for(step, [[0]], 1))
+
+
+def _batches(step: Step, requests: Sequence[Request]) -> Iterator[list[int]]:
+    """Prompts of like length go together."""
+    wanted = (index for index, request in enumerate(requests) if request.max_tokens > 0)
+    most_rows, kind = BATCH_ROWS if can_batch(step) else 1, step.device.type
+    batch: list[int] = []
+    room = 0
+    for index in sorted(wanted, key=lambda index: len(requests[index].prompt)):
+        rows, length, own_room = len(batch) + 1, len(requests[index].prompt), requests[index].max_tokens
+        fits = rows * length <= PROMPT_TOKENS[kind] and rows * (length + max(room, own_room)) <= BATCH_TOKENS[kind]
+        if batch and (rows > most_rows or not fits):
+            yield batch
+            batch, room = [], 0
+        batch.append(index)
+        room = max(room, own_room)
+    if batch:
+        yield batch
+
+
+def _sample(logits: Tensor, temperatures: Sequence[float], draws: Sequence[float]) -> list[int]:
+    """`draws` are uniform between 0 and 1."""
+    tokens = logits.argmax(-1)
+    if any(temperatures):
+        temperature, draw = torch.tensor([temperatures, draws], device=logits.device)[:, :, None]
+        cumulative = (logits.float() / temperature.clamp(min=1e-5)).softmax(-1).cumsum(-1)
+        drawn = torch.searchsorted(cumulative, draw * cumulative[:, -1:]).clamp(max=logits.shape[1] - 1)
+        tokens = torch.where(temperature > 0, drawn, tokens[:, None]).squeeze(1)
+    return tokens.tolist()
+
+
+def _any_rank(step: Step, *, busy: bool) -> bool:
+    """ZeRO-3 gathers each layer collectively, so a rank that is done calls the model for as long as another does."""
+    if not step.settings.sharded:
+        return busy
+    flag = torch.tensor(int(busy), device=step.device)
+    dist.all_reduce(flag, dist.ReduceOp.MAX)
+    return bool(flag)
