@@ -142,7 +142,7 @@ class PlanReport(BaseModel):
     compute: Compute | None = None
 
 
-class Inspection(BaseModel):
+class InspectionReport(BaseModel):
     sources: list[SourceReport] = []
     plan: PlanReport = Field(default_factory=PlanReport)
     problems: list[Problem] = []
@@ -160,7 +160,7 @@ def as_problem(error: UserError) -> Problem:
 
 def inspect_data(
     spec: JobSpec, samples: int, on_progress: Callable[[Progress], None], longest_fit: LongestFit | None = None
-) -> tuple[Inspection, DataPlan | None]:
+) -> tuple[InspectionReport, DataPlan | None]:
     """Goes on after an error in one source, so that all of them can be mended at once. Writes nothing that stays."""
     spec = spec.model_copy(update={"model": base_model.pin(spec.model)})
     encoder = encoder_of(load_tokenizer(spec.model), spec.model)
@@ -169,7 +169,7 @@ def inspect_data(
         complete(
             survey, Bench(encoder, local_stream, Path(scratch), on_progress, samples), longest_fit, stop_at_error=False
         )
-    inspection = Inspection(
+    inspection = InspectionReport(
         sources=[_source_report(one, encoder.codec) for one in survey.sources],
         plan=_plan_report(survey.plan, survey.forecast) if survey.plan and survey.forecast else PlanReport(),
         problems=[*map(as_problem, survey.errors), *_warnings(survey)],

@@ -9,7 +9,7 @@ from mixtune.errors import UserError
 from mixtune.spec import JobSpec, load_spec
 
 if TYPE_CHECKING:
-    from mixtune_data.inspection import Compute, Inspection
+    from mixtune_data.inspection import Compute, InspectionReport
     from mixtune_data.plan import DataPlan
     from mixtune_trainers.sizing.layout import Devices
 
@@ -27,14 +27,14 @@ def inspect(
 ) -> None:
     """Show what would be trained, and what is wrong. It needs no cluster and no weights."""
     from mixtune.cli.inspect_view import show_inspection
-    from mixtune_data.inspection import Inspection, as_problem
+    from mixtune_data.inspection import InspectionReport, as_problem
 
     try:
         inspection = _inspected(load_spec(spec, overrides or []), samples, hardware, as_json=as_json)
     except UserError as error:
         if not as_json:
             raise
-        inspection = Inspection(problems=[as_problem(error)])
+        inspection = InspectionReport(problems=[as_problem(error)])
     if as_json:
         print(inspection.model_dump_json())
     else:
@@ -43,7 +43,7 @@ def inspect(
         raise typer.Exit(2)
 
 
-def _inspected(spec: JobSpec, samples: int, hardware: str | None, *, as_json: bool) -> "Inspection":
+def _inspected(spec: JobSpec, samples: int, hardware: str | None, *, as_json: bool) -> "InspectionReport":
     from mixtune.cli.inspect_view import reading_progress
     from mixtune_data.inspection import as_problem, inspect_data
     from mixtune_data.plan import Problem

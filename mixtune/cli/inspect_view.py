@@ -12,7 +12,7 @@ from rich.text import Text
 
 from mixtune.terminal import printable
 from mixtune_data.examples.tally import place
-from mixtune_data.inspection import Compute, Inspection, PlanReport, Segment, SourceReport
+from mixtune_data.inspection import Compute, InspectionReport, PlanReport, Segment, SourceReport
 from mixtune_data.survey.source import Progress as Reading
 from mixtune_data.survey.warnings import counted
 
@@ -36,7 +36,7 @@ def reading_progress() -> Iterator[Callable[[Reading], None]]:
         yield show
 
 
-def show_inspection(inspection: Inspection) -> None:
+def show_inspection(inspection: InspectionReport) -> None:
     console = Console(highlight=False, markup=False, emoji=False)
     in_colour = console.color_system is not None and not console.no_color
     for source in (source for source in inspection.sources if source.rows_read):

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mixtune_data.examples.codec import Tokens
+from mixtune_data.examples.codec import MaskedIds
 
 
-def branched(sides: Sequence[Tokens]) -> tuple[Tokens, list[int]] | None:
+def branched(sides: Sequence[MaskedIds]) -> tuple[MaskedIds, list[int]] | None:
     """Of sequences that each hold the prompt and one answer. None if one has no answer, or they share no token.
 
     The prompt ends where they first differ or train, so each answer has the very tokens that it has alone.
@@ -23,4 +23,4 @@ def branched(sides: Sequence[Tokens]) -> tuple[Tokens, list[int]] | None:
     spans = [(sides[0], 0, shared - 1)] + [(side, shared - 1, side.trained.nonzero()[0][-1] + 1) for side in sides]
     ids = np.concatenate([side.ids[start:end] for side, start, end in spans])
     trained = np.concatenate([side.trained[start:end] for side, start, end in spans])
-    return Tokens(ids, trained), np.cumsum([end - start for _, start, end in spans[:-1]]).tolist()
+    return MaskedIds(ids, trained), np.cumsum([end - start for _, start, end in spans[:-1]]).tolist()

@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple
 from mixtune_data.examples.codec import Codec, Escaper, Span
 from mixtune_data.examples.rendering import (
     INLINE_REASONING,
-    Piece,
+    OwnText,
     Renderer,
     Rendering,
     Setting,
@@ -275,7 +275,7 @@ def _omission(rendering: Rendering, messages: Sequence[Message]) -> str | None:
     return None
 
 
-def _end_of(piece: Piece) -> int:
+def _end_of(piece: OwnText) -> int:
     return piece.place[1] if piece.place else 0
 
 

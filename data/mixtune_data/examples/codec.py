@@ -51,7 +51,7 @@ class Marked(NamedTuple):
     """None for all of it."""
 
 
-class Tokens(NamedTuple):
+class MaskedIds(NamedTuple):
     ids: NDArray[np.int32]
     trained: NDArray[np.bool_]
 
@@ -94,9 +94,9 @@ class Codec:
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(ids), skip_special_tokens=False))
 
-    def encode(self, texts: Sequence[Marked]) -> list[Tokens]:
+    def encode(self, texts: Sequence[Marked]) -> list[MaskedIds]:
         """Adds no tokens of its own. A token is trained when any of its characters is."""
-        results: dict[int, Tokens] = {}
+        results: dict[int, MaskedIds] = {}
         batches: dict[bool, list[int]] = {True: [], False: []}
         size = 0
         for index, marked in enumerate(texts):
@@ -111,7 +111,7 @@ class Codec:
                 batches, size = {True: [], False: []}, 0
         return [results[index] for index in range(len(texts))]
 
-    def _encode_batch(self, texts: list[Marked], whole: bool) -> list[Tokens]:
+    def _encode_batch(self, texts: list[Marked], whole: bool) -> list[MaskedIds]:
         encode = self._tokenizer.encode_batch_fast if whole else self._tokenizer.encode_batch
         encodings = encode([marked.text for marked in texts], add_special_tokens=False)
         return [
@@ -119,7 +119,7 @@ class Codec:
             for encoding, marked in zip(encodings, texts, strict=True)
         ]
 
-    def _encode_in_slices(self, marked: Marked) -> Tokens:
+    def _encode_in_slices(self, marked: Marked) -> MaskedIds:
         """Each slice ends with a word, and is encoded after the text before it: the ids are those of the whole."""
         text = marked.text
         tokenizer = self._escaping_tokenizer if ESCAPE in text else self._tokenizer
@@ -135,7 +135,7 @@ class Codec:
             spans = None if marked.spans is None else [(low - origin, high - origin) for low, high in near]
             parts.append(_tokens(encoding.ids[first:], offsets[first:], spans))
             start = end
-        return Tokens(np.concatenate([part.ids for part in parts]), np.concatenate([part.trained for part in parts]))
+        return MaskedIds(np.concatenate([part.ids for part in parts]), np.concatenate([part.trained for part in parts]))
 
     @functools.cached_property
     def _escaping_tokenizer(self) -> Tokenizer:
@@ -165,8 +165,8 @@ def _end(offset: Span) -> int:
     return offset[1]
 
 
-def _tokens(ids: list[int], offsets: list[Span], spans: Sequence[Span] | None) -> Tokens:
+def _tokens(ids: list[int], offsets: list[Span], spans: Sequence[Span] | None) -> MaskedIds:
     trained = np.full(len(ids), spans is None)
     for start, end in spans or ():
         trained[bisect.bisect_right(offsets, start, key=_end) : bisect.bisect_left(offsets, (end,))] = True
-    return Tokens(np.array(ids, dtype=np.int32), trained)
+    return MaskedIds(np.array(ids, dtype=np.int32), trained)

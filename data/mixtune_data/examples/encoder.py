@@ -10,7 +10,7 @@ import numpy as np
 from mixtune.errors import UserError
 from mixtune.spec import SourceSpec
 from mixtune_data.examples.chat import ChatTemplate
-from mixtune_data.examples.codec import ESCAPE, Codec, Marked, TokenizerFacts, Tokens
+from mixtune_data.examples.codec import ESCAPE, Codec, Marked, MaskedIds, TokenizerFacts
 from mixtune_data.examples.fitting import Fitted, Fitter, Recipe
 from mixtune_data.examples.hashes import row_hashes
 from mixtune_data.examples.table import ENTRY, TOKEN, ExampleTable, pack
@@ -117,7 +117,7 @@ class Encoder:
         text = escaped(len(passage.text))
         return Marked(text, [(len(escaped(passage.answer_start)), len(text))] if passage.answer_start else None)
 
-    def _examples(self, draft: _Draft, encoded: list[list[Tokens]], recipe: Recipe, tally: Tally) -> list[Fitted]:
+    def _examples(self, draft: _Draft, encoded: list[list[MaskedIds]], recipe: Recipe, tally: Tally) -> list[Fitted]:
         fitter = Fitter(recipe, self.facts.prefix_ids, lambda part: self._tokens(part, recipe), draft.notes)
         try:
             wholes = [self._wholes(shape, own, recipe.source) for shape, own in zip(draft.shapes, encoded, strict=True)]
@@ -135,7 +135,7 @@ class Encoder:
                 tally.answers.count([int(part.sum()) for part in np.split(tokens.trained, branches)[1:]], good=good)
         return examples
 
-    def _wholes(self, shape: Shape, encoded: list[Tokens], source: SourceSpec) -> list[Tokens]:
+    def _wholes(self, shape: Shape, encoded: list[MaskedIds], source: SourceSpec) -> list[MaskedIds]:
         if isinstance(shape, TokenIds):
             if strange := [token for token in shape.ids if not 0 <= token < self.codec.size]:
                 detail = (
@@ -143,13 +143,13 @@ class Encoder:
                 )
                 raise SkippedRowError("invalid_token_ids", detail)
             trained = np.array(shape.trained, bool) | (source.train_on == "all")
-            return [Tokens(np.array(shape.ids, np.int32), trained)]
+            return [MaskedIds(np.array(shape.ids, np.int32), trained)]
         return [self._framed(one, source) for one in encoded] if isinstance(_sides(shape)[0], Passage) else encoded
 
-    def _tokens(self, part: Conversation, recipe: Recipe) -> Tokens:
+    def _tokens(self, part: Conversation, recipe: Recipe) -> MaskedIds:
         return self.codec.encode([self._marked(part, recipe, set())])[0]
 
-    def _framed(self, tokens: Tokens, source: SourceSpec) -> Tokens:
+    def _framed(self, tokens: MaskedIds, source: SourceSpec) -> MaskedIds:
         """With the tokenizer's BOS and a trained EOS, unless the source's `template` has written them."""
         before = () if tokens.starts_with(self.facts.prefix_ids) else self.facts.prefix_ids
         after: tuple[int, ...] = ()
@@ -158,7 +158,7 @@ class Encoder:
                 raise UserError("The tokenizer has no end token to close a text with. Set `eos: false` in the source.")
             after = () if tokens.ids[-1:].tolist() == [eos] else (eos,)
         ids = np.concatenate([np.array(before, np.int32), tokens.ids, np.array(after, np.int32)])
-        return Tokens(ids, np.concatenate([np.zeros(len(before), bool), tokens.trained, np.ones(len(after), bool)]))
+        return MaskedIds(ids, np.concatenate([np.zeros(len(before), bool), tokens.trained, np.ones(len(after), bool)]))
 
 
 def _sides(shape: Shape) -> Sequence[Passage | Conversation]:

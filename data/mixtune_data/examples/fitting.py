@@ -8,7 +8,7 @@ import numpy as np
 
 from mixtune.spec import SourceSpec
 from mixtune_data.examples.branches import branched
-from mixtune_data.examples.codec import Tokens
+from mixtune_data.examples.codec import MaskedIds
 from mixtune_data.examples.turns import Measure, latest_turns, split_at_turns
 from mixtune_data.rows.content import Conversation, Preference, Shape, is_plain
 from mixtune_data.rows.pairs import tie
@@ -28,7 +28,7 @@ class Recipe:
 
 
 class Fitted(NamedTuple):
-    tokens: Tokens
+    tokens: MaskedIds
     branches: Sequence[int] = ()
     good: bool = True
 
@@ -43,7 +43,7 @@ class Fitter:
     notes: set[str] = field(default_factory=set)
     tokens_cut: int = 0
 
-    def examples(self, shapes: Sequence[Shape], wholes: Sequence[list[Tokens]]) -> list[Fitted]:
+    def examples(self, shapes: Sequence[Shape], wholes: Sequence[list[MaskedIds]]) -> list[Fitted]:
         """`wholes` has the tokens of each side of each shape. Raises `SkippedRowError` if nothing is left."""
         examples, errors = list[Fitted](), []
         for shape, own in zip(shapes, wholes, strict=True):
@@ -59,7 +59,7 @@ class Fitter:
             self.notes.add("answers_left_out")
         return examples
 
-    def _pieces(self, shape: Shape, whole: Tokens) -> list[Fitted]:
+    def _pieces(self, shape: Shape, whole: MaskedIds) -> list[Fitted]:
         recipe, plain, total = self.recipe, is_plain(shape), len(whole.ids)
         overflow = recipe.source.overflow or ("split" if plain else "truncate")
         length = recipe.piece_length if plain and (overflow == "split" or recipe.version > 1) else recipe.max_length
@@ -75,7 +75,7 @@ class Fitter:
             self.notes.add("split")
         return [Fitted(piece) for pieces in fitted for piece in pieces]
 
-    def _preference(self, shape: Preference, wholes: list[Tokens]) -> Fitted:
+    def _preference(self, shape: Preference, wholes: list[MaskedIds]) -> Fitted:
         """`max_length` holds for the prompt with each answer, and both answers keep the same prompt."""
         length, overflow = self.recipe.max_length, self.recipe.source.overflow
         total = max(len(whole.ids) for whole in wholes)
@@ -95,7 +95,7 @@ class Fitter:
             raise tie()
         return Fitted(*packed, shape.good)
 
-    def _fit(self, whole: Tokens, length: int, overflow: str, *, has_answer: bool) -> list[Tokens]:
+    def _fit(self, whole: MaskedIds, length: int, overflow: str, *, has_answer: bool) -> list[MaskedIds]:
         prefix = len(self.prefix_ids) * whole.starts_with(self.prefix_ids)
         pieces = _cut(whole, length, overflow, self.recipe.source.overlap, prefix)
         if pieces and len(whole.ids) > length and overflow != "split":
@@ -105,7 +105,7 @@ class Fitter:
         return pieces
 
 
-def _cut(row: Tokens, length: int, overflow: str, overlap: float, prefix: int) -> list[Tokens]:
+def _cut(row: MaskedIds, length: int, overflow: str, overlap: float, prefix: int) -> list[MaskedIds]:
     """The pieces that have something to train. The row's first `prefix` tokens (its BOS) start each of them."""
     total = len(row.ids)
     prefix = min(prefix, length - 1)
@@ -129,7 +129,7 @@ def _split_starts(total: int, length: int, overlap: float, prefix: int) -> list[
     return list(range(prefix, total - body + stride, stride))
 
 
-def _piece(row: Tokens, prefix: int, start: int, length: int) -> Tokens:
+def _piece(row: MaskedIds, prefix: int, start: int, length: int) -> MaskedIds:
     body = slice(start, start + length - prefix)
     if start == prefix:
         ids, trained = row.ids[:length], row.trained[:length].copy()
@@ -137,7 +137,7 @@ def _piece(row: Tokens, prefix: int, start: int, length: int) -> Tokens:
         ids = np.concatenate([row.ids[:prefix], row.ids[body]])
         trained = np.concatenate([row.trained[:prefix], row.trained[body]])
     trained[: max(prefix, 1)] = False
-    return Tokens(ids, trained)
+    return MaskedIds(ids, trained)
 
 
 def _no_pieces(total: int, length: int, overflow: str) -> SkippedRowError:

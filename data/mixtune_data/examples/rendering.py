@@ -45,7 +45,7 @@ class Setting:
     arguments: dict[str, Any] = field(default_factory=dict)
 
 
-class Piece(NamedTuple):
+class OwnText(NamedTuple):
     """A stretch of one message's own text. Its place is None if the template dropped it."""
 
     message: int
@@ -55,7 +55,7 @@ class Piece(NamedTuple):
 
 class Rendering(NamedTuple):
     text: str
-    pieces: list[Piece]
+    pieces: list[OwnText]
 
 
 class Renderer:
@@ -85,7 +85,7 @@ class Renderer:
         unmarked, places = _without_marks(self._run(marked, setting, style, prompt))
         if unmarked != text:
             raise TemplateRefusedError("it rewrites the text of a message, so the answers cannot be told from the rest")
-        return Rendering(text, [Piece(*piece, _place(places, number)) for number, piece in enumerate(pieces)])
+        return Rendering(text, [OwnText(*piece, _place(places, number)) for number, piece in enumerate(pieces)])
 
     def _run(self, messages: Sequence[Message], setting: Setting, style: Style, prompt: bool) -> str:
         template = self._tool_template if setting.tools else self._template

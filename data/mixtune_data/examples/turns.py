@@ -10,11 +10,11 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from mixtune_data.examples.codec import Tokens
+from mixtune_data.examples.codec import MaskedIds
 from mixtune_data.rows.content import Conversation
 from mixtune_data.rows.messages import Message, as_context
 
-Measure = Callable[[Conversation], Tokens]
+Measure = Callable[[Conversation], MaskedIds]
 
 _EARLIER_EXCHANGES = 16
 """Each part repeats this many at most, or a chat would cost the square of its turns."""
@@ -49,7 +49,7 @@ class _Turns:
         return self.around(self.opening(start) + as_context([messages[start - 1]]) + messages[start:end])
 
 
-def split_at_turns(whole: Conversation, total: int, length: int, measure: Measure) -> tuple[list[Tokens], bool]:
+def split_at_turns(whole: Conversation, total: int, length: int, measure: Measure) -> tuple[list[MaskedIds], bool]:
     """The parts of its `total` tokens, and whether an answer was left out because its question fills `length`.
 
     They are filled from the end, so the last answer has the most context. One exchange alone may still be too long.
@@ -73,7 +73,7 @@ def split_at_turns(whole: Conversation, total: int, length: int, measure: Measur
             continue
         tokens = functools.cache(lambda start, end=end: measure(turns.part(start, end)))
 
-        def fits(count: int, choices: int = choices, tokens: Callable[[int], Tokens] = tokens) -> bool:
+        def fits(count: int, choices: int = choices, tokens: Callable[[int], MaskedIds] = tokens) -> bool:
             return len(tokens(turns.starts[choices - count]).ids) <= length
 
         count = _most(fits, count, choices)
@@ -84,14 +84,14 @@ def split_at_turns(whole: Conversation, total: int, length: int, measure: Measur
     return parts[::-1], lost
 
 
-def latest_turns(sides: Sequence[Conversation], length: int, measure: Measure) -> list[Tokens]:
+def latest_turns(sides: Sequence[Conversation], length: int, measure: Measure) -> list[MaskedIds]:
     """Answers to one prompt, all without as few of its earliest turns as they can."""
     turns = [_Turns(side) for side in sides]
     first_answer = next(index for index, message in enumerate(sides[0].messages) if message.is_answer)
     starts = [start for start in turns[0].starts if start <= first_answer]
 
     @functools.cache
-    def tokens(count: int) -> list[Tokens]:
+    def tokens(count: int) -> list[MaskedIds]:
         return [measure(side.part(starts[-count], None)) for side in turns]
 
     return tokens(_most(lambda count: all(len(side.ids) <= length for side in tokens(count)), 1, len(starts)))
