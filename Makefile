@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
+PARALLEL ?= --numprocesses 2 --dist loadfile
 READY := $(VENV)/.installed
 
 .PHONY: install demo test test-slow lint format check-install check-image bench chaos constraints
@@ -19,10 +20,10 @@ demo: $(READY)
 	$(BIN)/python examples/demo.py
 
 test: $(READY)
-	$(BIN)/python -m pytest -m 'not slow'
+	$(BIN)/python -m pytest $(PARALLEL) -m 'not slow'
 
 test-slow: $(READY)
-	$(BIN)/python -m pytest -m slow
+	$(BIN)/python -m pytest $(PARALLEL) -m slow
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -34,7 +35,7 @@ format: $(READY)
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
 
-# Installs the last commit from a wheel and from a git URL, outside the checkout, and trains with each.
+# Installs the last commit from a wheel, a git URL and a zip, outside the checkout, and trains with each.
 check-install: $(READY)
 	sh scripts/check-install.sh $(BIN)/python
 

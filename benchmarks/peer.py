@@ -1,4 +1,4 @@
-"""`make bench`: `mixtune train` beside TRL's SFTTrainer, on this CPU.
+"""`make bench`: `mixtune train` beside TRL's SFTTrainer and DPOTrainer, on this CPU.
 
 The two take turns, on the same examples and from the same weights. The first step of a run is not timed. Exits 1 if
 the losses or gradient norms disagree, since the speeds are then not of the same work.
@@ -37,6 +37,8 @@ from mixtune_trainers.sizing.devices import local_devices
 
 # The largest relative difference of a loss, and of a gradient norm.
 TOLERANCES = {"fp32": (1e-4, 1e-3), "bf16": (2e-2, 1e-1)}
+# DPO's loss is a difference of sums over hundreds of rounded log-probabilities.
+PAIR_TOLERANCES = {"fp32": (1e-3, 1e-2), "bf16": (1e-1, 1.5e-1)}
 
 console = Console(width=120)
 
@@ -57,7 +59,7 @@ class Comparison:
         return statistics.median(self.rate(amounts, run) for run in runs)
 
     def agrees(self, precision: str) -> bool:
-        for_loss, for_norm = TOLERANCES[precision]
+        for_loss, for_norm = (PAIR_TOLERANCES if self.workload.data == "pairs" else TOLERANCES)[precision]
         return all(
             np.allclose(ours.losses, theirs.losses, rtol=for_loss, atol=0)
             and np.allclose(ours.grad_norms, theirs.grad_norms, rtol=for_norm, atol=0)
@@ -139,15 +141,18 @@ def trl_task(
         adapters = str(scratch / "adapters.safetensors")
         model = build_model(spec.model, spec.tune, dtype=torch.bfloat16, device="cpu", seed=spec.seed)
         save_file({name: weight.data for name, weight in model.named_parameters() if weight.requires_grad}, adapters)
-    steps = [
-        [
-            {"input_ids": e.input_ids.tolist(), "labels": np.where(e.loss_mask, e.input_ids, -100).tolist()}
-            for e in batch
-        ]
-        for batch in batches
-    ]
+    steps = [[trl_row(example) for example in batch] for batch in batches]
     layout = min(options.trl_batch, workload.batch_examples)
     return Task(options.model, steps, adapters, RANK, spec.learning_rate, bf16, workload.measures_memory, layout)
+
+
+def trl_row(example: Example) -> dict[str, list[int]]:
+    if not example.branches:
+        ids = example.input_ids
+        return {"input_ids": ids.tolist(), "labels": np.where(example.loss_mask, ids, -100).tolist()}
+    chosen, rejected = (one.input_ids[one.loss_mask].tolist() for one in example.sequences())
+    prompt = example.input_ids[: example.branches[0] + 1].tolist()
+    return {"prompt_ids": prompt, "chosen_ids": chosen, "rejected_ids": rejected}
 
 
 def matmul_rate(dtype: torch.dtype) -> float:
@@ -178,7 +183,7 @@ def curves(comparison: Comparison) -> Table:
 
 
 def overview(comparisons: list[Comparison], bf16: bool, ceiling: float) -> Table:
-    headers = ("", "trainer", "tokens/s", "each run", "of the ceiling", "peak GiB", "mixtune / TRL", "aim")
+    headers = ("", "trainer", "tokens/s", "each run", "rows/s", "of the ceiling", "peak GiB", "mixtune / TRL", "aim")
     table = Table(*headers, title="Medians", title_justify="left")
     for one in comparisons:
         sides = {"mixtune": one.ours, "TRL": one.theirs}
@@ -190,7 +195,8 @@ def overview(comparisons: list[Comparison], bf16: bool, ceiling: float) -> Table
                 name,
                 f"{speeds[name]:.0f}",
                 ", ".join(f"{one.rate(one.tokens, run):.0f}" for run in runs),
-                f"{one.median_rate(one.flops, runs) / ceiling:.0%}",
+                f"{one.median_rate([one.workload.batch_examples] * len(one.tokens), runs):.2f}",
+                "" if one.workload.data == "pairs" else f"{one.median_rate(one.flops, runs) / ceiling:.0%}",
                 f"{peaks[name] / 2**30:.2f}",
                 *(judge(one.workload, speeds, peaks, bf16) if name == "mixtune" else ()),
                 end_section=name == "TRL",

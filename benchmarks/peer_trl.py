@@ -1,4 +1,4 @@
-"""One run of TRL's SFTTrainer on given token ids and labels, in a process of its own.
+"""One run of TRL's SFTTrainer or DPOTrainer on given token ids, in a process of its own.
 
 python -m benchmarks.peer_trl TASK.json RESULT.json
 """
@@ -13,12 +13,13 @@ from dataclasses import asdict, dataclass
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 
 @dataclass(frozen=True)
 class Task:
     model: str
-    steps: list[list[dict[str, list[int]]]]  # `input_ids` and `labels` of each example of each step
+    steps: list[list[dict[str, list[int]]]]  # each example of each step, in TRL's tokenised columns
     adapters: str | None  # mixtune's initial adapters, so that both start from the same weights
     rank: int
     learning_rate: float
@@ -43,7 +44,7 @@ def train(task: Task, output: str) -> Result:
     from peft import LoraConfig, get_peft_model
     from safetensors.torch import load_file
     from transformers import AutoModelForCausalLM, TrainerCallback
-    from trl import SFTConfig, SFTTrainer
+    from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
     times: list[float] = []
 
@@ -60,7 +61,7 @@ def train(task: Task, output: str) -> Result:
         model = get_peft_model(model, LoraConfig(r=task.rank, lora_alpha=2 * task.rank, target_modules="all-linear"))
         if unexpected := model.load_state_dict(load_file(task.adapters), strict=False).unexpected_keys:
             raise ValueError(f"TRL's model has no {unexpected[0]}")
-    settings = SFTConfig(
+    settings = dict(  # noqa: C408
         output_dir=output,
         use_cpu=True,
         bf16=task.bf16,
@@ -69,7 +70,6 @@ def train(task: Task, output: str) -> Result:
         gradient_accumulation_steps=len(task.steps[0]) // task.micro_batch_examples,
         max_steps=len(task.steps),
         train_sampling_strategy="sequential",
-        dataset_kwargs={"skip_prepare_dataset": True},
         max_length=None,
         optim="adamw_torch_fused",
         learning_rate=task.learning_rate,
@@ -81,7 +81,13 @@ def train(task: Task, output: str) -> Result:
         disable_tqdm=True,
     )
     examples = Dataset.from_list([example for step in task.steps for example in step])
-    trainer = SFTTrainer(model, settings, train_dataset=examples, callbacks=[Clock()])
+    if "chosen_ids" in examples.column_names:
+        with mock.patch.object(DPOTrainer, "_prepare_dataset", lambda _, dataset, *rest: dataset):
+            trainer = DPOTrainer(model, args=DPOConfig(**settings), train_dataset=examples, callbacks=[Clock()])
+        model.delete_adapter("ref")  # The base is the reference, and TRL is faster without a second adapter for it.
+    else:
+        config = SFTConfig(**settings, dataset_kwargs={"skip_prepare_dataset": True})
+        trainer = SFTTrainer(model, config, train_dataset=examples, callbacks=[Clock()])
     trainer.train()
     logs = [entry for entry in trainer.state.log_history if "loss" in entry]
     return Result(

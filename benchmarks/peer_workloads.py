@@ -16,7 +16,7 @@ class Workload:
     name: str
     title: str
     method: Literal["lora", "full"]
-    data: Literal["chat", "mix", "long"]
+    data: Literal["chat", "mix", "long", "pairs"]
     aim_with_bf16: float
     aim_without: float
     max_length: int = 1024
@@ -35,6 +35,7 @@ WORKLOADS = {
         Workload("W2", "full tuning, GSM8K as chat", "full", "chat", 2.5, 1.5),
         Workload("W3", "LoRA, 45% GSM8K and 55% C4", "lora", "mix", 2.5, 1.5),
         Workload("W4", "LoRA, one 8,192-token example", "lora", "long", 0.7, 0.7, LONG_EXAMPLE_TOKENS, 1),
+        Workload("W5", "DPO with LoRA, on pairs of chat answers", "lora", "pairs", 2, 2, batch_examples=4),
     )
 }
 
@@ -44,7 +45,8 @@ def add_data_option(parser: argparse.ArgumentParser) -> None:
         "--data",
         type=lambda folder: Path(folder).resolve(),
         default=os.environ.get("MIXTUNE_TEST_DATA") or None,
-        help="a folder with gsm8k_train.jsonl and c4_sample.jsonl ($MIXTUNE_TEST_DATA, or else the Hub's copies)",
+        help="a folder with gsm8k_train.jsonl, c4_sample.jsonl and dpo_en_demo.json "
+        "($MIXTUNE_TEST_DATA, or else data from the Hub)",
     )
 
 
@@ -74,6 +76,9 @@ def _sources(workload: Workload, data: Path | None, scratch: Path) -> list[dict[
         text = scratch / "long.txt"
         text.write_text(" ".join(f"{n} squared is {n * n}." for n in range(LONG_EXAMPLE_TOKENS)))
         return [{"name": "long", "path": str(text), "overflow": "truncate"}]
+    if workload.data == "pairs":
+        path = str(data / "dpo_en_demo.json") if data else "hf://datasets/trl-lib/ultrafeedback_binarized"
+        return [{"name": "pairs", "path": path, "overflow": "drop"}]
     gsm8k: dict[str, Any] = {"name": "gsm8k", "path": "hf://datasets/openai/gsm8k", "subset": "main"}
     c4: dict[str, Any] = {"name": "c4", "path": "hf://datasets/allenai/c4", "subset": "en"}
     if data is not None:

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Installs the last commit into a clean environment, from a wheel and then from a git URL, and trains a job with each.
+# Installs the last commit into a clean environment, from a wheel, a git URL and a zip, and trains a job with each.
 set -eu
 checkout=$(git rev-parse --show-toplevel)
 python=$(cd "$(dirname "$1")" && pwd)/python
@@ -21,12 +21,13 @@ PYTHON
 cd "$scratch"
 git clone --quiet "$checkout" clone
 "$python" -m build --wheel --outdir dist clone >build.log 2>&1 || { cat build.log; exit 1; }
+git -C clone archive --prefix mixtune/ --output ../mixtune.zip HEAD
 cp clone/constraints.txt .
 rm -rf clone
 "$python" -m venv env
 sh "$checkout/scripts/install-torch.sh" env/bin/python
 
-for origin in dist/*.whl "git+file://$checkout"; do
+for origin in dist/*.whl "git+file://$checkout" ./mixtune.zip; do
     echo "== $origin"
     env/bin/pip install --disable-pip-version-check --quiet -c constraints.txt "$origin"
     RAY_ADDRESS=local env/bin/mixtune train job.json --output run --resume never
@@ -34,4 +35,4 @@ for origin in dist/*.whl "git+file://$checkout"; do
     env/bin/pip uninstall --quiet --yes mixtune
     rm -rf run
 done
-echo "Both installations trained a model."
+echo "Each installation trained a model."

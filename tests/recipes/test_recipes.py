@@ -1,4 +1,4 @@
-"""Each shipped recipe through `mixtune train`, on a tiny model of its architecture. Only sizes and paths change."""
+"""Each shipped recipe through the driver, on a tiny model of its architecture. Only sizes and paths change."""
 
 import itertools
 import json
@@ -15,14 +15,15 @@ import zstandard
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from mixtune.runs.checkpoints import list_checkpoints
+from mixtune.spec import load_spec
 from mixtune_data.batches import local_batches
 from mixtune_data.store import load_held_out, load_plan
 from mixtune_trainers.sizing.devices import local_devices
 from tests.recipes.test_examples import EXAMPLES
 from tests.support import own_model
+from tests.support.local_run import LocalRun
 from tests.support.models import CHATML, END_OF_TURN_ID, save_tiny_model, tiny_tokenizer
-from tests.support.programs import wait_until
-from tests.support.runs import Training, train, write_rows
+from tests.support.runs import train, write_rows
 from tests.support.saved_models import edit_json, held_out_loss, mean_loss, stored
 
 pytestmark = pytest.mark.slow
@@ -32,6 +33,10 @@ WORDS = "the sky shop apples morning green model text answer day basket colour e
 
 def prose(number, words):
     return " ".join(random.Random(number).choices(WORDS, k=words))
+
+
+def trained(recipe, output, *settings):
+    return LocalRun(load_spec(recipe, settings), output).train(deliver=True)
 
 
 def trained_examples(run):
@@ -46,14 +51,13 @@ def moved(before, after):
     return {name for name in before if not torch.equal(before[name], after[name])}
 
 
-def test_frozen_experts_train_everything_dense_and_nothing_else(ray_cluster, tmp_path):
+def test_frozen_experts_train_everything_dense_and_nothing_else(tmp_path):
     from datasets import Dataset
 
     base = save_tiny_model(tmp_path / "base", "deepseek_v4")
     texts = [prose(n, 10 + 70 * (n % 3 == 0)) for n in range(18)]
     Dataset.from_dict({"text": texts}).save_to_disk(tmp_path / "documents")
-    run = train(
-        ray_cluster,
+    run = trained(
         EXAMPLES / "frozen_experts.yaml",
         tmp_path / "run",
         *(f"model={base}", f"sources[0].path={tmp_path / 'documents'}", "train.max_length=96"),
@@ -86,7 +90,7 @@ def test_frozen_experts_train_everything_dense_and_nothing_else(ray_cluster, tmp
     assert rates[2:] == sorted(rates[2:], reverse=True)
 
 
-def test_huge_replay_mixes_by_examples_skips_a_bad_step_and_stays_ternary(ray_cluster, tmp_path):
+def test_huge_replay_mixes_by_examples_skips_a_bad_step_and_stays_ternary(tmp_path):
     base = save_tiny_model(tmp_path / "base", "bitnet", quantization_config=None)
     shutil.copy(Path(__file__).with_name("ternary_code.py"), base)
     classes = {"AutoConfig": "ternary_code.TernaryConfig", "AutoModelForCausalLM": "ternary_code.TernaryModel"}
@@ -97,8 +101,7 @@ def test_huge_replay_mixes_by_examples_skips_a_bad_step_and_stays_ternary(ray_cl
     for shard in range(2):
         lines = (json.dumps({"text": prose(1000 * shard + n, 30), "meta": {}}) + "\n" for n in range(300))
         (tmp_path / "pile" / f"0{shard}.jsonl.zst").write_bytes(zstandard.compress("".join(lines).encode()))
-    run = train(
-        ray_cluster,
+    run = trained(
         EXAMPLES / "huge_replay.yaml",
         tmp_path / "run",
         *(f"model.path={base}", f"sources[0].path={write_rows(tmp_path / 'client.jsonl', rows)}"),
@@ -142,7 +145,7 @@ print(json.dumps([loss, tokenizer.chat_template, stops, "mixtune" in sys.modules
 """
 
 
-def test_chat_lora_stops_without_gain_and_delivers_the_best_adapter(ray_cluster, tmp_path):
+def test_chat_lora_stops_without_gain_and_delivers_the_best_adapter(tmp_path):
     base = save_tiny_model(tmp_path / "base", "mistral", eos_token_id=0)
     rows = [
         {"turns": [{"role": "user", "content": prose(n, 40)}, {"role": "assistant", "content": f"Turn {n}."}]}
@@ -150,8 +153,7 @@ def test_chat_lora_stops_without_gain_and_delivers_the_best_adapter(ray_cluster,
         else {"instruction": prose(n, 3), "response": f"Reply {n}."}
         for n in range(60)
     ]
-    run = train(
-        ray_cluster,
+    run = trained(
         EXAMPLES / "chat_lora.yaml",
         tmp_path / "run",
         *(f"model={base}", f"sources[0].path={write_rows(tmp_path / 'chats.jsonl', rows)}"),
@@ -182,7 +184,7 @@ def test_chat_lora_stops_without_gain_and_delivers_the_best_adapter(ray_cluster,
 
 
 @pytest.fixture(scope="module")
-def own_run(ray_cluster, tmp_path_factory):
+def own_run(tmp_path_factory):
     """The run of `own_model.yaml`, whose file has too few rows at the start."""
     folder = tmp_path_factory.mktemp("own")
     own_model.save_own_model(folder / "pretrained.pt")
@@ -192,11 +194,19 @@ def own_run(ray_cluster, tmp_path_factory):
     paths = [f"model.weights={folder / 'pretrained.pt'}", f"model.tokenizer={folder / 'tokenizer.model'}"]
     sizes = ["train.max_length=32", "train.batch_examples=64", "train.epochs=2"]
     corpus = f"sources[0].path={folder / 'corpus.jsonl'}"
-    with Training(ray_cluster, EXAMPLES / "own_model.yaml", folder / "run", *paths, *sizes, corpus, cwd=folder) as run:
-        wait_until(lambda: "150" in run.output or run.process.poll() is not None, what="word of the wait")
-        assert not run.steps
-        write_rows(folder / "more.jsonl", rows).replace(folder / "corpus.jsonl")
-        return run.finish()
+    waits = []
+
+    def write_the_rest(news):
+        waits.append(news)
+        if news.startswith("Waiting"):
+            write_rows(folder / "more.jsonl", rows).replace(folder / "corpus.jsonl")
+
+    run = LocalRun(load_spec(EXAMPLES / "own_model.yaml", [*paths, *sizes, corpus]), folder / "run")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(EXAMPLES)
+        run.train(deliver=True, on_news=write_the_rest)
+    assert "150" in waits[0]
+    return run
 
 
 def test_own_model_waits_for_its_rows_and_trains_on_overlapping_pieces(own_run):
@@ -228,7 +238,7 @@ def test_own_model_waits_for_its_rows_and_trains_on_overlapping_pieces(own_run):
 def test_answers_only_goes_on_from_that_run_and_trains_only_solutions(ray_cluster, own_run, tmp_path):
     markers = ["### Solution:", "### Answer:"]
     rows = [{"text": f"Problem {prose(n, 4)}\n{markers[n % 2]} {prose(100 + n, 3)}"} for n in range(8)]
-    run = train(
+    run = train(  # On Ray, whose workers must be sent the module's code.
         ray_cluster,
         EXAMPLES / "answers_only.yaml",
         tmp_path / "run",

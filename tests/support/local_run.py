@@ -93,7 +93,9 @@ class LocalRun:
     def __init__(self, spec, output):
         self.given, self.folder = spec, RunFolder(Location(output))
 
-    def train(self, layout=None, *, stop_at=None, prepare=lambda trainer: None, deliver=False, resume="auto"):
+    def train(
+        self, layout=None, *, stop_at=None, prepare=lambda trainer: None, deliver=False, resume="auto", on_news=print
+    ):
         """Goes on from the latest checkpoint, under `layout` if there is one. `prepare` runs on each rank.
 
         `stop_at` is the step in which a SIGTERM arrives. Without `deliver`, no model or report is made.
@@ -118,7 +120,7 @@ class LocalRun:
             return replace(layout, reference=own(self, plan, launcher, model, state).reference)
 
         launcher = ForkedLauncher(layout.workers if layout else self.given.compute.max_workers, work)
-        watchers = run.Watchers(show, lambda events: None, lambda news: None, print)
+        watchers = run.Watchers(show, lambda events: None, on_news, print)
         with ExitStack() as stack:
             signals = stack.enter_context(own_signals())
             if layout:

@@ -33,7 +33,7 @@ class Restarts:
         if in_a_row > spec.compute.max_restarts:
             raise RunError(
                 f"{failure.message.removesuffix('.')}. Giving up after {in_a_row - 1} restarts without progress "
-                "(compute.max_restarts); the same command goes on from the last checkpoint."
+                "(compute.max_restarts); resume the run to go on from its last checkpoint."
             )
         return replace(self, in_a_row=in_a_row)
 
