@@ -84,8 +84,12 @@ def _in_parts(files: list[DataFile], some: list[DataFile], source: SourceSpec) -
     if all(file.kind == "parquet" for file in files) and can_seek(files[0]):
         from mixtune_data.rows.arrow_files import parquet_size
 
-        row_group = max((file.size // max(parquet_size(file).row_groups, 1) for file in some), default=0)
-        return Shuffle("parts", lanes=_LANES, part_bytes=max(row_group, PARQUET_PART_BYTES))
+        sizes = {file: parquet_size(file) for file in some}
+        row_group = max((file.size // max(size.row_groups, 1) for file, size in sizes.items()), default=0)
+        # A page has up to 1,024 values however long they are, and an open part holds a few pages.
+        has_long_rows = any(size.text_bytes > 2048 * size.rows for size in sizes.values())
+        lanes = _LANES // 2 if has_long_rows else _LANES
+        return Shuffle("parts", lanes=lanes, part_bytes=max(row_group, PARQUET_PART_BYTES))
     if all(has_ranges(file, source) for file in files) and all(is_json_lines(f, source) and can_seek(f) for f in some):
         return Shuffle("parts", lanes=_RANGE_LANES, part_bytes=RANGE_BYTES)
     are_small = all(file.size <= RANGE_BYTES for file in files)
