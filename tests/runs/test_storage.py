@@ -1,16 +1,21 @@
 import errno
 import os
 import threading
+import uuid
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
 from mixtune.errors import UserError
 from mixtune.runs import storage
 from mixtune.runs.storage import Location, StorageError
+from tests.support.programs import free_port
 
 
-@pytest.fixture(params=["disk", pytest.param("s3", marks=pytest.mark.slow)])
+@pytest.fixture(params=["disk", "gcs", pytest.param("s3", marks=pytest.mark.slow)])
 def place(request, tmp_path):
+    if request.param == "gcs":
+        return Location(f"gs://{request.getfixturevalue('gcs_server').bucket}/{uuid.uuid4().hex}")
     return Location(tmp_path / "place" if request.param == "disk" else request.getfixturevalue("s3_bucket"))
 
 
@@ -69,6 +74,39 @@ def test_an_outage_is_outlasted_and_a_long_one_is_reported(s3_server, s3_bucket,
     file.write_bytes(b"kept")
     comeback.join()
     assert file.read_bytes() == b"kept"
+
+
+def test_gcs_is_tried_no_longer_than_an_outage_may_last(monkeypatch):
+    monkeypatch.setenv("STORAGE_EMULATOR_HOST", f"127.0.0.1:{free_port()}")
+    monkeypatch.setattr(storage, "_GCS_RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(storage, "_reached", {"gs"})
+    monkeypatch.setattr(storage, "OUTAGE_SECONDS", 0)
+    with pytest.raises(StorageError, match="cannot be reached"):
+        Location("gs://tests/file").exists()
+
+
+class TwoRegions(BaseHTTPRequestHandler):
+    """Each bucket is named for its region. As S3 does, it refuses a request that was signed for another."""
+
+    def do_HEAD(self):
+        region = self.path.split("/")[1]
+        self.send_response(200 if f"/{region}/s3/" in self.headers.get("Authorization", "") else 301)
+        self.send_header("x-amz-bucket-region", region)
+        self.send_header("Content-Length", "7")
+        self.end_headers()
+
+    def log_message(self, *_):
+        pass
+
+
+def test_each_s3_bucket_is_asked_in_its_own_region(monkeypatch):
+    with HTTPServer(("127.0.0.1", 0), TwoRegions) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("AWS_REGION", "us-west-2")
+        sizes = [Location(f"s3://{region}/file").size() for region in ("us-west-2", "eu-north-1")]
+        server.shutdown()
+    assert sizes == [7, 7]
 
 
 def test_an_unknown_scheme_is_refused():
