@@ -1,8 +1,10 @@
 """Run a function on several gloo ranks, forked from the test so that nothing is imported twice."""
 
+import gc
 import multiprocessing
 import os
 import pickle
+import sys
 import tempfile
 import time
 import traceback
@@ -54,6 +56,9 @@ def _results(ranks, folder, deadline):
 
 def _rank(rank, workers, folder, call):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(workers), GLOO_SOCKET_IFNAME="lo")
+    gc.freeze()  # Or the collector touches, and so copies, every page of the parent.
+    if sys.platform == "linux":  # gloo's thread spins for a whole time slice when it preempts the holder of its lock.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     torch.set_num_threads(1)  # The parent's OpenMP threads do not survive a fork.
     try:
         dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=workers)

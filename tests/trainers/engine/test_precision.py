@@ -125,7 +125,7 @@ def test_a_loss_that_is_not_finite_is_skipped_even_if_its_gradient_is(model_fold
     def step():
         engine = Engine(spec, layout(2))
         if dist.get_rank() == 0:
-            engine.step.register_forward_hook(lambda _, __, out: out._replace(loss=out.loss + math.inf))
+            engine.step.register_forward_hook(lambda _, __, out: out._replace(log_probs=out.log_probs - math.inf))
         return train_step(engine, 1, BATCH).skipped
 
     assert on_ranks(2, step) == [True] * 2

@@ -33,14 +33,12 @@ def contexts(tokens, positions, segments):
 
 
 def predictions(seen, targets, first_row=0):
-    columns = (targets.examples.tolist(), targets.rows.tolist(), targets.labels.tolist())
-    return [(owner, seen[first_row + row], label) for owner, row, label in zip(*columns, strict=True)]
+    columns = (targets.rows.tolist(), targets.labels.tolist())
+    return [(seen[first_row + row], label) for row, label in zip(*columns, strict=True)]
 
 
 def wanted(batch):
-    return [
-        (owner, ids[:at].tolist(), ids[at]) for owner, (ids, mask) in enumerate(batch) for at in np.flatnonzero(mask)
-    ]
+    return [(one.input_ids[:at].tolist(), one.input_ids[at]) for one in batch for at in np.flatnonzero(one.loss_mask)]
 
 
 @given(batches(), st.booleans())

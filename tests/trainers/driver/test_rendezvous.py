@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import ray
 
-from mixtune_trainers.training import group
+from mixtune_trainers.driver import rendezvous
 
 
 def test_ranks_meet_at_the_address_that_rank_0_publishes(monkeypatch):
@@ -14,7 +14,7 @@ def test_ranks_meet_at_the_address_that_rank_0_publishes(monkeypatch):
     monkeypatch.setattr(ray.util, "get_node_ip_address", lambda: "localhost")
     monkeypatch.setattr(ray, "get", Future.result)
     with ThreadPoolExecutor(2) as ranks:
-        first, second = ranks.map(lambda rank: group._rendezvous(link, rank, 2), range(2))
+        first, second = ranks.map(lambda rank: rendezvous._rendezvous(link, rank, 2), range(2))
     first.set("greeting", "hello")
     assert second.get("greeting") == b"hello"
     assert published.result() == ("localhost", first.port)
