@@ -15,7 +15,7 @@ from pydantic import BaseModel, ValidationError
 
 from mixtune.errors import UserError
 from mixtune.runs.folder import RunFolder
-from mixtune.runs.model_files import sampled_digest
+from mixtune.runs.model_files import ADAPTER_CONFIG, CONFIG, sampled_digest
 from mixtune.runs.storage import Location
 
 DATA = (
@@ -50,10 +50,10 @@ class FileList:
     """The files that mixtune wrote below `root`, kept in `file`."""
 
     def __init__(self, root: Location, file: Location, assumed: Iterable[str] = ()) -> None:
-        """`assumed` are the globs that count while there is no list."""
+        """`assumed` are globs: while there is no list, the files that match them now are ours."""
         self._root, self._file = root, file
         stored = _read(file)
-        self._files = stored.files if stored else dict.fromkeys(assumed)
+        self._files = stored.files if stored else self._digests(assumed)
 
     @property
     def parts(self) -> set[str]:
@@ -99,15 +99,15 @@ class FileList:
 
         If it fails, none of them is left.
         """
-        globs = list(globs)
+        globs = set(globs)
         parts = {pattern.partition("/")[0] for pattern in globs}
         self.require_free(globs)
         self.remove(*parts)
-        self._files |= dict.fromkeys(globs)
+        self._files |= dict.fromkeys(sorted(globs))
         self.save()
         try:
             yield
-            digests = {name: self._digest(name) for name in self._matching(globs)}
+            digests = self._digests(globs)
         except BaseException:
             with suppress(OSError):
                 self.remove(*parts)
@@ -118,31 +118,41 @@ class FileList:
     def save(self) -> None:
         self._file.write_bytes(_Stored(written_by="mixtune", files=self._files).model_dump_json(indent=1).encode())
 
+    def _digests(self, globs: Iterable[str]) -> dict[str, str | None]:
+        return {name: self._digest(name) for name in self._matching(globs)}
+
     def _digest(self, name: str) -> str | None:
         return None if name == _UPDATED_IN_PLACE else sampled_digest(self._root / name)
 
     def _is_ours(self, name: str) -> bool:
         if digest := self._files.get(name):
             return digest == self._digest(name)
-        return any(fnmatchcase(name, pattern) for pattern, digest in self._files.items() if digest is None)
+        return name in self._files or any(fnmatchcase(name, one) for one, known in self._files.items() if not known)
 
     def _matching(self, globs: Iterable[str]) -> list[str]:
-        globs, found = list(globs), []
+        globs, found = set(globs), []
         for top in sorted({pattern.partition("/")[0] for pattern in globs}):
             place = self._root / top
             found += [top] if place.is_file() else [f"{top}/{name}" for name in place.files()]
-        return [name for name in found if any(fnmatchcase(name, pattern) for pattern in globs)]
+        wild = [pattern for pattern in globs if glob.has_magic(pattern)]
+        return [name for name in found if name in globs or any(fnmatchcase(name, pattern) for pattern in wild)]
 
 
 def files_of(folder: RunFolder) -> FileList:
-    """A run folder from before there was a list is taken to hold what a run wrote then, as far as that run came."""
+    """A run folder from before there was a list is taken to hold what a run wrote then."""
     assumed: list[str] = []
     if not folder.written_file.exists() and folder.is_ours():
         assumed += ["staged/*", *DATA]
-        if folder.checkpoints.children() or folder.summary_file.exists():
-            names = (*MODEL_FILES, *_CARRIED_OVER)
-            assumed += [*REPORT, *(f"{part}/{name}" for part in ("model", "merged") for name in names)]
+        for export in filter(_is_early_export, (folder.model, folder.merged)):
+            assumed += [*REPORT, *(f"{export.name}/{name}" for name in (*MODEL_FILES, *_CARRIED_OVER))]
     return FileList(folder.location, folder.written_file, assumed)
+
+
+def _is_early_export(place: Location) -> bool:
+    """It has our model card, or was cut off before the card and the config that follows it."""
+    if (card := place / "README.md").is_file():
+        return b"\ntags: [mixtune]\n" in card.read_bytes(0, 1 << 16)
+    return place.exists() and not any((place / name).exists() for name in (CONFIG, ADAPTER_CONFIG))
 
 
 def replacing(folder: RunFolder, globs: Iterable[str]) -> AbstractContextManager[None]:

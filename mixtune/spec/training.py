@@ -32,7 +32,7 @@ class TrainSpec(Section):
     tokens: Count | None = None
     """Counts all tokens, replay included."""
     max_length: Annotated[int, Field(ge=2), NotAFlag] | None = None
-    """Tokens an example; the smaller of 2048 and the model's limit unless given."""
+    """Tokens an example; what the supervised rows need, from 2048, within the model's limit unless given."""
     batch_tokens: Count | None = None
     """Size of one optimizer step over all workers; chosen from the data unless given."""
     batch_examples: Count | None = None

@@ -132,6 +132,7 @@ def test_a_copy_is_the_same_model_and_other_weights_are_not(folder, tmp_path):
     assert fingerprint(at(copy)) != fingerprint(at(folder))
 
 
+@pytest.mark.slow
 def test_workers_on_one_node_share_a_download_from_a_bucket_until_it_is_replaced(folder, s3_bucket, monkeypatch):
     Location(folder).copy_to(Location(s3_bucket))
     copied, copy_to = [], Location.copy_to

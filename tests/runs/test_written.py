@@ -105,10 +105,12 @@ def test_pruning_a_checkpoint_leaves_a_users_files_and_folders(kept):
 
 def test_a_folder_from_before_the_list_is_known_and_loses_only_our_files(kept):
     put(kept, "model/tuned.gguf", "model/serve.py", "data/client.jsonl")
+    put(kept, "merged/config.json", "merged/model.safetensors")
     check_folder(kept, "must")
     written.forget_ending(kept)
-    written.files_of(kept).remove("model", "data")
+    written.files_of(kept).remove("model", "merged", "data")
     assert [list(part.files()) for part in (kept.model, kept.data)] == [["serve.py", "tuned.gguf"], ["client.jsonl"]]
+    assert len(kept.merged.files()) == 2
     assert not kept.report_file.exists()
 
 
