@@ -75,3 +75,24 @@ def test_a_users_own_module_trains_and_exports(own, saved, tmp_path, method, pre
     exported = built(base_model.pin(ModelSpec(path=str(folder))), method="full")
     assert {tensor.dtype for tensor in stored(folder.model.local).values()} == {torch.float32}
     assert held_out_loss(exported, folder) == pytest.approx(loss, 1e-5 if precision == "fp32" else 2e-3)
+
+
+@pytest.mark.parametrize(
+    ("tied", "tune"), [(True, {}), (False, {}), pytest.param(True, {"method": "full"}, marks=pytest.mark.slow)]
+)
+def test_new_tokens_train_under_zero_3_and_go_on_in_another_layout(saved, tmp_path, tied, tune):
+    tokens = [f"<|code {n}|>" for n in range(4)]
+    rows = write_rows(tmp_path / "rows.jsonl", [{"question": f"{n}?", "answer": tokens[n % 4]} for n in range(12)])
+    model = {"path": str(saved(tie_word_embeddings=tied)), "new_tokens": tokens}
+    sources = [{"name": "client", "path": str(rows), "holdout": 4}]
+    train = {"steps": 3, "batch_examples": 4, "learning_rate": 1e-2, "warmup": 0, "schedule": "constant"}
+    run = LocalRun(parse_spec({"model": model, "sources": sources, "tune": tune, "train": train}), tmp_path / "run")
+    run.train(training.layout(2, 3), stop_at=2).train(training.layout())
+    export_run(run.folder, 3, run.folder.merged, merge=True)
+    merged = AutoModelForCausalLM.from_pretrained(run.folder.merged.local)
+    assert held_out_loss(merged, run.folder) == pytest.approx(run.events("eval")[-1].sources["client"].loss, 1e-5)
+    start = built(run.spec.model, method="full")
+    for layer in ("get_input_embeddings", "get_output_embeddings"):
+        moved = (getattr(merged, layer)().weight != getattr(start, layer)().weight).any(dim=1)
+        assert moved[-4:].all()
+        assert moved[:-4].any() == bool(tune)
