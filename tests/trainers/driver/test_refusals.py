@@ -8,9 +8,10 @@ import pytest
 from mixtune.errors import UserError
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.storage import Location
-from mixtune.spec import parse_spec
+from mixtune.spec import load_spec, parse_spec
 from mixtune_trainers.driver.resume import Origin, write_origin
 from mixtune_trainers.driver.start import check_folder
+from tests.support.local_run import LocalRun
 from tests.support.runs import mixed_spec, train
 
 
@@ -18,18 +19,40 @@ from tests.support.runs import mixed_spec, train
     ("setting", "words"),
     [
         ("train.stepz=3", "train.stepz is not a setting. Did you mean steps?"),
-        ("model=./no-model", "no-model does not exist"),
-        ("sources.client.path=absent.jsonl", "absent.jsonl"),
-        pytest.param("sources.general.path=empty.jsonl", "general", marks=pytest.mark.slow),
-        ("compute.workers=500", "needs 500 x CPU"),
+        pytest.param("compute.workers=500", "needs 500 x CPU", marks=pytest.mark.slow),
     ],
 )
 def test_a_mistake_is_named_before_any_worker_starts(ray_cluster, tiny_model, tmp_path, setting, words):
-    (tmp_path / "empty.jsonl").write_text("\n")
     run = train(ray_cluster, mixed_spec(tmp_path, tiny_model), tmp_path / "run", setting, code=2)
     assert words in run.output.rpartition("Error: ")[2]
     assert "Traceback" not in run.output
     assert "starting" not in [event.status for event in run.events("status")]
+
+
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [
+        ("model=./no-model", "no-model does not exist"),
+        ("sources.client.path=absent.jsonl", "absent.jsonl"),
+        ("sources.general.path=empty.jsonl", "general"),
+    ],
+)
+def test_a_missing_model_or_source_is_named_before_any_worker_starts(tiny_model, tmp_path, setting, words):
+    (tmp_path / "empty.jsonl").write_text("\n")
+    run = LocalRun(load_spec(mixed_spec(tmp_path, tiny_model), [setting]), tmp_path / "run")
+    with pytest.raises(UserError, match=words):
+        run.train()
+    assert "starting" not in [event.status for event in run.events("status")]
+
+
+def test_data_that_was_missing_and_is_then_put_into_the_run_folder_is_trained_and_kept(tiny_model, tmp_path):
+    spec = load_spec(mixed_spec(tmp_path, tiny_model), ["sources.client.path=data/client.jsonl", "train.steps=1"])
+    run, rows = LocalRun(spec, tmp_path), (tmp_path / "client.jsonl").read_bytes()
+    with pytest.raises(UserError, match=r"data/client\.jsonl"):
+        run.train()
+    (run.folder.data / "client.jsonl").write_bytes(rows)
+    assert run.train().summary.steps == 1
+    assert (run.folder.data / "client.jsonl").read_bytes() == rows
 
 
 @pytest.mark.slow

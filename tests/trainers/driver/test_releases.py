@@ -13,8 +13,10 @@ from pathlib import Path
 
 import pytest
 
+from mixtune.errors import UserError
 from mixtune.runs.checkpoints import list_checkpoints
-from tests.support.runs import train
+from mixtune.spec import load_spec
+from tests.support.local_run import LocalRun
 
 
 @pytest.fixture
@@ -26,19 +28,31 @@ def contents(folder):
     return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
 
-def test_a_finished_run_is_left_as_it_is_and_other_data_or_settings_are_refused(ray_cluster, kept):
+def train(place, *settings, **options):
+    return LocalRun(load_spec(place / "job.json", settings), place / "run").train(resume="must", **options)
+
+
+def test_a_finished_run_is_left_as_it_is_and_other_data_or_settings_are_refused(kept, capsys):
     before = contents(kept / "run")
-    assert "already finished" in train(ray_cluster, kept / "job.json", kept / "run").output
-    assert "seed: 42 before, 1 now" in train(ray_cluster, kept / "job.json", kept / "run", "seed=1", code=2).output
+    train(kept)
+    assert "already finished" in capsys.readouterr().out
+    with pytest.raises(UserError, match="seed: 42 before, 1 now"):
+        train(kept, "seed=1")
     rows = (kept / "client.jsonl").read_text()
     (kept / "client.jsonl").write_text(rows.replace("It is 2.", "It is 3."))
-    assert "client.jsonl" in train(ray_cluster, kept / "job.json", kept / "run", code=2).output
+    with pytest.raises(UserError, match=r"client\.jsonl"):
+        train(kept)
     assert contents(kept / "run") == before
 
 
-def test_a_kept_run_is_made_longer_on_another_layout(ray_cluster, kept):
-    settings = ["train.steps=8", "compute.workers=1", "compute.zero_stage=0"]
-    run = train(ray_cluster, kept / "job.json", kept / "run", *settings, flags=["--resume", "must"])
+def test_a_kept_run_is_made_longer_on_another_layout_and_the_users_files_in_it_stay(kept):
+    mine = [kept / "run" / name for name in ("model/tuned.gguf", "checkpoints/step-2/notes.txt", "data/more.jsonl")]
+    for file in mine:
+        file.write_text("mine")
+    run = train(kept, "train.steps=8", "compute.workers=1", "compute.zero_stage=0", deliver=True)
+    assert [file.read_text() for file in mine] == ["mine"] * 3
+    assert list(mine[1].parent.iterdir()) == [mine[1]]
+    assert "after step 8" in (kept / "run/model/README.md").read_text()
     expected = json.loads((kept / "expected.json").read_text())
     assert [event.step for event in run.events("step")] == list(range(1, 9))
     assert run.digests[4:] == expected["digests"]
@@ -46,9 +60,9 @@ def test_a_kept_run_is_made_longer_on_another_layout(ray_cluster, kept):
     assert (run.summary.status, run.summary.steps, list_checkpoints(run.folder)[-1].step) == ("succeeded", 8, 8)
 
 
-def test_a_paused_run_goes_on_with_the_batches_decisions_and_losses_of_its_release(ray_cluster, tmp_path):
+def test_a_paused_run_goes_on_with_the_batches_decisions_and_losses_of_its_release(tmp_path):
     paused = shutil.copytree(Path(__file__).with_name("paused_1"), tmp_path / "moved")
-    run = train(ray_cluster, paused / "job.json", paused / "run", flags=["--resume", "must"])
+    run = train(paused, deliver=True)
     expected = json.loads((paused / "expected.json").read_text())
     assert [event.step for event in run.events("step")] == list(range(1, 31))
     assert run.digests[13:] == expected["digests"]
