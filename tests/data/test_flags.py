@@ -61,7 +61,8 @@ def test_marked_rows_do_not_count_as_broken(tmp_path, tiny_model):
         ("mask", 1, "Rename it"),
         ("weight", 0.5, "Rename it"),
         ("loss_mask", [0, 1], "Rename it"),
-        ("masked_by_editor", True, "Rename it"),
+        ("masked_by_editor", True, "rename it"),
+        ("editor_verdict", "bad", "columns: {label: editor_verdict}"),
         ("thumbs", "sideways", "true, yes or up"),
     ],
 )

@@ -52,6 +52,7 @@ ONE_EXCHANGE = [
     {"instruction": "Where?", "cases": [{"input": "", "output": "Here."}]},
     {"question": "Where?", "answers": ["Here.", "Right here."]},
     {"question": "Where?", "answer": {"text": "Here."}},
+    {"question": "Where?", "response": {"content": "Here.", "finish_reason": "stop"}},
     {"Question": "Where?", "Best Answer": "Here."},
     {"text": "Where?", "category": "Here."},
     {"id": 3, "utterance": "Where?", "intent": "Here."},
@@ -136,6 +137,8 @@ def test_a_tool_call_is_trained_and_the_tools_reply_is_not():
         ({"id": 1, "Frage": "q", "Antwort": "a"}, "unknown_columns", "`columns: {prompt: Frage, answer: Antwort}`"),
         ({"id": 1, "question": "q"}, "unknown_columns", "Add the answer, in a column named 'answer'."),
         ({"question": "q", "Antwort": "a"}, "unknown_columns", "`columns: {prompt: question, answer: Antwort}`"),
+        ({"bot_reply": "a", "ticket": "q"}, "unknown_columns", "`columns: {prompt: ticket, answer: bot_reply}`"),
+        ({"intent": "a", "ticket": "q"}, "unknown_columns", "`columns: {prompt: ticket, answer: intent}`"),
         ({"id": 1, "Inhalt": "t"}, "unknown_columns", "`columns: {text: Inhalt}`"),
         ({"prompt": "q", "label": True}, "unknown_columns", "Add the answer"),
         ({"text": "t", "category": ""}, "empty_answer", "'category' is empty"),
@@ -265,7 +268,9 @@ def test_reasoning_is_trained_from_a_column_a_part_or_an_item():
     ],
 )
 def test_all_parts_of_a_question_are_asked_and_a_structured_answer_stays_json(row, question, answer):
-    assert encode([row]).ids == encode([{"messages": [user(question), assistant(answer)]}]).ids
+    result = encode([row])
+    assert result.ids == encode([{"messages": [user(question), assistant(answer)]}]).ids
+    assert ("json_answer" in result.tally.notes) == answer.startswith("{")
 
 
 def test_each_of_a_prompts_instances_is_an_example():

@@ -84,6 +84,7 @@ class Encoder:
         except UnicodeEncodeError:
             detail = "The text holds half of a character, such as \\ud83d alone. It was probably cut in mid-emoji."
             raise SkippedRowError("invalid_text", detail) from None
+        draft.notes |= {"json_answer"} if content.holds_json else set()
         draft.shapes = [part for shape in content.shapes for part in self._parts(shape, recipe)]
         draft.texts = [self._marked(side, recipe, draft.notes) for shape in draft.shapes for side in _sides(shape)]
         return draft

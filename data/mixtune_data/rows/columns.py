@@ -155,24 +155,30 @@ def is_header(cells: tuple[str, ...], source: SourceSpec) -> bool:
 def columns_advice(names: Iterable[str], source: SourceSpec) -> str:
     """Lists the columns, and shows the setting that would put them to use."""
     names = tuple(names)
-    has = column_roles(names, Columns()).candidates
     listed = f"The columns are {', '.join(repr(name[:60]) for name in names[:30]) or 'none'}."
     content = [name for name in names if not is_metadata(name)] or list(names)
-    likely = [*filter(looks_conversational, content), *content]
-    prompt, answer = (next(iter(has[role]), None) for role in ("prompt", "answer"))
+    prompt, answer = _likely(content, "prompt"), _likely(content, "answer")
     if source.format in ("text", "chat") or not (prompt or answer or content[1:]):
         role = "messages" if source.format == "chat" else "text"
         setting = columns_setting(**{role: next(iter(content), "NAME")})
         return f"{listed} Name the one to train in the source, such as {setting}."
     lacking = "question" if answer and not prompt else "answer" if prompt and not answer else None
-    prompt = prompt or next((name for name in likely if name != answer), None)
-    answer = answer or next((name for name in likely if name != prompt), None)
+    answer = answer or _likely([name for name in content if name != prompt and plain_name(name) != "label"], "class")
+    prompt = prompt or next((name for name in content if name != answer), None)
+    answer = answer or next((name for name in content if name != prompt), None)
     if prompt is None or answer is None:
         return f"{listed} Add the {lacking}, in a column named {lacking!r}."
     setting = columns_setting(prompt=prompt, answer=answer)
     if lacking:
         return f"{listed} Add the {lacking}; or, if another column holds it, name that in the source: {setting}."
     return f"{listed} Name the ones to train in the source, such as {setting}."
+
+
+def _likely(names: list[str], role: str) -> str | None:
+    """The column that has one of the role's names, or else ends in one."""
+    whole = {plain_name(name): name for name in reversed(names)}
+    by_last_word = {plain.rpartition("_")[2]: name for plain, name in whole.items()}
+    return next((found[word] for found in (whole, by_last_word) for word in ROLES[role] if word in found), None)
 
 
 def columns_setting(**columns: str) -> str:

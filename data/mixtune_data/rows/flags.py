@@ -14,14 +14,16 @@ Verdict = Literal["train", "omit", "good", "bad"]
 _Kind = Literal["train", "omit", "good", "bad", "remark", "rating", "named", "split", "unknown"]
 
 _WORDS: dict[_Kind, set[str]] = {
-    "omit": {"skip", "skipped", "ignore", "ignored", "exclude", "excluded", "masked", "deleted", "discard", "flagged"},
-    "train": {"train", "trained", "trainable", "training", "loss", "weight", "learn", "include", "included", "keep"},
-    "bad": {"bad", "wrong", "incorrect", "rejected", "down", "downvote", "downvoted", "disliked"},
+    "omit": {"skip", "skipped", "ignore", "ignored", "exclude", "excluded", "masked", "deleted", "discard", "drop"}
+    | {"omit", "remove", "removed", "disabled", "flagged"},
+    "train": {"train", "trained", "trainable", "training", "loss", "weight", "learn", "include", "included", "keep"}
+    | {"supervise", "supervised", "enabled", "usable"},
+    "bad": {"bad", "wrong", "incorrect", "reject", "rejected", "down", "downvote", "downvoted", "dislike", "disliked"},
     "rating": {"rating", "score", "reward", "stars"},
     "good": {"thumbs", "thumb", "good", "correct", "approved", "accepted", "helpful", "liked", "desirable", "kto"}
-    | {"preferred", "chosen", "upvoted", "vote", "valid", "verified", "passed", "success"},
+    | {"preferred", "chosen", "upvote", "upvoted", "like", "vote", "valid", "verified", "passed", "success", "ok"},
     # These hold a verdict in some files, and a class or a comment in others.
-    "remark": {"label", "feedback", "status", "verdict", "quality"},
+    "remark": {"label", "feedback", "status", "verdict", "quality", "preference", "approval", "correctness"},
     "split": {"split"},
 }
 _NEGATIONS = {"no", "not", "non", "dont", "never"}
@@ -30,6 +32,7 @@ _FILLERS |= {"row", "sample", "example", "turn", "step", "message", "answer", "r
 _FILLERS |= {"flag", "tag", "scale", "up", "overall", "sft", "mask"}
 _KNOWN = set().union(*_WORDS.values(), _NEGATIONS, _FILLERS)
 _TELLING = {"loss", "train", "trainable", "training", "mask", "masked", "skip", "ignore", "exclude", "thumbs", "rating"}
+_TELLING |= {"verdict", "approved", "feedback", "helpful"}
 _OPPOSITES: dict[_Kind, _Kind] = {"train": "omit", "omit": "train", "good": "bad", "bad": "good"}
 
 _TRUTHS = dict.fromkeys(("true", "yes", "y", "1", "1_0"), True) | dict.fromkeys(("false", "no", "n", "0", "0_0"), False)
@@ -45,8 +48,8 @@ _MEDIA = {"image", "images", "img", "video", "videos", "audio", "audios", "pictu
 @functools.lru_cache(maxsize=4096)
 def flag_kind(key: str) -> _Kind | None:
     words = set(plain_name(key).split("_"))
-    if not words <= _KNOWN:
-        return "unknown" if words & _TELLING else None
+    if not words <= _KNOWN or words == {"use"}:
+        return "unknown" if words & _TELLING or words == {"use"} else None
     kind = next((kind for kind, own in _WORDS.items() if words & own), "omit" if "mask" in words else None)
     return _OPPOSITES.get(kind, kind) if kind and words & _NEGATIONS else kind
 
@@ -85,16 +88,21 @@ def verdict_of(key: str, value: Any, source: SourceSpec) -> Verdict | None:
         split = as_text(value).strip().lower()
         return "omit" if split in _HELD_OUT_SPLITS and source.split == "train" and source.weight != 0 else None
     if kind == "unknown":
-        if truth(value) is None and not isinstance(value, list) and "rating" not in plain_name(key):
+        is_rating = "rating" in plain_name(key) and _number(value) is not None
+        is_mask = isinstance(value, list) and all(truth(one) is not None for one in value)
+        if _opinion(value) is None and not is_rating and not is_mask:
             return None
-    elif kind in ("train", "omit"):
+        fix = (
+            f"If it judges the answer, set {columns_setting(label=key)}; if it says what to train, rename it to `train`"
+        )
+        raise _unclear(key, value, fix)
+    if kind in ("train", "omit"):
         # A mask of 1 means "train" to some programs and "do not" to others.
         is_bare_mask = plain_name(key) == "mask" and _number(value) is not None
         if (is_set := truth(value)) is not None and not is_bare_mask:
             return "train" if is_set == (kind == "train") else "omit"
-    else:
-        return _judgement(key, value, kind, source)
-    raise _unclear(key, value, "Rename it to `train`, with the values true and false")
+        raise _unclear(key, value, "Rename it to `train`, with the values true and false")
+    return _judgement(key, value, kind, source)
 
 
 def _judgement(key: str, value: Any, kind: _Kind, source: SourceSpec) -> Verdict | None:
@@ -157,6 +165,8 @@ class SpareKeys:
         self.source, self.version = source, version
         self.ignored = {plain_name(key) for key in source.ignore}
         self.unused: dict[str, None] = {}
+        self.holds_json = False
+        """An answer is an object or a list, of which the user may have meant only a part."""
 
     def without_ignored(self, values: Mapping[str, Any]) -> dict[str, Any]:
         if not self.ignored:

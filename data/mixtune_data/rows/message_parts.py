@@ -17,6 +17,7 @@ _MEDIA = ("inline_data", "file_data")
 _TYPES = re.compile(
     "|".join([r"(\w+_)?(text|image|audio|video|file|document)(_url)?|refusal", *_CALLS, *_RESULTS, *_THOUGHTS])
 )
+_WRAPPING = {"finish_reason", "stop_reason", "usage", "logprobs"}
 CALL_KEYS = {"id", "call_id", "name", "function", "arguments", "parameters", "args", "input"}
 _TEXT_KEYS = ("text", "value", "content", "thinking", "reasoning", "refusal")
 
@@ -49,9 +50,10 @@ def parse_content(value: Any, keys: SpareKeys, *, is_answer: bool = False, in_pa
         return Content(value)
     if isinstance(value, dict) and isinstance(value.get("parts"), list):
         value, in_parts = value["parts"], True
-    if isinstance(value, dict) and value.get("type", "text") == "text" and _is_bare_text(value):
-        value = [value]
+    if isinstance(value, dict) and _is_wrapped_text(value):
+        value, in_parts = [value], True
     if not isinstance(value, list) or not (in_parts or any(map(_is_part, value))):
+        keys.holds_json |= is_answer and isinstance(value, dict | list)
         return Content(as_text(value))
     content, texts, length, forbidden = Content(), [], 0, []
     for part in value:
@@ -69,8 +71,10 @@ def parse_content(value: Any, keys: SpareKeys, *, is_answer: bool = False, in_pa
     return content
 
 
-def _is_bare_text(part: dict[str, Any]) -> bool:
-    return isinstance(part.get("text"), str) and part.keys() <= {"type", "text"}
+def _is_wrapped_text(value: dict[str, Any]) -> bool:
+    own = [key for key in value if key not in _WRAPPING and flag_kind(key) not in ("train", "omit")]
+    own = [key for key in own if (key, value[key]) != ("type", "text")]
+    return own in (["text"], ["content"]) and isinstance(value[own[0]], str)
 
 
 def _is_part(part: Any) -> bool:

@@ -27,6 +27,7 @@ class RowContent(NamedTuple):
     shapes: list[Shape]
     """Several if the row lists answers to one prompt."""
     unused: list[str]
+    holds_json: bool
     maybe_class: tuple[str, str, str] | None = None
     """Of a short text with one unknown column beside it: the two columns, and the second's value."""
 
@@ -38,11 +39,13 @@ def read_row(row: Row, source: SourceSpec, *, has_template: bool, version: int, 
         if version == 1 or depth == _DEEPEST_NESTING or not (rows := inner_rows(fields)):
             raise _why_unusable(fields)
         inner = [read_row(one, source, has_template=has_template, version=version, depth=depth + 1) for one in rows]
-        return RowContent([shape for one in inner for shape in one.shapes], inner[0].unused)
+        return RowContent([shape for one in inner for shape in one.shapes], inner[0].unused, inner[0].holds_json)
     if source.min_chars and _characters(shape) < source.min_chars:
         raise SkippedRowError("too_short", f"The row has fewer than min_chars ({source.min_chars}) characters.")
     shapes = [shape] if version == 1 else for_objective(shape, row_verdict(shape, fields), source)
-    return RowContent(shapes, [*fields.spare(), *fields.keys.unused], _maybe_class(shape, fields))
+    return RowContent(
+        shapes, [*fields.spare(), *fields.keys.unused], fields.keys.holds_json, _maybe_class(shape, fields)
+    )
 
 
 def _shape(fields: Fields, has_template: bool) -> Shape | None:

@@ -26,6 +26,8 @@ _NOTES = {
     "no_end_of_turn": "the chat template writes no end-of-turn token after an answer, so none is trained there.",
     "reasoning_dropped": "the chat template has no place for an answer's reasoning, which is therefore not trained. "
     "To train it, make it part of the answer's text.",
+    "json_answer": "the answer is an object or a list, and is trained as its JSON. If only a value inside it is "
+    "meant, name that in the source by its path, such as `columns: {answer: output.value}`.",
     "system_in_user": "the chat template takes no system message there, so its text opens the user's message.",
     "unknown_characters": "the tokenizer has no token for some characters, and trains its unknown token instead.",
     "tools_dropped": "the chat template does not show the tools' definitions, so the model never sees them.",
