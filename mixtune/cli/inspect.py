@@ -1,5 +1,6 @@
 """`mixtune inspect`."""
 
+import functools
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
@@ -36,7 +37,7 @@ def inspect(
             raise
         inspection = InspectionReport(problems=[as_problem(error)])
     if as_json:
-        print(inspection.model_dump_json())
+        print(inspection.model_dump_json(ensure_ascii=True))
     else:
         show_inspection(inspection)
     if inspection.failed:
@@ -52,7 +53,7 @@ def _inspected(spec: JobSpec, samples: int, hardware: str | None, *, as_json: bo
 
     devices = described(hardware) if hardware else None
     with reading_progress() as on_progress:
-        inspection, plan = inspect_data(spec, samples, on_progress)
+        inspection, plan = inspect_data(spec, samples, on_progress, functools.partial(_longest_fit, devices))
     if plan is not None:
         try:
             check_export(plan.spec)
@@ -66,13 +67,22 @@ def _inspected(spec: JobSpec, samples: int, hardware: str | None, *, as_json: bo
     return inspection
 
 
+def _longest_fit(described: "Devices | None", spec: JobSpec, tokens: int) -> int:
+    from mixtune_trainers.sizing.choose import longest_example
+
+    try:
+        return longest_example(spec, *_hardware(spec, described), tokens)
+    except UserError:  # sizing the job reports it, after the data
+        return tokens
+
+
 def _compute(plan: "DataPlan", described: "Devices | None") -> "Compute":
     from mixtune_data.inspection import Compute
     from mixtune_trainers.sizing.choose import choose_layout
+    from mixtune_trainers.sizing.reference import reference_for
 
-    devices = described or _own_devices(plan.spec)
-    workers = described.count if described else plan.spec.compute.max_workers
-    sizing = choose_layout(plan.spec, devices, workers, longest=plan.longest)
+    devices, workers = _hardware(plan.spec, described)
+    sizing = choose_layout(plan.spec, devices, workers, longest=plan.longest, reference=reference_for(plan))
     return Compute(
         hardware=f"{devices.count} x {devices.name}",
         description=sizing.layout.describe(),
@@ -83,6 +93,11 @@ def _compute(plan: "DataPlan", described: "Devices | None") -> "Compute":
         trainable_parameters=sizing.trainable_parameters,
         frozen_parameters=sizing.frozen_parameters,
     )
+
+
+def _hardware(spec: JobSpec, described: "Devices | None") -> tuple["Devices", int]:
+    """The devices, and the number of workers."""
+    return (described, described.count) if described else (_own_devices(spec), spec.compute.max_workers)
 
 
 def _own_devices(spec: JobSpec) -> "Devices":

@@ -141,7 +141,7 @@ def _turn(turn: Any, keys: SpareKeys) -> list[Message]:
             system = [Message("system", as_text(text))] if (text := fields.pop("system", None)) else []
             question = _messages("user", {"content": fields.pop(asked)}, keys)
             return [*system, *question, *_messages("assistant", {"content": fields.pop(answered), **fields}, keys)]
-    raise _invalid(f"A message has no role, only {', '.join(map(repr, turn)) or 'nothing'}")
+    raise _invalid(f"A message has no role, only {', '.join(map(repr, fields)) or 'nothing'}")
 
 
 def _item(role: str, fields: dict[str, Any], keys: SpareKeys) -> list[Message]:

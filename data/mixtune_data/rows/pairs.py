@@ -81,7 +81,7 @@ def _chat_pair(chosen: list[Message], rejected: list[Message], fields: Fields) -
     if any(side[shared].role != "assistant" for side in (chosen, rejected)):
         raise _no_shared_prompt()
     prompt = as_context(chosen[:shared])
-    first = conversation("chat" if shared > 1 else "prompt", prompt + chosen[shared:], fields)
+    first = conversation("chat", prompt + chosen[shared:], fields)
     messages = first.messages[: shared - len(chosen)] + rejected[shared:]
     require_answer(messages)
     second = replace(first, messages=with_tool_names(messages))
