@@ -70,6 +70,14 @@ class SourcePlan(_Stored):
     """For KTO: the share of the trained rows whose answer is marked as good."""
     shuffle: Shuffle = Shuffle()
     """Of a streamed source."""
+    metrics: list[str] = []
+    """As the spec gives them, or as the answers' shape shows."""
+    labels: list[str] = []
+    """Every answer, commonest first, if they are a small set."""
+    repeated_rows: int = 0
+    """Held-out rows that repeat a trained row, exactly or nearly. `held_out` has them only if it has no others."""
+    repeats: Counts = Counts()
+    """Those of them that are stored apart, so that a test file can also be scored whole."""
 
     @property
     def file_names(self) -> list[str]:

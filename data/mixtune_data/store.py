@@ -4,6 +4,7 @@ plan.json                       written last: with it, the rest is whole
 tokenizer/                      as transformers saves it, with the training template
 sources/N/train.{tokens,index}  a counted source's examples, in the layouts of `examples.table`
 sources/N/eval.{tokens,index}   any source's held-out examples
+sources/N/repeats.*             those of a test file that repeat a trained row, if there are any
 """
 
 import json
@@ -18,12 +19,12 @@ from numpy.typing import NDArray
 from mixtune.errors import RunError, UserError
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.storage import Location, retried
-from mixtune_data.batch import Example
+from mixtune_data.batch import Counts, Example
 from mixtune_data.examples.encoder import Encoder
 from mixtune_data.examples.table import ENTRY, TOKEN, ExampleTable
 from mixtune_data.plan import DataPlan, SourcePlan
 
-Part = Literal["train", "eval"]
+Part = Literal["train", "eval", "repeats"]
 
 
 def _plan_file(folder: RunFolder) -> Location:
@@ -66,7 +67,7 @@ def load_table(folder: RunFolder, source: SourcePlan, part: Part) -> ExampleTabl
     """Mapped, not read: a pass touches each example once."""
     stem = f"sources/{source.index}/{part}"
     table = ExampleTable(_mapped(folder.data / f"{stem}.tokens", TOKEN), _mapped(folder.data / f"{stem}.index", ENTRY))
-    expected = source.train if part == "train" else source.held_out
+    expected = _counts(source, part)
     if len(table) != expected.examples or (table.entries["start"] + table.entries["tokens"]).max() > len(table.tokens):
         raise RunError(f"{folder.data / stem}.* is cut short. Copy the run folder again, or train into another.")
     return table
@@ -74,12 +75,25 @@ def load_table(folder: RunFolder, source: SourcePlan, part: Part) -> ExampleTabl
 
 def load_held_out(folder: RunFolder) -> dict[str, list[Example]]:
     """The examples to evaluate on, for each source that has any."""
-    held_out = {}
+    return _examples(folder, "eval")
+
+
+def load_repeats(folder: RunFolder) -> dict[str, list[Example]]:
+    """What a test file holds besides: examples that repeat a trained row, and so must steer nothing."""
+    return _examples(folder, "repeats")
+
+
+def _examples(folder: RunFolder, part: Part) -> dict[str, list[Example]]:
+    examples = {}
     for source in load_plan(folder).sources:
-        if source.held_out.examples:
-            table, names = load_table(folder, source, "eval"), [file.name for file in source.eval_files or source.files]
-            held_out[source.name] = [table.example(index, source.name, names) for index in range(len(table))]
-    return held_out
+        if _counts(source, part).examples:
+            table, names = load_table(folder, source, part), [file.name for file in source.eval_files or source.files]
+            examples[source.name] = [table.example(index, source.name, names) for index in range(len(table))]
+    return examples
+
+
+def _counts(source: SourcePlan, part: Part) -> Counts:
+    return {"train": source.train, "eval": source.held_out, "repeats": source.repeats}[part]
 
 
 def _mapped(file: Location, layout: np.dtype[Any]) -> NDArray[Any]:

@@ -23,6 +23,8 @@ class Confinement:
     allowed: tuple[str, ...] = ()
     denied: tuple[str, ...] = ()
     code: bool = False
+    judges: tuple[str, ...] = ()
+    """The URLs under which a judge may be called."""
 
     def permits(self, place: str) -> bool:
         parts = _resolved_parts(place)
@@ -39,6 +41,14 @@ class Confinement:
                 param=param,
             )
 
+    def require_judge(self, url: str, param: str) -> None:
+        parts = _resolved_parts(url)
+        if parts is None or re.search(r"[?#]", url) or not _longest_match(parts, self.judges):
+            raise UserError(
+                f"This service may not call the judge at {url}. Ask the operator to add it to MIXTUNE_ALLOWED_JUDGES.",
+                param=param,
+            )
+
     def as_environment(self) -> dict[str, str]:
         return {VARIABLE: json.dumps(asdict(self))}
 
@@ -48,13 +58,20 @@ def current() -> Confinement | None:
     if VARIABLE not in os.environ:
         return None
     fields = json.loads(os.environ[VARIABLE])
-    return Confinement(tuple(fields["allowed"]), tuple(fields["denied"]), fields["code"])
+    return Confinement(
+        tuple(fields["allowed"]), tuple(fields["denied"]), fields["code"], tuple(fields.get("judges", ()))
+    )
 
 
 def require_allowed(place: str, param: str | None = None) -> None:
     """Call before opening any path or URL that a spec leads to, however indirectly."""
     if confinement := current():
         confinement.require(place, param)
+
+
+def require_judge(url: str, param: str = "eval.judge.url") -> None:
+    if confinement := current():
+        confinement.require_judge(url, param)
 
 
 def code_allowed() -> bool:

@@ -21,7 +21,7 @@ from mixtune.runs.storage import Location
 DATA = (
     "data/plan.json",
     "data/tokenizer/*",
-    *(f"data/sources/[0-9]*/{part}.{kind}" for part in ("train", "eval") for kind in ("tokens", "index")),
+    *(f"data/sources/[0-9]*/{part}.{kind}" for part in ("train", "eval", "repeats") for kind in ("tokens", "index")),
 )
 REPORT = ("report.html", "predictions.jsonl")
 MODEL_FILES = (

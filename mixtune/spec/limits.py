@@ -11,7 +11,7 @@ from mixtune.errors import UserError
 from mixtune.spec.keys import join_key
 
 MAX_BYTES = 1 << 20
-MAX_VALUES = 20_000
+MAX_VALUES = 25_000
 """Like the bytes, counted with every YAML alias written out."""
 MAX_DEPTH = 32
 MAX_DIGITS = 40

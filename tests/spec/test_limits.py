@@ -88,7 +88,7 @@ NESTED_MERGES = "a0: &a0 {x: 1}\n" + "".join(f"a{n}: &a{n} {{<<: [{f'*a{n - 1},'
         ("{[1]: 2}", True, "not text"),
         ("[" * 40 + "]" * 40, False, "32 levels"),
         ("[" * 100_000, False, "32 levels"),
-        (json.dumps([0] * 20_000), False, "20,000 values"),
+        (json.dumps([0] * 25_000), False, "25,000 values"),
         (" " * (1 << 20) + "1", False, "1,024 KiB"),
         ('{"seed": ' + "9" * 6000 + "}", False, "seed has more than 40 digits"),
         ('{"a": 1, "a": 2}', False, "given twice"),

@@ -38,7 +38,7 @@ def test_a_wrong_body_gets_a_refusal_that_names_the_field(http):
         ({"content": "name: 2026-01-01", "headers": YAML}, 400, "name", "in quotes"),
         ({"content": "{[{a: b}]: 1}", "headers": YAML}, 400, None, "YAML"),
         ({"content": "%YAML 1.9\n---\na: 1", "headers": YAML}, 400, None, "not valid YAML"),
-        ({"json": [0] * 30_000}, 400, None, "20,000 values"),
+        ({"json": [0] * 30_000}, 400, None, "25,000 values"),
         ({"content": bytes(2 << 20)}, 413, None, "1,024 KiB"),
         ({"content": iter([bytes(1 << 20)] * 2)}, 413, None, "1,024 KiB"),
     ]
