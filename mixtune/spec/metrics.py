@@ -1,0 +1,88 @@
+"""Internal: the names of metrics, and the `eval.judge` section."""
+
+import re
+from typing import Annotated
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Field, field_validator
+
+from mixtune.spec.fields import Count, Section, Text
+
+FIGURES = {
+    "accuracy": ("accuracy", "no_label"),
+    "macro_f1": ("macro_f1",),
+    "exact_match": ("exact_match",),
+    "number": ("number",),
+    "json": ("json_fields", "json_valid"),
+    "tool_call": ("tool_call", "tool_name"),
+    "chrf": ("chrf",),
+    "rouge_l": ("rouge_l",),
+    "judge": ("judge",),
+}
+"""What each metric reports, its main figure first."""
+NAMES = tuple(FIGURES)
+TITLES = {
+    "accuracy": "accuracy",
+    "no_label": "answers that are no label",
+    "macro_f1": "macro F1",
+    "exact_match": "exact match",
+    "number": "right final number",
+    "json_fields": "right JSON fields",
+    "json_valid": "valid JSON",
+    "tool_call": "right tool calls",
+    "tool_name": "right tool names",
+    "chrf": "chrF",
+    "rouge_l": "ROUGE-L",
+    "judge": "wins before the judge",
+}
+"""All are shares, from 0 to 1."""
+JUDGE_KEY_VARIABLE = "MIXTUNE_JUDGE_API_KEY"
+
+_OWN = re.compile(r"(.+\.py):([^\W\d]\w*)")
+_TAKEN = {*TITLES, "loss", "preference_accuracy", "margin", "chosen_logp", "rejected_logp"}
+
+
+def own_file(name: str) -> str | None:
+    """The file of a user's `FILE.py:FUNCTION`."""
+    return found[1] if (found := _OWN.fullmatch(name)) else None
+
+
+def figures_of(name: str) -> tuple[str, ...]:
+    return FIGURES.get(name) or (name.rpartition(":")[2],)
+
+
+def _known(name: str) -> str:
+    if own_file(name) is None:
+        if name.strip().lower() not in NAMES:
+            raise ValueError(f"should be {', '.join(NAMES)}, or your own FILE.py:FUNCTION")
+        return name.strip().lower()
+    if figures_of(name)[0] in _TAKEN:
+        raise ValueError("should name a function that is not called like one of mixtune's own figures")
+    return name
+
+
+MetricName = Annotated[Text, AfterValidator(_known)]
+
+
+class JudgeSpec(Section):
+    """The model that compares answers, for the metric `judge`. Its key is read from MIXTUNE_JUDGE_API_KEY."""
+
+    url: Text
+    """The base of an OpenAI-compatible API, such as `http://localhost:8000/v1`."""
+    model: Text
+    rows: Count = 200
+    """The most rows of a source that are judged. Each takes two requests."""
+    criteria: Annotated[Text, Field(max_length=10_000)] | None = None
+    """What makes an answer better; being correct and following the prompt unless given."""
+    timeout: Annotated[float, Field(gt=0, le=600)] = 120
+    """Seconds for one request."""
+
+    @field_validator("url")
+    @classmethod
+    def _holds_no_secret(cls, url: str) -> str:
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname:
+            raise ValueError("should be an http or https URL, such as http://localhost:8000/v1")
+        if "@" in parts.netloc or parts.query or parts.fragment:
+            raise ValueError(f"should have no password or query, since specs are stored. Set {JUDGE_KEY_VARIABLE}")
+        return url.rstrip("/").removesuffix("/chat/completions")

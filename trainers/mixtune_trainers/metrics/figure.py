@@ -1,0 +1,65 @@
+"""A figure over rows, and how sure it is.
+
+A figure is a function of how often each row counts. So one bootstrap serves means, macro F1 and corpus chrF alike.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Weights = NDArray[np.float64]
+Interval = tuple[float, float]
+
+LEAST_ROWS_FOR_INTERVAL = 5
+_RESAMPLES = 2000
+
+
+@dataclass(frozen=True)
+class Case:
+    """One row with one model's answer."""
+
+    prompt: str
+    reference: str
+    answer: str
+
+
+class Figure(ABC):
+    rows: int
+
+    @abstractmethod
+    def weighted(self, weights: Weights) -> float: ...
+
+    @property
+    def value(self) -> float:
+        return self.weighted(np.ones(self.rows))
+
+
+class Mean(Figure):
+    def __init__(self, values: Iterable[float]) -> None:
+        self.values = np.fromiter(values, np.float64)
+        self.rows = len(self.values)
+
+    def weighted(self, weights: Weights) -> float:
+        return float((weights * self.values).sum() / weights.sum())
+
+
+def interval(figure: Figure) -> Interval | None:
+    return bootstrap(figure.rows, figure.weighted)
+
+
+def paired_interval(before: Figure, after: Figure) -> Interval | None:
+    """Of `after - before`, on the same rows. Each row is drawn with both its answers."""
+    return bootstrap(before.rows, lambda weights: after.weighted(weights) - before.weighted(weights))
+
+
+def bootstrap(rows: int, statistic: Callable[[Weights], float]) -> Interval | None:
+    """The 95% percentile interval. None for very few rows, or where the statistic is not finite."""
+    if rows < LEAST_ROWS_FOR_INTERVAL or not np.isfinite(statistic(np.ones(rows))):
+        return None
+    random = np.random.default_rng(0)
+    draws = (np.bincount(random.integers(rows, size=rows), minlength=rows) for _ in range(_RESAMPLES))
+    low, high = np.quantile([statistic(counts.astype(np.float64)) for counts in draws], [0.025, 0.975])
+    return float(low), float(high)
