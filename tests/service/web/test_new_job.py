@@ -199,10 +199,10 @@ class Editor:
             self.add_file()
 
 
-@pytest.mark.parametrize("seed", [14])
-def test_after_random_edits_the_job_that_starts_is_the_one_on_the_screen(visit, site, seed):
+@pytest.mark.parametrize(("seed", "jobs"), [(14, 2), pytest.param(15, 6, marks=pytest.mark.slow)])
+def test_after_random_edits_the_job_that_starts_is_the_one_on_the_screen(visit, site, seed, jobs):
     page, editor = visit.page, Editor(visit, seed)
-    for _ in range(4):
+    for _ in range(jobs):
         for _ in range(10):
             editor.edit()
         editor.finish()

@@ -38,7 +38,11 @@ export const currentSpec = () => edited({ spec: draft.reading.spec, aside: draft
 export function update(changes) {
   Object.assign(draft, changes);
   onChange();
-  sessionStorage.setItem(STORED_AS, JSON.stringify(draft));
+  try {
+    sessionStorage.setItem(STORED_AS, JSON.stringify(draft));
+  } catch {
+    // Only a text far above the service's limit is too large to store, and the service says so.
+  }
 }
 
 function changeJob(changes) {
