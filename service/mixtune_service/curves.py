@@ -1,10 +1,12 @@
 """A run's history as curves that are small enough to draw. Pure."""
 
+from collections.abc import Iterator
+
 import numpy as np
 from numpy.typing import NDArray
 
 from mixtune.client.objects import Curve, Metrics, Notice, Restart
-from mixtune.runs.events import EvalEvent, MixEvent, NoticeEvent, StatusEvent
+from mixtune.runs.events import EvalEvent, Event, MixEvent, NoticeEvent, StatusEvent
 from mixtune_service.history import METRIC, Column, History
 
 _MOST_MARKS = 200
@@ -84,9 +86,20 @@ def _standing_evaluations(history: History) -> list[EvalEvent]:
     return [evaluations[step] for step in sorted(evaluations)]
 
 
+def _news(history: History) -> Iterator[Event]:
+    """Without the repeats by which a long restart shows that it is alive."""
+    status = None
+    for event in history.others:
+        if isinstance(event, StatusEvent):
+            if status == event.status == "restarting":
+                continue
+            status = event.status
+        yield event
+
+
 def _restarts(history: History) -> list[Restart]:
     restarts, reason, has_run = [], None, False
-    for event in history.others:
+    for event in _news(history):
         if not isinstance(event, StatusEvent):
             continue
         if event.status in ("restarting", "failed", "stopped"):
@@ -101,7 +114,7 @@ def _restarts(history: History) -> list[Restart]:
 def _notices(history: History) -> list[Notice]:
     """A warning that a resumed run gives again is listed once."""
     notices, warned = [], set()
-    for event in history.others:
+    for event in _news(history):
         match event:
             case NoticeEvent() if event.message not in warned:
                 if event.level == "warning":

@@ -70,3 +70,11 @@ def test_a_metric_of_any_name_has_a_curve_from_the_step_that_first_has_it():
         "eval_metrics.margin": ([3], [0.5]),
     }
     assert not any("metrics." in key for key in sources["plain"])
+
+
+def test_a_long_restart_is_one_notice_and_keeps_its_cause():
+    running = StatusEvent(status="running", step=0)
+    restart = [StatusEvent(status="restarting", reason=reason) for reason in ("A node died.", "still waiting.")]
+    shown = metrics(history_of([running, *restart, running]), 100)
+    assert [notice.message for notice in shown.notices] == ["The workers restarted. A node died."]
+    assert [restart.reason for restart in shown.restarts] == ["A node died."]
