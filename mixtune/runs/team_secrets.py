@@ -72,9 +72,7 @@ def use_team_secrets() -> None:
 
     token = _own_values(access).get("HF_TOKEN", "")
     os.environ["HF_TOKEN"] = token
-    constants.HF_HUB_CACHE = os.path.join(
-        constants.HF_HUB_CACHE, _TEAM_CACHES, f"team-{access.team}" if token else "anonymous"
-    )
+    constants.HF_HUB_CACHE = str(_team_caches() / (f"team-{access.team}" if token else "anonymous"))
 
 
 def token_advice() -> str:
@@ -110,9 +108,16 @@ def credential_places() -> tuple[str, ...]:
     """Where this machine keeps the operator's credentials, and what other teams' tokens have fetched."""
     from huggingface_hub import constants
 
-    in_home = (".netrc", ".mlflow", ".databrickscfg", ".config/wandb")
-    caches = os.path.join(constants.HF_HUB_CACHE.partition(_TEAM_CACHES)[0], _TEAM_CACHES)
-    return ("/proc", constants.HF_HOME, os.path.dirname(caches), caches, *(str(Path.home() / name) for name in in_home))
+    in_home = (Path.home() / name for name in (".netrc", ".mlflow", ".databrickscfg", ".config/wandb"))
+    of_hub = (Path(constants.HF_HOME, name) for name in ("token", "stored_tokens", "hub", "xet", "mixtune"))
+    return tuple(map(str, ("/proc", *in_home, *of_hub, _team_caches().parent, _team_caches())))
+
+
+def _team_caches() -> Path:
+    """Inside the operator's cache, whether or not this process has moved on to a team's."""
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE.partition(f"/{_TEAM_CACHES}/")[0], _TEAM_CACHES)
 
 
 def _own_values(access: TeamAccess) -> dict[str, str]:
