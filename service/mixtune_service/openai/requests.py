@@ -113,7 +113,8 @@ def to_spec(request: FineTuningRequest, default_replay: str | None) -> JobSpec:
     tuning = request.tuning()
     training: dict[str, Any] = {"name": "training", "path": request.training_file}
     training |= {"eval_path": request.validation_file} if request.validation_file else {"holdout": 0}
-    training["objective"] = "dpo" if request.method and request.method.type == "dpo" else "sft"
+    if request.method:  # Otherwise the rows decide, so that a file of pairs never loses its rejected answers unasked.
+        training["objective"] = "dpo" if request.method.type == "dpo" else "sft"
     training |= {"beta": tuning["beta"]} if "beta" in tuning else {}
     sources = [training]
     if replay := _replay(request, default_replay):

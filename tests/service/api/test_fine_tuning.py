@@ -42,8 +42,9 @@ def test_a_request_becomes_a_spec_and_reads_back(site, sdk, create, place):
     )
     spec = site.job(job.id).spec
     assert spec["train"] == {"epochs": 3, "batch_examples": 8, "learning_rate": pytest.approx(6e-5)}
+    assert spec["sources"][0].pop("objective", None) == {"top": None, "method": "sft"}[place]
     assert spec["sources"] == [
-        {"name": "training", "path": job.training_file, "eval_path": validation, "objective": "sft", "weight": 0.75},
+        {"name": "training", "path": job.training_file, "eval_path": validation, "weight": 0.75},
         {"name": "replay", "path": CORPUS, "replay": True, "weight": 0.25},
     ]
     assert (spec["name"], spec["seed"], spec["compute"]) == ("pirate", 7, {"workers": 2})
