@@ -60,7 +60,7 @@ class ApiServer:
             "--service-account-key-file=key.pem",
             "--service-account-signing-key-file=key.pem",
         )
-        wait_until(self._ready, what="kube-apiserver")
+        wait_until(self._ready, what="kube-apiserver", pause=1)
         for schema in self._schemas:
             result = self.kubectl("create", "-f-", input=gzip.decompress(schema.read_bytes()).decode())
             assert result.returncode == 0, result.stderr

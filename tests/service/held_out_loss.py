@@ -1,4 +1,4 @@
-"""Run as a script: a downloaded model's loss on the answers in a file, with nothing of mixtune's imported."""
+"""A downloaded model's loss on the answers in a file. Run as a script, it has nothing of mixtune's imported."""
 
 import json
 import sys
@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
-def main(folder, rows_file):
+def held_out_loss(folder, rows_file):
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     losses = []
@@ -20,8 +20,8 @@ def main(folder, rows_file):
         ids = torch.tensor(tokenizer.encode(whole, add_special_tokens=False))
         logits = model(ids[None]).logits[0]
         losses += torch.nn.functional.cross_entropy(logits[first_target - 1 : -1], ids[first_target:], reduction="none")
-    print(torch.stack(losses).mean().item())
+    return torch.stack(losses).mean().item()
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    print(held_out_loss(*sys.argv[1:]))

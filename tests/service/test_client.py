@@ -159,7 +159,7 @@ def test_follow_gives_up_on_a_service_that_stays_away(site, monkeypatch):
 
 
 def test_no_command_prints_a_users_escape_codes_raw(site, client, run, tmp_path):
-    text = "a\x1b]0;title\x07\x1b[2J\x9b2J\rb"
+    text = "a\x1b]0;title\x07\x1b[2J\x9b2J\u202e\rb"
     (tmp_path / "c\x9b2J.jsonl").write_text("rows")
     job_id = client.submit(write_spec(tmp_path, "c\x9b2J.jsonl", name=text)).id
     site.reconcile()

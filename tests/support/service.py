@@ -72,7 +72,7 @@ class ServiceProcess:
     def _ready(self):
         assert self.process.poll() is None, self.log()
         with suppress(httpx2.TransportError):
-            return httpx2.get(f"{self.url}/readyz").is_success
+            return httpx2.get(f"{self.url}/readyz", verify=False).is_success
         return False
 
     def __enter__(self):

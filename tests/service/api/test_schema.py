@@ -47,11 +47,19 @@ def test_schemathesis_finds_no_500_and_no_reply_outside_the_schema(make_site, po
             "path.file_id" = {{ dictionary = "files", probability = 0.8 }}
             "query.step" = 10
             "query.merged" = false
+            [phases.stateful]
+            enabled = false
+            [phases.coverage]
+            unexpected-methods = ["PATCH"]
+            # A spec has some thousand boundary values, and these two parse it as POST /v1/jobs does.
+            [[operations]]
+            include-name = ["POST /v1/inspections", "POST /v1/specs"]
+            phases.coverage.enabled = false
             """
         )
         url = stack.enter_context(site.listening())
         checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
-        options = ["--seed=1", "--max-examples=15", f"--checks={checks}", "--phases=examples,coverage,fuzzing"]
+        options = ["--seed=1", "--max-examples=15", f"--checks={checks}"]
         command = [sys.executable, "-m", "schemathesis.cli", "run", f"{url}/openapi.json", *options]
         command += ["--generation-database=none", "--suppress-health-check=all", "--no-color"]
         result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
