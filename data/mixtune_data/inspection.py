@@ -98,6 +98,10 @@ class SourceReport(BaseModel):
     rows_held_out: int
     eval_rows: int | None
     """The rows kept of `eval_path`, or of the validation split beside the source."""
+    repeated_rows: int
+    """Held-out rows that repeat a trained row, exactly or nearly."""
+    metrics: list[str]
+    labels: list[str]
     skipped: dict[str, int]
     duplicates: int
     examples: int
@@ -210,6 +214,9 @@ def _source_report(survey: SourceSurvey, codec: Codec) -> SourceReport:
         rows_kept=tally.rows_kept,
         rows_held_out=_rows_held_out(survey),
         eval_rows=survey.eval_scan.tally.rows_kept if survey.eval_scan else None,
+        repeated_rows=survey.plan.repeated_rows if survey.plan else 0,
+        metrics=survey.plan.metrics if survey.plan else [],
+        labels=survey.plan.labels if survey.plan else [],
         skipped=tally.skipped,
         duplicates=survey.duplicates,
         examples=scan.counts.examples if scan else 0,

@@ -8,10 +8,11 @@ from mixtune.runs import written
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.storage import Location
 from mixtune.spec import JobSpec, SourceSpec
+from mixtune_data.examples.table import Entries
 from mixtune_data.files.fingerprint import fingerprinted, relocated
 from mixtune_data.files.listing import Listing, list_eval_files, list_files, with_earlier
 from mixtune_data.plan import DataPlan, SourcePlan, blaming
-from mixtune_data.store import is_prepared, load_held_out, load_plan, save_plan, save_table
+from mixtune_data.store import Part, is_prepared, load_held_out, load_plan, save_plan, save_table
 from mixtune_data.streams import Stream, ray_stream_above
 from mixtune_data.survey.growing import as_pinned, wait_for_rows
 from mixtune_data.survey.job import LongestFit, complete, locate
@@ -87,11 +88,14 @@ def _prepare(
 def _store(survey: SourceSurvey, plan: SourcePlan, folder: RunFolder, scratch: Path) -> SourcePlan:
     if survey.scan and not plan.streamed and plan.train.examples:
         save_table(folder, plan.index, "train", survey.scan.tokens_file, survey.scan.index_file)
-    if (scan := survey.eval_scan or survey.scan) and survey.evaluated is not None and plan.held_out.examples:
-        table = scan.table(survey.evaluated)
-        table.tokens.tofile(scratch / "eval.tokens")
-        table.entries.tofile(scratch / "eval.index")
-        save_table(folder, plan.index, "eval", scratch / "eval.tokens", scratch / "eval.index")
+    held_out: dict[Part, Entries | None] = {"eval": survey.evaluated if plan.held_out.examples else None}
+    held_out["repeats"] = survey.repeats if plan.repeats.examples else None
+    for part, entries in held_out.items():
+        if (scan := survey.eval_scan or survey.scan) and entries is not None:
+            table = scan.table(entries)
+            table.tokens.tofile(scratch / "eval.tokens")
+            table.entries.tofile(scratch / "eval.index")
+            save_table(folder, plan.index, part, scratch / "eval.tokens", scratch / "eval.index")
     with blaming(plan.name, plan.index):
         files = fingerprinted(plan.files, streamed=plan.streamed)
         return plan.model_copy(update={"files": files, "eval_files": fingerprinted(plan.eval_files, streamed=False)})

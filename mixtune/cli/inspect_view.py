@@ -95,6 +95,8 @@ def _facts(source: SourceReport) -> Table:
     facts = {
         "Rows": ", ".join([*rows, counted(source.duplicates, "duplicate")]),
         "Objective": _objective(source),
+        "Metrics": ", ".join(source.metrics) + f", over {counted(len(source.labels), 'label')}" * bool(source.labels),
+        "Repeats": f"{counted(source.repeated_rows, 'held-out row')}, of trained ones" * bool(source.repeated_rows),
         "Unused": ", ".join(source.unused),
         "Skipped": ", ".join(f"{count:,} {reason}" for reason, count in source.skipped.items()),
         "Tokens": f"{source.tokens:,} in {counted(source.examples, 'example')}, {source.loss_tokens:,} of them trained",

@@ -71,8 +71,8 @@ def test_eval_path_is_evaluated_instead_and_rows_on_both_sides_are_reported(tmp_
     eval_path = write_rows(tmp_path / "eval.jsonl", questions(2) + questions(3, seed=4))
     run = Run(tmp_path, tiny_model, source(tmp_path, questions(20), eval_path=eval_path))
     assert len(run.examples()) == 20
-    assert [example.origin for example in load_held_out(run.folder)["rows"]] == [f"eval.jsonl:{n}" for n in range(1, 6)]
-    assert "eval_path repeats the text or question of 2 training rows" in run.warnings
+    assert [example.origin for example in load_held_out(run.folder)["rows"]] == [f"eval.jsonl:{n}" for n in range(3, 6)]
+    assert "eval.jsonl line 1: This held-out row repeats a trained row, exactly or nearly. So does 1" in run.warnings
 
 
 @pytest.mark.parametrize(

@@ -94,6 +94,10 @@ class Codec:
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(ids), skip_special_tokens=False))
 
+    def words(self, sequences: list[list[int]]) -> list[str]:
+        """Without the control tokens."""
+        return list(self._tokenizer.decode_batch(sequences, skip_special_tokens=True))
+
     def encode(self, texts: Sequence[Marked]) -> list[MaskedIds]:
         """Adds no tokens of its own. A token is trained when any of its characters is."""
         results: dict[int, MaskedIds] = {}

@@ -12,7 +12,7 @@ from mixtune.spec import SourceSpec
 from mixtune_data.examples.chat import ChatTemplate
 from mixtune_data.examples.codec import ESCAPE, Codec, Marked, MaskedIds, TokenizerFacts
 from mixtune_data.examples.fitting import Fitted, Fitter, Recipe
-from mixtune_data.examples.hashes import row_hashes
+from mixtune_data.examples.hashes import group_key, row_hashes
 from mixtune_data.examples.table import ENTRY, TOKEN, ExampleTable, pack
 from mixtune_data.examples.tally import Case, Tally
 from mixtune_data.examples.turns import by_reasoned_exchange
@@ -81,6 +81,10 @@ class Encoder:
         content = read_row(values, recipe.source, has_template=self.facts.has_template, version=recipe.version)
         try:
             draft = _Draft(Case(row.file, row.line), content, row_hashes(content.shapes))
+            if (column := recipe.source.group_by) and content.group:
+                draft.hashes = group_key(column, content.group), draft.hashes[1]
+            elif column:
+                draft.notes.add("no_group")
         except UnicodeEncodeError:
             detail = "The text holds half of a character, such as \\ud83d alone. It was probably cut in mid-emoji."
             raise SkippedRowError("invalid_text", detail) from None

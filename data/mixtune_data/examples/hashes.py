@@ -45,3 +45,8 @@ def _spelled(messages: Sequence[Message]) -> str:
         parts += [message.role, message.content.strip(), message.reasoning, message.name or ""]
         parts += [json.dumps([call.name, call.arguments, call.id], ensure_ascii=False) for call in message.calls]
     return "\0".join(parts)
+
+
+def group_key(column: str, value: str) -> int:
+    """Stands for the first of `row_hashes` in a source with `group_by`, and must never change either."""
+    return int.from_bytes(hashlib.blake2b(f"{column}\0{value}".encode(), digest_size=8).digest(), "little")

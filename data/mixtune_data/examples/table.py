@@ -59,6 +59,19 @@ class ExampleTable:
         good = not (branches and packed[branches[0]] & _BAD)
         return Example(source, ids, packed >= _TRAINED, f"{file_names[file]}:{line}", branches, good)
 
+    def exchange(self, index: int) -> tuple[list[int], list[int]]:
+        """The ids before an example's last answer, and those from there on. Plain text is all question."""
+        start, _, _, length, targets, *_ = self.entries[index].item()
+        packed = self.tokens[start : start + length]
+        ids = (packed & _ID_BITS).tolist()
+        if targets == length - 1:
+            return ids, []
+        if len(branches := (packed & _BRANCH).nonzero()[0]):
+            return ids[: branches[0] + 1], ids[branches[0] + 1 :]
+        trained = packed >= _TRAINED
+        first = 1 + int((trained[1:] > trained[:-1]).nonzero()[0][-1])
+        return ids[:first], ids[first:]
+
     def bad_answers(self) -> int:
         """Of KTO's examples."""
         return int(np.count_nonzero(self.tokens & _BAD))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from mixtune.errors import UserError
+from mixtune_data.examples.answers import AnswerShapes
 from mixtune_data.rows.content import Conversation, Preference
 from mixtune_data.rows.record import FILTERED
 from mixtune_data.rows.shapes import RowContent
@@ -84,6 +85,7 @@ class Tally:
     longest_exchange: int = 0
     """The most tokens, before any cut, of a row that is not plain text."""
     answers: AnswerLengths = field(default_factory=AnswerLengths)
+    answer_shapes: AnswerShapes = field(default_factory=AnswerShapes)
     tokens_cut: int = 0
 
     @property
@@ -105,6 +107,7 @@ class Tally:
     def keep(self, content: RowContent, notes: Iterable[str], case: Case) -> None:
         shape = content.shapes[0]
         self.formats[shape.format] += 1
+        self.answer_shapes.count(shape)
         self.objectives[shape.objective if isinstance(shape, Preference) else "sft"] += 1
         for note in notes:
             self.notes[note] += 1
@@ -128,6 +131,7 @@ class Tally:
         self.lengths += later.lengths
         self.longest_exchange = max(self.longest_exchange, later.longest_exchange)
         self.answers.add(later.answers)
+        self.answer_shapes.add(later.answer_shapes)
         self.systems = set(itertools.islice(self.systems | later.systems, 2))
         for key, cases in later.cases.items():
             self._remember(key, cases)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from mixtune.spec import SourceSpec
 from mixtune_data.rows import conversations
-from mixtune_data.rows.columns import columns_advice, is_metadata, plain_name, template_parts
+from mixtune_data.rows.columns import columns_advice, find_column, is_metadata, plain_name, template_parts
 from mixtune_data.rows.content import Conversation, Passage, Preference, Shape, TokenIds
 from mixtune_data.rows.fields import Fields, inner_rows
 from mixtune_data.rows.formatted import formatted_messages
@@ -30,6 +30,8 @@ class RowContent(NamedTuple):
     holds_json: bool
     maybe_class: tuple[str, str, str] | None = None
     """Of a short text with one unknown column beside it: the two columns, and the second's value."""
+    group: str | None = None
+    """Its value in the source's `group_by` column."""
 
 
 def read_row(row: Row, source: SourceSpec, *, has_template: bool, version: int, depth: int = 0) -> RowContent:
@@ -39,13 +41,24 @@ def read_row(row: Row, source: SourceSpec, *, has_template: bool, version: int, 
         if version == 1 or depth == _DEEPEST_NESTING or not (rows := inner_rows(fields)):
             raise _why_unusable(fields)
         inner = [read_row(one, source, has_template=has_template, version=version, depth=depth + 1) for one in rows]
-        return RowContent([shape for one in inner for shape in one.shapes], inner[0].unused, inner[0].holds_json)
+        shapes, group = [shape for one in inner for shape in one.shapes], _group(row, fields) or inner[0].group
+        return RowContent(shapes, inner[0].unused, inner[0].holds_json, group=group)
+    group = _group(row, fields)
     if source.min_chars and _characters(shape) < source.min_chars:
         raise SkippedRowError("too_short", f"The row has fewer than min_chars ({source.min_chars}) characters.")
     shapes = [shape] if version == 1 else for_objective(shape, row_verdict(shape, fields), source)
     return RowContent(
-        shapes, [*fields.spare(), *fields.keys.unused], fields.keys.holds_json, _maybe_class(shape, fields)
+        shapes, [*fields.spare(), *fields.keys.unused], fields.keys.holds_json, _maybe_class(shape, fields), group
     )
+
+
+def _group(row: Row, fields: Fields) -> str | None:
+    """Also from a column that the source ignores."""
+    if (wanted := fields.source.group_by) is None:
+        return None
+    column = fields.find(wanted)
+    value = row.get(find_column(wanted, row) or wanted) if column is None else fields.use(column)
+    return None if is_blank(value) else as_text(value).strip()
 
 
 def _shape(fields: Fields, has_template: bool) -> Shape | None:

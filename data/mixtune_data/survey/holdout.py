@@ -1,10 +1,11 @@
 """How many rows are kept for evaluation, and which of their examples are evaluated."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mixtune.errors import UserError
 from mixtune.spec import SourceSpec
-from mixtune_data.examples.table import Entries
+from mixtune_data.examples.table import Entries, ExampleTable
 
 DEFAULT_SHARE = 0.1
 MIN_ROWS = 10
@@ -38,9 +39,68 @@ def rows_to_hold_out(
     return min(wanted, distinct_rows)
 
 
+def label_numbers(table: ExampleTable) -> NDArray[np.int32]:
+    """For each row, a number that stands for its answer."""
+    numbers: dict[tuple[int, ...], int] = {}
+    answers = (tuple(table.exchange(row)[1]) for row in np.flatnonzero(table.entries["piece"] == 0))
+    return np.fromiter((numbers.setdefault(answer, len(numbers)) for answer in answers), np.int32)
+
+
+def from_every_label(keys: NDArray[np.uint64], labels: NDArray[np.int32], wanted: int) -> NDArray[np.uint64]:
+    """One question of each label, and then in proportion. A label's last question stays in training."""
+    keys, firsts = np.unique(keys, return_index=True)
+    by_label = np.argsort(labels[firsts], kind="stable")
+    keys, labels = keys[by_label], labels[firsts][by_label]
+    ranks, sizes = np.arange(len(keys)) - np.searchsorted(labels, labels), np.bincount(labels)[labels]
+    order = np.lexsort((keys, -sizes, ranks / sizes))
+    return np.sort(keys[order[(ranks + 1 < sizes)[order]][:wanted]])
+
+
+def whole_groups(keys: NDArray[np.uint64], labels: NDArray[np.int32], wanted: int) -> NDArray[np.uint64]:
+    """Groups with about `wanted` rows in all, first those that bring a new label. No label leaves training."""
+    order = np.argsort(keys, kind="stable")
+    groups, starts, sizes = np.unique(keys[order], return_index=True, return_counts=True)
+    labels, left = labels[order], np.bincount(labels)
+    missing = left > 1
+    taken: set[int] = set()
+    rows = 0
+
+    def take(group: int, *, for_a_label: bool) -> None:
+        nonlocal rows
+        own, counts = np.unique(labels[starts[group] :][: sizes[group]], return_counts=True)
+        if group not in taken and (left[own] > counts).all() and (missing[own].any() or not for_a_label):
+            taken.add(group)
+            left[own] -= counts
+            missing[own] = False
+            rows += sizes[group]
+
+    for for_a_label in (True, False):
+        for group in range(len(groups)):
+            if rows >= (2 * wanted if for_a_label else wanted) or (for_a_label and not missing.any()):
+                break
+            if rows + sizes[group] <= 2 * wanted:
+                take(group, for_a_label=for_a_label)
+    if wanted and not taken:
+        take(int(sizes.argmin()), for_a_label=False)
+    if wanted and not taken:
+        raise UserError(
+            f"No group of the {len(groups):,} can be held out and leave every kind of answer to train. Name another "
+            "column in group_by, or give an eval_path."
+        )
+    return groups[sorted(taken)]
+
+
 def at_most(entries: Entries, rows: int) -> Entries:
     """The examples of the rows with the lowest hashes, which lie all over the files."""
     return entries[np.isin(entries["content"], np.unique(entries["content"])[:rows])]
+
+
+def with_every_label(sample: Entries, table: ExampleTable) -> Entries:
+    """The sample, and the row with the lowest hash of each label that it lacks."""
+    contents, labels = table.entries["content"][table.entries["piece"] == 0], label_numbers(table)
+    order = np.argsort(contents, kind="stable")
+    lowest = contents[order][np.unique(labels[order], return_index=True)[1]]
+    return table.entries[np.isin(table.entries["content"], np.concatenate([sample["content"], lowest]))]
 
 
 def evaluated(held_out: Entries, *, first_pieces_only: bool) -> Entries:

@@ -13,7 +13,7 @@ from mixtune_data.mix.schedule import watched_sources
 from mixtune_data.plan import DataPlan, blaming
 from mixtune_data.survey import holdout, sizes
 from mixtune_data.survey.guards import guard_problems
-from mixtune_data.survey.source import Bench, SourceSurvey
+from mixtune_data.survey.source import Bench, SourceSurvey, set_repeats_apart
 from mixtune_data.survey.warnings import run_warnings, source_warnings
 from mixtune_data.tokenizer import token_pieces
 
@@ -86,6 +86,7 @@ def complete(survey: Survey, bench: Bench, longest_fit: LongestFit | None, *, st
     if not survey.errors:
         try:
             _require_known_tokens(survey)
+            set_repeats_apart(survey.sources, bench.encoder.codec)
             _make_plan(survey, bench.encoder, limit)
         except UserError as error:
             survey.errors.append(error)

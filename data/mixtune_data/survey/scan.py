@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -82,7 +81,18 @@ class Scan:
                 squares += float(np.square(chunk["tokens"], dtype=np.float64).sum())
         return Partition(train, np.concatenate(held_out), longest, squares / max(self.counts.tokens, 1))
 
+    def everything(self) -> ExampleTable:
+        """Mapped, not read."""
+        return self._mapped(self._all_file)
+
+    def trained(self) -> ExampleTable:
+        """What `partition` left to train, of which there must be some."""
+        return self._mapped(self.index_file)
+
+    def _mapped(self, index_file: Path) -> ExampleTable:
+        tokens, entries = np.memmap(self.tokens_file, TOKEN, "r"), np.memmap(index_file, ENTRY, "r")
+        return ExampleTable(np.asarray(tokens), np.asarray(entries))
+
     def table(self, entries: Entries) -> ExampleTable:
         """These examples, in memory."""
-        tokens: NDArray[Any] = np.memmap(self.tokens_file, TOKEN, "r")
-        return ExampleTable(np.asarray(tokens), entries).compacted()
+        return ExampleTable(self.everything().tokens, entries).compacted()

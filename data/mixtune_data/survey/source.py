@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from mixtune.errors import UserError
 from mixtune.spec import SourceSpec
+from mixtune_data.examples.codec import Codec
 from mixtune_data.examples.encoder import Encoder, Recipe
 from mixtune_data.examples.table import Entries, count
 from mixtune_data.files.file import DataFile
@@ -20,6 +21,7 @@ from mixtune_data.rows.windows import WINDOW_ROWS, Reading
 from mixtune_data.streams import Stream
 from mixtune_data.survey import holdout
 from mixtune_data.survey.objective import found_objective, require_clear_meaning
+from mixtune_data.survey.repeats import repeats
 from mixtune_data.survey.sample import rough_row_count, take_sample
 from mixtune_data.survey.scan import Partition, Scan
 from mixtune_data.survey.sizes import scaled
@@ -61,9 +63,11 @@ class SourceSurvey:
     """The rows by the objective that their shape shows, if the spec gives none."""
     sample_warnings: list[str] = field(default_factory=list)
     duplicates: int = 0
-    leaked_rows: int = 0
-    """Training rows that `eval_path` has too."""
     evaluated: Entries | None = None
+    repeats: Entries | None = None
+    """Of held-out rows that repeat a trained row."""
+    only_repeats: bool = False
+    is_trained: bool = False
     plan: SourcePlan | None = None
 
     @property
@@ -82,21 +86,31 @@ class SourceSurvey:
         if scan.tally.objectives.keys() != {objective}:
             scan = self._read(bench, recipe)
         self.duplicates = scan.tally.rows_kept - scan.distinct("content")[0]
+        _require_groups(scan, source)
+        with blaming(source.name, self.index, "metrics"):
+            metrics = _metrics(source, scan, objective)
+            labels = scan.tally.answer_shapes.label_set(metrics)
         validation = [] if watched else self.listing.validation
         with blaming(source.name, self.index, "holdout"):
-            keys = np.empty(0, np.uint64) if validation else self._held_out_keys(scan, eval_tokens, watched, steers)
+            rows = 0 if validation else self._rows_to_hold_out(scan, eval_tokens, len(labels), watched, steers)
+            keys = _held_out_keys(scan, rows, grouped=bool(source.group_by), labelled=bool(labels), watched=watched)
         parts = scan.partition(keys)
+        self.is_trained = bool(parts.train.examples) and not watched
         self.evaluated = holdout.evaluated(parts.held_out, first_pieces_only=source.replay)
         rows_held_out = int(np.count_nonzero(parts.held_out["piece"] == 0))
         eval_files: list[DataFile] = []
         if source.eval_path is not None:
             with blaming(source.name, self.index, "eval_path"):
                 eval_files = list_eval_files(source.eval_path, source).files
-                self.evaluated = self._read_evaluated(eval_files, scan, bench, recipe)
+                self.evaluated = self._read_evaluated(eval_files, bench, recipe)
         elif validation:
             eval_files = validation
-            entries = self._read_evaluated(validation, scan, bench, recipe)
+            entries = self._read_evaluated(validation, bench, recipe)
             self.evaluated = holdout.at_most(entries, holdout.MAX_DEFAULT_ROWS)
+            if labels and self.eval_scan:
+                self.evaluated = holdout.with_every_label(self.evaluated, self.eval_scan.everything())
+        if labels and self.eval_scan:
+            labels += sorted(self.eval_scan.tally.answer_shapes.labels.keys() - {*labels})
         unread = scaled(scan.counts, self.total_rows / scan.tally.rows_read - 1)
         self.plan = SourcePlan(
             name=source.name,
@@ -122,7 +136,23 @@ class SourceSurvey:
             chat=(self.eval_scan or scan).tally.has_chat,
             objective=objective,
             good_share=_good_share(scan, parts) if objective == "kto" else 1.0,
+            metrics=metrics,
+            labels=labels,
         )
+
+    def leave_out(self, is_repeat: NDArray[np.bool_]) -> None:
+        """If all held-out rows are repeats they stay, since the run would else have no evaluation."""
+        if self.plan is None or (entries := self.evaluated) is None:
+            return
+        self.repeats = entries[is_repeat]
+        changes: dict[str, object] = {"repeated_rows": int(np.count_nonzero(self.repeats["piece"] == 0))}
+        self.only_repeats = bool(is_repeat.all())
+        if not self.only_repeats:
+            self.evaluated = clean = entries[~is_repeat]
+            changes |= {"held_out": count(clean), "eval_rows": len(np.unique(clean["content"]))}
+            if self.source.eval_path is not None or not self.is_trained:
+                changes["repeats"] = count(self.repeats)
+        self.plan = self.plan.model_copy(update=changes)
 
     @property
     def is_sampled(self) -> bool:
@@ -172,24 +202,64 @@ class SourceSurvey:
         self.total_rows, self.shuffle = sample.total_rows, sample.shuffle
         self.sample_warnings = sample.warnings
 
-    def _held_out_keys(self, scan: Scan, eval_tokens: float, watched: bool, steers: bool) -> NDArray[np.uint64]:
+    def _rows_to_hold_out(self, scan: Scan, eval_tokens: float, labels: int, watched: bool, steers: bool) -> int:
         source, tally = self.source, scan.tally
-        distinct = round(scan.distinct("key")[0] * self.total_rows / tally.rows_read)
+        distinct = round(scan.distinct("content" if source.group_by else "key")[0] * self.total_rows / tally.rows_read)
         row_tokens = scan.counts.tokens / (scan.counts.examples if source.replay else tally.rows_kept)
         rows = holdout.rows_to_hold_out(source, distinct, eval_tokens / row_tokens, watched=watched, steers=steers)
-        return scan.distinct("key", rows)[1]
+        return max(rows, labels) if rows and source.holdout is None else rows
 
-    def _read_evaluated(self, files: list[DataFile], scan: Scan, bench: Bench, recipe: Recipe) -> Entries:
+    def _read_evaluated(self, files: list[DataFile], bench: Bench, recipe: Recipe) -> Entries:
         self.eval_scan = Scan(bench.scratch / f"{self.index}-eval", self.source.name, [file.name for file in files], 0)
         # These rows may say that they belong to another split.
         source = recipe.source.model_copy(update={"ignore": [*recipe.source.ignore, "split"]})
         _read_all(self.eval_scan, files, bench, replace(recipe, source=source))
         _require_usable(self.eval_scan, self.source)
-        entries = self.eval_scan.entries()
-        self.leaked_rows = 0
-        for chunk in scan.chunks():
-            self.leaked_rows += int(np.count_nonzero(np.isin(chunk["key"][chunk["piece"] == 0], entries["key"])))
-        return entries
+        return self.eval_scan.entries()
+
+
+def set_repeats_apart(sources: list[SourceSurvey], codec: Codec) -> None:
+    """Each source's held-out rows are compared with the trained rows of all."""
+    trained = [one.scan.trained() for one in sources if one.scan and one.is_trained]
+    tables = [
+        (one, scan.table(one.evaluated))
+        for one in sources
+        if (scan := one.eval_scan or one.scan) and one.evaluated is not None and len(one.evaluated)
+    ]
+    for (one, _), is_repeat in zip(tables, repeats([table for _, table in tables], trained, codec), strict=True):
+        one.leave_out(is_repeat)
+
+
+def _metrics(source: SourceSpec, scan: Scan, objective: str) -> list[str]:
+    shapes = scan.tally.answer_shapes
+    if source.metrics is None:
+        mostly_answers = shapes.rows["all"] >= 0.9 * scan.tally.rows_kept
+        return shapes.metrics() if mostly_answers and not source.replay and source.train_on != "all" else []
+    if source.metrics and source.train_on == "all":
+        raise UserError("metrics cannot be combined with `train_on: all`, which does not mark the answers. Remove one.")
+    if source.metrics and objective == "sft" and not (shapes.rows["all"] or scan.tally.formats["tokens"]):
+        raise UserError("metrics score answers, and the rows are plain text. Remove it, or set answer_markers.")
+    return list(dict.fromkeys(source.metrics))
+
+
+def _require_groups(scan: Scan, source: SourceSpec) -> None:
+    if scan.tally.notes["no_group"] == scan.tally.rows_kept:
+        unused = ", ".join(map(repr, scan.tally.unused))
+        hint = f" The columns that are not trained are {unused}." * bool(unused)
+        raise UserError(f"group_by names {source.group_by!r}, and no row has a value in such a column.{hint}")
+
+
+def _held_out_keys(scan: Scan, rows: int, *, grouped: bool, labelled: bool, watched: bool) -> NDArray[np.uint64]:
+    if not rows or not (grouped or labelled):
+        return scan.distinct("key", rows)[1]
+    table = scan.everything()
+    keys = table.entries["key"][table.entries["piece"] == 0]
+    if watched and rows >= scan.distinct("content" if grouped else "key")[0]:
+        return np.unique(keys)
+    labels = holdout.label_numbers(table) if labelled else np.zeros(len(keys), np.int32)
+    if grouped and not watched:
+        return holdout.whole_groups(keys, labels, rows)
+    return holdout.from_every_label(keys, labels, rows) if not grouped else scan.distinct("key", rows)[1]
 
 
 def _longest_possible(max_length: int, objective: str) -> int:

@@ -31,6 +31,7 @@ _NOTES = {
     "system_in_user": "the chat template takes no system message there, so its text opens the user's message.",
     "unknown_characters": "the tokenizer has no token for some characters, and trains its unknown token instead.",
     "tools_dropped": "the chat template does not show the tools' definitions, so the model never sees them.",
+    "no_group": "the group_by column is empty, so the row is held out or trained on its own.",
     "control_text": "the text spells a control token of the model. It is trained as ordinary text.",
 }
 
@@ -45,6 +46,7 @@ def source_warnings(survey: SourceSurvey) -> Iterator[Problem]:
         yield from _skipped_rows(name, scan)
         yield from _noted_rows(name, scan)
         yield from _unused_columns(name, scan, replay=survey.source.replay)
+    yield from _repeated_rows(survey)
     for message in (*survey.listing.warnings, *survey.sample_warnings, *_about_the_source(survey)):
         yield Problem(source=name, message=message)
 
@@ -106,6 +108,24 @@ def _unused_columns(name: str, scan: Scan, *, replay: bool) -> Iterator[Problem]
             yield _at(name, scan, scan.tally.first_unused[column], f"{_in_rows(rows)}, {remark}")
 
 
+def _repeated_rows(survey: SourceSurvey) -> Iterator[Problem]:
+    """A few in a holdout are only counted: they are left out, and nothing needs mending."""
+    plan, scan = survey.plan, survey.eval_scan or survey.scan
+    if plan is None or scan is None or survey.repeats is None or not plan.repeated_rows:
+        return
+    if survey.only_repeats:
+        effect = "No other held-out row is left, so the scores show what the model remembers. Give new rows."
+    elif plan.repeats.examples or plan.repeated_rows > plan.eval_rows:
+        effect = "Such rows count neither for held-out loss nor for the choice of the checkpoint."
+    else:
+        return
+    first, *others = (Case(*at) for at in survey.repeats[survey.repeats["piece"] == 0][["file", "line"]].tolist())
+    how = f"repeats a trained row{' or its group' * bool(survey.source.group_by)}, exactly or nearly"
+    lines = _lines(scan, first, others[:_DETAILS_SHOWN], len(others))
+    more = f" So do{'es' * (len(others) == 1)} {len(others):,} more{lines}."
+    yield _at(plan.name, scan, first, f"This held-out row {how}.{more * bool(others)} {effect}")
+
+
 def _about_the_source(survey: SourceSurvey) -> Iterator[str]:
     source, plan, scan = survey.source, survey.plan, survey.scan
     if plan is None or scan is None:
@@ -116,11 +136,6 @@ def _about_the_source(survey: SourceSurvey) -> Iterator[str]:
         yield f"Most rows are no pairs, so of the {counted(pairs, 'pair')} only the chosen answer is trained."
     if plan.objective == "sft" and source.beta != SourceSpec.model_fields["beta"].default:
         yield "beta has no effect, since the objective is sft."
-    if survey.leaked_rows:
-        yield (
-            f"eval_path repeats the text or question of {counted(survey.leaked_rows, 'training row')}, so "
-            "held-out loss will look better than it is."
-        )
     if survey.duplicates > 0.1 * plan.rows_kept:
         yield (
             f"{survey.duplicates:,} of {plan.rows_kept:,} rows repeat an earlier row, and "
@@ -134,7 +149,7 @@ def _about_the_source(survey: SourceSurvey) -> Iterator[str]:
     ):
         yield (
             f"{plan.rows_held_out:,} of {plan.rows_kept:,} rows are held out, because "
-            "rows with one question stay together. Set holdout lower."
+            f"rows with one {source.group_by or 'question'} stay together. Set holdout lower."
         )
     if source.system and not scan.tally.has_chat:
         yield "system has no effect, since no row is a conversation or a question with its answer."
