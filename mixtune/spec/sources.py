@@ -1,10 +1,9 @@
 """Internal: the `sources` and `mix` sections."""
 
 import io
-import re
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from mixtune.spec.fields import (
     AnyCase,
@@ -22,26 +21,9 @@ from mixtune.spec.fields import (
     one_of,
     refusal,
 )
+from mixtune.spec.metrics import MetricName
 
 Share = Annotated[float, Field(ge=0, le=1), NotAFlag]
-
-METRICS = ("accuracy", "macro_f1", "exact_match", "number", "json", "tool_call", "chrf", "rouge_l", "judge")
-
-
-def is_function(metric: str) -> bool:
-    """Whether it names a user's own, as `file.py:function`."""
-    return re.fullmatch(r".+\.py:[^\W\d]\w*", metric) is not None
-
-
-def _known_metric(metric: str) -> str:
-    if is_function(metric):
-        return metric
-    if (name := metric.strip().lower()) not in METRICS:
-        raise ValueError(f"should be one of {', '.join(METRICS)}, or your own as file.py:function")
-    return name
-
-
-Metrics = Annotated[list[Annotated[Text, AfterValidator(_known_metric)]], OneOrMany, Field(max_length=20)]
 
 
 class Columns(Section):
@@ -109,7 +91,7 @@ class SourceSpec(Section):
     """Rows to evaluate on, instead of a holdout."""
     group_by: Text | None = None
     """A column, such as a customer's id. Rows with one value in it are all trained, or all held out."""
-    metrics: Metrics | None = None
+    metrics: Annotated[list[MetricName], OneOrMany, Field(max_length=20)] | None = None
     """How answers to held-out rows are scored; picked from the answers' shape unless given, and `[]` for none."""
 
     @field_validator("encoding")

@@ -8,8 +8,11 @@ from collections import Counter
 import pytest
 
 from mixtune.errors import UserError
+from mixtune.spec import SourceSpec
+from mixtune_data.examples.answers import AnswerShapes
+from mixtune_data.rows.shapes import read_row
 from mixtune_data.store import load_held_out, load_repeats
-from tests.data.jobs import Run, assistant, encode, source, user, write_rows
+from tests.data.jobs import Run, assistant, source, user, write_rows
 
 CALL = {"type": "function", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
 
@@ -39,8 +42,11 @@ def lines(examples):
     ],
 )
 def test_metrics_follow_from_the_answers_shape(answer, metrics):
-    rows = [{"messages": [user(f"Q{n}"), answer(n)]} for n in range(30)]
-    assert encode(rows).tally.answer_shapes.metrics() == metrics
+    shapes, settings = AnswerShapes(), SourceSpec(name="rows", path="rows")
+    for n in range(30):
+        row = {"messages": [user(f"Q{n}"), answer(n)]}
+        shapes.count(read_row(row, settings, has_template=True, version=2).shapes[0])
+    assert shapes.metrics() == metrics
 
 
 def test_held_out_rows_come_from_every_label_and_leave_each_in_training(tmp_path, tiny_model):
