@@ -7,7 +7,8 @@ and the time grows with the rows, not with their pairs.
 
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ _ALIKE = 0.8
 """The runs that two texts share, over those that either has."""
 _RARE_RUNS_FOUND, _LEAST_RARE_RUNS = 0.7, 8
 _COMMON_SHARE, _MOST_HELD_OUT = 0.01, 50
+_FRAME_SHARE, _FRAME_ROWS = 0.1, 100
 _SAMPLE_ROWS, _CHUNK_ROWS, _CHUNK_TOKENS = 1000, 2048, 1 << 18
 _IGNORED = re.compile(r"""[\s.,;:!?'"`()_\-¡¿\u2000-\u206f\u3000-\u3002]+""")
 
@@ -65,11 +67,15 @@ class _Search:
         self._rare = (in_held_out > 0) & (in_held_out <= _MOST_HELD_OUT) & (in_held_out + in_sample <= common)
         rare_runs = _runs(held_out.questions, self._bits, self._rare)
         self._rows_of_run, counts = rare_runs.T.tocsr(), rare_runs.sum(axis=1)
+        some = trained_sample[:: max(len(trained_sample) // _FRAME_ROWS, 1)]
+        uses = Counter(run for text in some for run in _run_set(text))
+        self._frame = {run for run, rows in uses.items() if rows > max(4, _FRAME_SHARE * len(some))}
+        """What the template and the instructions write."""
         self._needed = np.where(counts >= _LEAST_RARE_RUNS, _RARE_RUNS_FOUND * counts, np.inf)
 
     def compare(self, trained: _Texts) -> None:
         for theirs, ours in self._candidates(trained.questions):
-            if not self.found[ours] and _alike(trained.questions[theirs], self._held_out.questions[ours]):
+            if not self.found[ours] and _alike(trained.questions[theirs], self._held_out.questions[ours], self._frame):
                 answers = self._codec.words([trained.answers[theirs], self._held_out.answers[ours]])
                 self.found[ours] = _alike(*map(_plain, answers))
 
@@ -87,11 +93,15 @@ def _plain(text: str) -> str:
     return _IGNORED.sub("", unicodedata.normalize("NFKC", text).casefold())
 
 
-def _alike(one: str, other: str) -> bool:
+def _alike(one: str, other: str, frame: Set[str] = frozenset()) -> bool:
     if one == other:
         return True
-    ours, theirs = ({text[at : at + _RUN] for at in range(max(len(text) - _RUN, 0) + 1)} for text in (one, other))
-    return len(ours & theirs) >= _ALIKE * len(ours | theirs)
+    ours, theirs = _run_set(one) - frame, _run_set(other) - frame
+    return bool(ours) and len(ours & theirs) >= _ALIKE * len(ours | theirs)
+
+
+def _run_set(text: str) -> set[str]:
+    return {text[at : at + _RUN] for at in range(max(len(text) - _RUN, 0) + 1)}
 
 
 def _runs(texts: list[str], bits: int, wanted: NDArray[np.bool_] | None = None) -> Any:
