@@ -42,7 +42,7 @@ def rows_to_hold_out(
 def label_numbers(table: ExampleTable) -> NDArray[np.int32]:
     """For each row, a number that stands for its answer."""
     numbers: dict[tuple[int, ...], int] = {}
-    answers = (tuple(table.exchange(row)[1]) for row in np.flatnonzero(table.entries["piece"] == 0))
+    answers = (tuple(table.exchange(int(row))[1]) for row in np.flatnonzero(table.entries["piece"] == 0))
     return np.fromiter((numbers.setdefault(answer, len(numbers)) for answer in answers), np.int32)
 
 

@@ -76,8 +76,8 @@ class _Search:
     def compare(self, trained: _Texts) -> None:
         for theirs, ours in self._candidates(trained.questions):
             if not self.found[ours] and _alike(trained.questions[theirs], self._held_out.questions[ours], self._frame):
-                answers = self._codec.words([trained.answers[theirs], self._held_out.answers[ours]])
-                self.found[ours] = _alike(*map(_plain, answers))
+                one, other = self._codec.words([trained.answers[theirs], self._held_out.answers[ours]])
+                self.found[ours] = _alike(plain_text(one), plain_text(other))
 
     def _candidates(self, questions: list[str]) -> Iterator[tuple[int, int]]:
         for theirs, question in enumerate(questions):
@@ -89,7 +89,7 @@ class _Search:
                 yield theirs, ours
 
 
-def _plain(text: str) -> str:
+def plain_text(text: str) -> str:
     return _IGNORED.sub("", unicodedata.normalize("NFKC", text).casefold())
 
 
@@ -124,7 +124,7 @@ def _runs(texts: list[str], bits: int, wanted: NDArray[np.bool_] | None = None) 
 def _texts(table: ExampleTable, rows: NDArray[Any], codec: Codec) -> _Texts:
     exchanges = [table.exchange(row) for row in rows.tolist()]
     questions = codec.words([question for question, _ in exchanges])
-    return _Texts([*map(_plain, questions)], [answer for _, answer in exchanges])
+    return _Texts([*map(plain_text, questions)], [answer for _, answer in exchanges])
 
 
 def _sample(trained: Sequence[ExampleTable], codec: Codec) -> list[str]:
