@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from mixtune.errors import UserError
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.storage import Location
 from mixtune.spec import parse_spec
@@ -113,3 +114,10 @@ def test_max_length_stays_within_the_context_and_the_memory_and_a_resume_keeps_i
     assert plan.longest <= expected
     assert plan.sources[0].train.loss_tokens == count * encode([exchanges(1)]).examples[0].loss_tokens
     assert prepare(spec, folder, print, longest_fit=lambda *_: 100).spec.train.max_length == plan.spec.train.max_length
+
+
+def test_memory_that_would_cut_many_answers_stops_the_job(tmp_path, long_model):
+    rows = [*questions(3), {"question": "q", "answer": "the mill " * 200}]
+    spec = parse_spec({"model": str(long_model), "sources": [source(tmp_path, rows)]})
+    with pytest.raises(UserError, match=r"answers of 1 of 4 rows.*`train\.max_length: 200`"):
+        prepare(spec, RunFolder(Location(tmp_path / "run")), print, longest_fit=lambda _, tokens: min(tokens, 200))

@@ -112,6 +112,23 @@ def _default_max_length(
         for one in survey.own:
             if one.plan and max(one.plan.longest, one.plan.piece_length) > length:
                 read(one, length, min(least, length))
+                survey.errors += _too_little_memory(one, length)
+
+
+def _too_little_memory(one: SourceSurvey, length: int) -> list[UserError]:
+    """A limit that the user did not choose must not cost many rows their answers."""
+    if one.plan is None or one.scan is None or one.source.overflow is not None:
+        return []
+    tally = one.scan.tally
+    harmed = tally.notes["answer_cut"] + tally.notes["answers_left_out"] + tally.skipped["no_targets"]
+    if harmed <= one.source.max_broken * tally.rows_read:
+        return []
+    message = (
+        f"Source {one.source.name!r}: the memory allows about {length:,} tokens for a question with its answer, which "
+        f"would cut or leave out the answers of {min(harmed, tally.rows_read):,} of {tally.rows_read:,} rows. Use "
+        f"devices with more memory or a smaller model, or accept the loss with `train.max_length: {length}`."
+    )
+    return [UserError(message, "train.max_length")]
 
 
 def _require_known_tokens(survey: Survey) -> None:
