@@ -66,13 +66,13 @@ class PackedDecoder:
         model: Any = self._step.model
         self._layer = 0
         inputs = {"input_ids": self._input_ids, "position_ids": self._positions, "use_cache": False}
-        logits: Tensor
         if self._prefill is None:
-            logits = model(**inputs, attend=self._attend_to_cache).logits[0]
-            return logits
-        head = transformers_model(model).get_output_embeddings()  # type: ignore[union-attr]
-        with head.register_forward_pre_hook(lambda _, args: args[0].index_select(1, self._wanted.rows)):
-            logits = model(**inputs, attend=self._attend_and_keep, target_rows=self._wanted.distinct_rows).logits[0]
+            output = model(**inputs, attend=self._attend_to_cache)
+        else:
+            head = transformers_model(model).get_output_embeddings()  # type: ignore[union-attr]
+            with head.register_forward_pre_hook(lambda _, args: args[0].index_select(1, self._wanted.rows)):
+                output = model(**inputs, attend=self._attend_and_keep, target_rows=self._wanted.distinct_rows)
+        logits: Tensor = output.logits[0]
         return logits
 
     def advance(self, rows: Sequence[int], tokens: Sequence[int]) -> None:
