@@ -40,7 +40,7 @@ _UPDATED_IN_PLACE = "data/plan.json"
 _PARTIAL = re.compile(r"\.[0-9a-f]{32}\.partial")
 
 
-class _Stored(BaseModel):
+class _ListFile(BaseModel):
     written_by: Literal["mixtune"]
     files: dict[str, str | None]
     """Digests by relative path. An entry without one is a glob."""
@@ -116,7 +116,7 @@ class FileList:
         self.save()
 
     def save(self) -> None:
-        self._file.write_bytes(_Stored(written_by="mixtune", files=self._files).model_dump_json(indent=1).encode())
+        self._file.write_bytes(_ListFile(written_by="mixtune", files=self._files).model_dump_json(indent=1).encode())
 
     def _digests(self, globs: Iterable[str]) -> dict[str, str | None]:
         return {name: self._digest(name) for name in self._matching(globs)}
@@ -202,8 +202,8 @@ def _delete_partial_files(place: Location) -> None:
             child.unlink(missing_ok=True)
 
 
-def _read(file: Location) -> _Stored | None:
+def _read(file: Location) -> _ListFile | None:
     try:
-        return _Stored.model_validate_json(file.read_bytes())
+        return _ListFile.model_validate_json(file.read_bytes())
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValidationError):
         return None
