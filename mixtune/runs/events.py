@@ -77,7 +77,9 @@ class SourceEval(BaseModel):
     loss: float | None
     loss_tokens: int
     metrics: dict[str, float | None] = Field(default_factory=dict)
-    """What the source's objective measures beside its loss."""
+    """The source's metrics of generated answers, and what its objective measures beside its loss."""
+    answered_rows: int = 0
+    """The size of the seeded sample that is answered at every evaluation."""
 
 
 class EvalEvent(_Event):

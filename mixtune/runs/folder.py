@@ -98,6 +98,10 @@ class RunFolder:
         """The summed loss of each held-out example at that step, by source."""
         return self.location / "evals" / f"step-{step}.json"
 
+    def answers(self, step: int) -> Location:
+        """What the model of that step answered: the base model at step 0, and the delivered one."""
+        return self.location / "evals" / f"answers-{step}.json"
+
     def is_ours(self) -> bool:
         """Whether `mixtune train` made this a run folder. A file's name never tells: its content does."""
         return _has_our_keys(self.origin_file)

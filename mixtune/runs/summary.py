@@ -6,13 +6,15 @@ from pydantic import BaseModel, Field
 
 
 class Metric(BaseModel):
-    """A mean over held-out rows, for the base model and for the delivered one."""
+    """A figure over held-out rows, for the base model and for the delivered one."""
 
     before: float | None
     after: float | None
     rows: int
     interval: tuple[float, float] | None = None
     """Of `after - before`: 95%, from a paired bootstrap over the rows. None for very few rows."""
+    sampled_from: int | None = None
+    """If `rows` are a seeded sample: how many there are in all."""
 
 
 class SourceSummary(BaseModel):
@@ -28,6 +30,8 @@ class SourceSummary(BaseModel):
     role: Literal["client", "replay", "watched"] | None = None
     """Like all that follow, set once the run has succeeded."""
     eval_rows: int | None = None
+    eval_sampled_from: int | None = None
+    """If the loss is of a seeded sample of the held-out rows: how many there are in all."""
     eval_change: float | None = None
     """Relative: 0.01 is a loss 1% higher than before."""
     eval_change_interval: tuple[float, float] | None = None
@@ -35,6 +39,13 @@ class SourceSummary(BaseModel):
     rows_never_trained: int | None = None
     """Of a client source: held out, or not reached by the delivered step."""
     metrics: dict[str, Metric] = Field(default_factory=dict)
+    """The one that leads the verdict comes first."""
+    repeated_rows: int = 0
+    """Held-out rows that repeat a trained row. They are in no loss, and in `metrics` only if a test file has them."""
+    metrics_without_repeats: dict[str, Metric] = Field(default_factory=dict)
+    """If `metrics` counts such rows."""
+    answers_cut_off: tuple[int, int] | None = None
+    """Scored answers that reached their limit of tokens: the base model's, and the delivered one's."""
 
 
 class BudgetSummary(BaseModel):

@@ -110,6 +110,18 @@ class JobSpec(Section):
         return self
 
     @model_validator(mode="after")
+    def _metrics_have_what_they_need(self) -> Self:
+        names = [source.name for source in self.sources]
+        if self.eval.selecting and (name := self.eval.selecting[0]) not in names:
+            raise refusal(f"names {name!r}, which is no source. The sources are {', '.join(names)}", "eval.select")
+        judged = any("judge" in (source.metrics or ()) for source in self.sources)
+        if judged and self.eval.judge is None:
+            raise refusal("is missing, and the metric judge needs its url and model", "eval.judge")
+        if self.eval.judge and not judged:
+            raise refusal("would judge nothing. Add judge to a source's metrics", "eval.judge")
+        return self
+
+    @model_validator(mode="after")
     def _floor_is_below_peak(self) -> Self:
         if self.train.min_learning_rate > self.learning_rate:
             raise refusal(f"is above train.learning_rate ({self.learning_rate:g})", "train.min_learning_rate")

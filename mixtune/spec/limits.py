@@ -49,6 +49,8 @@ LARGEST = {
     "train.max_grad_norm": 10**12,
     "eval.every": 10**9,
     "eval.patience": 10**9,
+    "eval.rows": 10**9,
+    "eval.judge.rows": 10**9,
     "checkpoints.every": 10**9,
     "checkpoints.keep": 10**9,
     "compute.workers": 16_384,

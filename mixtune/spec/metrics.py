@@ -26,14 +26,14 @@ TITLES = {
     "no_label": "answers that are no label",
     "macro_f1": "macro F1",
     "exact_match": "exact match",
-    "number": "right final number",
-    "json_fields": "right JSON fields",
+    "number": "accuracy of the final number",
+    "json_fields": "accuracy of JSON fields",
     "json_valid": "valid JSON",
-    "tool_call": "right tool calls",
-    "tool_name": "right tool names",
+    "tool_call": "accuracy of tool calls",
+    "tool_name": "accuracy of tool names",
     "chrf": "chrF",
     "rouge_l": "ROUGE-L",
-    "judge": "wins before the judge",
+    "judge": "the judge's score",
 }
 """All are shares, from 0 to 1."""
 JUDGE_KEY_VARIABLE = "MIXTUNE_JUDGE_API_KEY"
@@ -49,6 +49,12 @@ def own_file(name: str) -> str | None:
 
 def figures_of(name: str) -> tuple[str, ...]:
     return FIGURES.get(name) or (name.rpartition(":")[2],)
+
+
+def shown(figure: str, value: float | None) -> str:
+    if value is None:
+        return "not finite"
+    return f"{value:.1%}" if figure in TITLES else f"{value:.4g}"
 
 
 def _known(name: str) -> str:

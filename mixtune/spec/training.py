@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from mixtune.spec.fields import (
     AnyCase,
@@ -22,6 +22,7 @@ from mixtune.spec.fields import (
     one_of,
     refusal,
 )
+from mixtune.spec.metrics import JudgeSpec
 
 
 class TrainSpec(Section):
@@ -55,19 +56,41 @@ class TrainSpec(Section):
         return self
 
 
+def _selection(select: str) -> str:
+    source, _, figure = select.rpartition("/")
+    if source and figure:
+        return select
+    if select.strip().lower() not in ("best", "last"):
+        raise ValueError("should be best, last, or a source and its metric, such as client/accuracy")
+    return select.strip().lower()
+
+
 class EvalSpec(Section):
-    """When to measure held-out loss, and what follows from it."""
+    """When to measure held-out loss and metrics, and what follows from them."""
 
     every: Interval | None = None
     """0.2 of the run, and at least every 500 steps, unless given."""
-    select: Annotated[Literal["best", "last"], AnyCase] | None = None
-    """The checkpoint to deliver; the best when there is held-out data."""
+    select: Annotated[Text, AfterValidator(_selection)] | None = None
+    """The checkpoint to deliver: `last`, `best` by held-out loss, or the best by a metric, as `SOURCE/METRIC`."""
     patience: Count | None = None
-    """Stop after this many evaluations without a gain of `min_improvement`."""
+    """Stop after this many evaluations without a gain of `min_improvement`, in the loss or the metric that selects."""
     min_improvement: BelowOne = 0
-    """Relative: 0.05 asks for a loss 5% lower."""
+    """Relative: 0.05 asks for a loss 5% lower, or a metric 5% higher."""
     prompts: Annotated[Texts, Field(max_length=100)] = Field(default_factory=list)
     """The report answers these with the base and the tuned model; a few held-out prompts unless given."""
+    share: Annotated[float, Field(ge=0, le=10), NotAFlag] = 0.1
+    """Of the training's compute, for answers at the evaluations; 0 answers only before and after the run."""
+    rows: Annotated[Count | Annotated[Literal["all"], AnyCase], one_of("a number from 1, or all")] | None = None
+    """Of each source, answered before and after the run; all unless that is dear."""
+    max_new_tokens: Annotated[int, Field(ge=1, le=2**20), NotAFlag] | None = None
+    """The longest answer; half as long again as the references unless given."""
+    judge: JudgeSpec | None = None
+
+    @property
+    def selecting(self) -> tuple[str, str] | None:
+        """The source and the metric that `select` names."""
+        source, _, figure = (self.select or "").rpartition("/")
+        return (source, figure) if source else None
 
 
 class CheckpointsSpec(Section):

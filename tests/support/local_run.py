@@ -20,6 +20,7 @@ from mixtune_trainers.driver import run
 from mixtune_trainers.driver.checkpointer import Checkpointer
 from mixtune_trainers.driver.signals import Signals
 from mixtune_trainers.sizing.devices import local_devices
+from mixtune_trainers.training.answering import Answering
 from mixtune_trainers.training.messenger import Messenger
 from mixtune_trainers.training.trainer import Trainer
 from tests.support.ranks import forked
@@ -94,11 +95,20 @@ class LocalRun:
         self.given, self.folder = spec, RunFolder(Location(output))
 
     def train(
-        self, layout=None, *, stop_at=None, prepare=lambda trainer: None, deliver=False, resume="auto", on_news=print
+        self,
+        layout=None,
+        *,
+        stop_at=None,
+        prepare=lambda trainer: None,
+        deliver=False,
+        answers=False,
+        resume="auto",
+        on_news=print,
     ):
         """Goes on from the latest checkpoint, under `layout` if there is one. `prepare` runs on each rank.
 
-        `stop_at` is the step in which a SIGTERM arrives. Without `deliver`, no model or report is made.
+        `stop_at` is the step in which a SIGTERM arrives. Without `deliver`, no model or report is made,
+        and nothing is generated unless `answers` is set.
         """
 
         def work(assignment, channel):
@@ -125,6 +135,9 @@ class LocalRun:
             signals = stack.enter_context(own_signals())
             if layout:
                 stack.enter_context(mock.patch.object(run.Run, "_layout", choose))
+            if not (deliver or answers):
+                stack.enter_context(mock.patch.object(Answering, "_questions", []))
+                stack.enter_context(mock.patch.object(run.Run, "_complete_answers"))
             if not deliver:
                 stack.enter_context(mock.patch("mixtune_trainers.driver.deliver.deliver", lambda *given: given[3]))
             stack.enter_context(suppress(*[KeyboardInterrupt] * bool(stop_at)))

@@ -11,8 +11,8 @@ from mixtune_data.mix.schedule import WEIGHT_DELAY_STEPS
 from mixtune_data.store import load_held_out
 from mixtune_trainers.budget.controller import LEAST_REPLAY
 from mixtune_trainers.budget.probes import divide
-from mixtune_trainers.driver.checkpointer import saved_states
 from mixtune_trainers.training.schedule import learning_rate
+from mixtune_trainers.training.selection import saved_states
 from tests.support.local_run import LocalRun
 from tests.support.training import layout
 from tests.trainers.budget.jobs import budget_spec, decisions

@@ -25,7 +25,7 @@ MARKUP = "</text></svg></title><img src=x onerror=alert(1)>{{7*7}}"
 def deliver(run, selected=None, export=export_run):
     """What the driver does once the workers are done. Returns the summary and the warnings."""
     selected, warnings = selected or run.checkpointer.selected(run.spec.eval.select), []
-    report = Report(run.folder, warnings.append)
+    report = Report(run.folder, warnings.append, lambda: None)
     summary = summarise(Summary(status="succeeded", stop_reason="steps"), run.checkpointer.latest, selected, (1000, 0))
     summary = report.judge(summary, selected)
     run.folder.model.delete()
@@ -34,7 +34,7 @@ def deliver(run, selected=None, export=export_run):
 
 
 def trained(spec, folder):
-    return LocalRun(spec, folder).train(layout())
+    return LocalRun(spec, folder).train(layout(), answers=True)
 
 
 @pytest.fixture(scope="module")
@@ -113,8 +113,10 @@ def test_a_budget_is_claimed_only_if_both_sets_of_rows_are_inside_it(run):
 
 
 def test_a_failure_to_answer_or_to_write_is_a_warning(run):
-    _, warnings = deliver(run, export=lambda *args, **options: None)
-    assert [warning.split(" could not")[0] for warning in warnings] == ["The report's answers"]
+    answers = run.folder.answers(0).read_bytes()
+    run.folder.answers(0).delete()
+    deliver(run)
+    run.folder.answers(0).write_bytes(answers)
     assert "The answers are left out" in run.folder.report_file.read_bytes().decode()
 
     run.folder.report_file.delete()

@@ -2,9 +2,11 @@ import numpy as np
 import pytest
 
 from mixtune.runs.summary import BudgetSummary, SourceSummary
-from mixtune_trainers.driver.checkpointer import ranking, surplus
+from mixtune_trainers.driver.checkpointer import surplus
 from mixtune_trainers.report.rows import change_interval
 from mixtune_trainers.report.verdict import sentence
+from mixtune_trainers.training.selection import ranking
+from mixtune_trainers.training.state import TrainerState
 
 
 def source(role, change=None, interval=None, rows=20):
@@ -60,6 +62,7 @@ def test_a_budget_that_held_within_the_noise_is_called_that():
 
 def test_the_best_checkpoint_inside_the_budget_is_kept_and_else_the_closest():
     standings = {1: (0.0, 0.9), 2: (0.0, 0.8), 3: (0.004, 0.5), 4: (0.002, 0.6), 5: None}
+    standings = {step: TrainerState(standing=standing) for step, standing in standings.items()}
     assert ranking(standings)[0] == 2
     assert surplus(standings, keep=1) == [1, 3, 4]
     assert ranking({step: standings[step] for step in (3, 4, 5)})[0] == 4

@@ -16,7 +16,7 @@ _GROWTH = 1.4
 _LONGEST_GAP_STEPS, _LONGEST_GAP_SHARE = 6, 1 / 40
 _SHORT_RUN_STEPS = 100
 _COST_OF_SHORT_RUN, _COST = 0.2, 0.1
-_FORWARD_PASSES_IN_A_STEP = {"full": 3, "lora": 2}
+FORWARD_PASSES_IN_A_STEP = {"full": 3, "lora": 2}
 _LEAST_ROWS = 4
 _NOT_FINITE = Rise(rise=1000.0, noise=0, rows=0)
 
@@ -54,7 +54,7 @@ def probe_tokens(total_steps: int, step_tokens: float, method: str) -> float:
     while step < total_steps:
         probes, step = probes + 1, next_probe(step, total_steps)
     cost = _COST_OF_SHORT_RUN if total_steps < _SHORT_RUN_STEPS else _COST
-    return cost * _FORWARD_PASSES_IN_A_STEP[method] * total_steps * step_tokens / max(probes, 1)
+    return cost * FORWARD_PASSES_IN_A_STEP[method] * total_steps * step_tokens / max(probes, 1)
 
 
 def window(examples: Sequence[Example], first_row: int, tokens: float) -> Rows:

@@ -85,7 +85,7 @@ class Steering:
 
     def _standing(self, state: TrainerState, rises: Mapping[str, Rise]) -> tuple[float, float] | None:
         overrun = max(0.0, *(measured.rise - self._budget for measured in rises.values()))
-        merit = state.score if self._spec.eval.select == "best" else -state.step
+        merit = -state.step if self._spec.eval.select == "last" else state.score
         return None if merit is None else (overrun, merit)
 
     def _decided(self, budget: BudgetState, rises: dict[str, Rise], info: BatchInfo) -> tuple[BudgetState, MixEvent]:

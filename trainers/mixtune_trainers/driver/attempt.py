@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from mixtune.runs.events import EvalEvent, MixEvent, NoticeEvent, StatusEvent, StepEvent
+from mixtune_trainers.answers.stored import Answers, write_answers
 from mixtune_trainers.driver.checkpointer import Checkpointer
 from mixtune_trainers.driver.journal import Journal
 from mixtune_trainers.driver.launcher import Workers
@@ -41,6 +42,7 @@ class Attempt:
         self._phase = RunPhase.LAUNCHING
         """Of the worker that is furthest behind."""
         self._failures: list[Failure] = []
+        self._answers: Answers | None = None
         self._interruption: str | None = None
         self._last_message = time.monotonic()
         self._longest_silence = 0.0
@@ -99,12 +101,18 @@ class Attempt:
                 self._enter(min(self._phases.values(), key=list(RunPhase).index))
             case Evaluated():
                 write_values(self._assignment.folder, message.step, message.values)
+            case Answers():
+                self._answers = message
             case ShardSaved():
                 # Events are stored first: a resumed run never tells of the steps before its checkpoint again.
                 if event := self._checkpointer.add(message, len(self._phases), before_commit=self._journal.flush):
                     self._journal.emit(event)
             case Failure():
                 self._failures.append(message)
+        # Answers wait for their checkpoint, whose last part may come after them.
+        if self._answers and self._answers.step <= self._checkpointer.latest.step:
+            write_answers(self._assignment.folder, self._answers)
+            self._answers = None
 
     def _enter(self, phase: RunPhase) -> None:
         if phase is self._phase:

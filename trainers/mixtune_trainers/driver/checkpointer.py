@@ -1,7 +1,7 @@
 """The driver's side of checkpoints: completing them, keeping the right ones, and finding one that is whole."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
@@ -11,25 +11,14 @@ from mixtune.runs.checkpoints import Manifest
 from mixtune.runs.events import CheckpointEvent
 from mixtune.runs.folder import RunFolder
 from mixtune_trainers.training.messages import ShardSaved
+from mixtune_trainers.training.selection import States, candidates, ranking, saved_states
 from mixtune_trainers.training.state import TrainerState
 
-Score = float | tuple[float, float]
-"""Held-out loss, or under a forgetting budget a `TrainerState.standing`."""
 
-
-def ranking(scores: Mapping[int, Score | None]) -> list[int]:
-    """The steps that have a held-out loss, best first. Of equals the earlier wins."""
-    return [step for _, step in sorted((score, step) for step, score in scores.items() if score is not None)]
-
-
-def surplus(scores: Mapping[int, Score | None], keep: int | Literal["all"]) -> list[int]:
+def surplus(states: States, keep: int | Literal["all"]) -> list[int]:
     """The steps to delete, so that the best and the newest `keep` others remain."""
-    best = ranking(scores)[:1]
-    return [] if keep == "all" else sorted(step for step in scores if step not in best)[:-keep]
-
-
-def saved_states(folder: RunFolder) -> dict[int, TrainerState]:
-    return {m.step: TrainerState.model_validate(m.loop) for m in checkpoints.list_checkpoints(folder)}
+    best = ranking(states)[:1]
+    return [] if keep == "all" else sorted(step for step in states if step not in best)[:-keep]
 
 
 class Checkpointer:
@@ -64,8 +53,7 @@ class Checkpointer:
 
     def selected(self, select: str | None) -> TrainerState:
         """The checkpoint to deliver."""
-        best = ranking(self._scores) if select == "best" or self.latest.budget else []
-        return self._states[next(self._sound([*best, *sorted(self._states, reverse=True)]))]
+        return self._states[next(self._sound(candidates(self._states, select)))]
 
     def add(self, shard: ShardSaved, workers: int, before_commit: Callable[[], None]) -> CheckpointEvent | None:
         """Takes one rank's part. With the last one the manifest is written, and only then is an older one deleted."""
@@ -78,17 +66,14 @@ class Checkpointer:
         manifest = checkpoints.merge_records(state.step, [shard.record for shard in shards])
         manifest.time, manifest.eval_losses, manifest.loop = time.time(), state.losses, state.model_dump(mode="json")
         before_commit()
+        self._folder.answers(state.step).delete()  # Of an earlier checkpoint of this step.
         checkpoints.write_manifest(self._folder, manifest)
         self._states[state.step] = state
         self._whole.add(state.step)
         self.last_save_seconds = max(shard.seconds for shard in shards)
-        for step in surplus(self._scores, self._keep):
+        for step in surplus(self._states, self._keep):
             self._delete(step)
         return CheckpointEvent(step=state.step, path=f"checkpoints/step-{state.step}", bytes=manifest.bytes)
-
-    @property
-    def _scores(self) -> dict[int, Score | None]:
-        return {step: state.standing or state.score for step, state in self._states.items()}
 
     def _sound(self, steps: list[int]) -> Iterator[int]:
         for step in steps:

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from mixtune.errors import UserError
 from mixtune.spec import JobSpec
 from mixtune_data.plan import DataPlan
+from mixtune_trainers.driver.metric_checks import check_selection
 from mixtune_trainers.sizing.layout import Layout
 from mixtune_trainers.training.state import judged_sources
 
@@ -18,7 +19,9 @@ def with_defaults(plan: DataPlan, held_out: Collection[str]) -> JobSpec:
     """`held_out` names the sources that have rows to evaluate on."""
     spec, steps = plan.spec, plan.steps
     judged = any(name in held_out for name in judged_sources(spec))
-    for key, asked in (("eval.select", spec.eval.select == "best"), ("eval.patience", spec.eval.patience)):
+    check_selection(plan, held_out)
+    by_loss = spec.eval.patience and not spec.eval.selecting
+    for key, asked in (("eval.select", spec.eval.select == "best"), ("eval.patience", by_loss)):
         if asked and not judged:
             raise UserError(
                 f"{key} needs held-out rows of a trained source that is not replay, and there are none. "

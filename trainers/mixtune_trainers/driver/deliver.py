@@ -1,5 +1,7 @@
 """What follows the last step: the exported model and the report."""
 
+from collections.abc import Callable
+
 from mixtune.runs import written
 from mixtune.runs.events import StatusEvent
 from mixtune.runs.folder import RunFolder
@@ -11,9 +13,16 @@ from mixtune_trainers.report.report import Report
 from mixtune_trainers.training.state import TrainerState, judged_sources
 
 
-def deliver(spec: JobSpec, folder: RunFolder, journal: Journal, summary: Summary, selected: TrainerState) -> Summary:
+def deliver(
+    spec: JobSpec,
+    folder: RunFolder,
+    journal: Journal,
+    summary: Summary,
+    selected: TrainerState,
+    on_progress: Callable[[], None],
+) -> Summary:
     journal.emit(StatusEvent(status="exporting", reason=f"the model of step {selected.step}."))
-    report = Report(folder, journal.warn)
+    report = Report(folder, journal.warn, on_progress)
     summary = report.judge(summary, selected)
     for name, source in summary.sources.items():
         before, after = source.eval_loss_before, source.eval_loss_after

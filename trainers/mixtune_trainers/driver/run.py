@@ -27,6 +27,7 @@ from mixtune_trainers.driver.code import factory_sources
 from mixtune_trainers.driver.defaults import with_defaults, with_layout
 from mixtune_trainers.driver.journal import Journal
 from mixtune_trainers.driver.launcher import Launcher
+from mixtune_trainers.driver.metric_checks import check_judge, metric_code
 from mixtune_trainers.driver.restarts import Restarts
 from mixtune_trainers.driver.resume import write_origin
 from mixtune_trainers.driver.signals import Signals
@@ -125,6 +126,7 @@ class Run:
         self._watchdog = watchdog
         self._checkpointer = Checkpointer(folder, start.spec.checkpoints.keep, journal.warn)
         self._parameters = (0, 0)
+        self._code: dict[str, bytes] = {}
         self._begun = False
         """Whether the folder's `spec.json` is this command's, and so its `summary.json` is ours to write."""
 
@@ -152,13 +154,17 @@ class Run:
         model = skeleton(self._spec.model, self._spec.tune)
         self._parameters = count_parameters(model)
         check_export(self._spec)
+        self._code = factory_sources(self._spec.model.factory) | metric_code(self._spec)
+        if self._start.new:
+            check_judge(self._spec)
         with launcher.serving(self._folder, self._journal.warn):
             plan = self._prepare(launcher, model, on_progress)
             self._train(plan, launcher, model)
+            self._complete_answers(plan, launcher, model)
         self._watchdog.enter(RunPhase.EXPORTING)
         selected, latest = self._checkpointer.selected(self._spec.eval.select), self._checkpointer.latest
         summary = self._summary(Summary(status="succeeded", stop_reason=latest.stop_reason or ""), selected)
-        return deliver(self._spec, self._folder, self._journal, summary, selected)
+        return deliver(self._spec, self._folder, self._journal, summary, selected, self._watchdog.feed)
 
     def _prepare(self, launcher: Launcher, model: "nn.Module", on_progress: Callable[[str], None]) -> DataPlan:
         from mixtune_trainers.sizing.choose import longest_example
@@ -191,19 +197,36 @@ class Run:
     def _train(self, plan: DataPlan, launcher: Launcher, model: "nn.Module") -> None:
         restarts, state = Restarts(), self._resume_point()
         while not (state.stop_reason and state.limits == limits_of(self._spec)):
-            if self._signals.received:
-                raise KeyboardInterrupt
-            layout = restarts.capped(self._layout(plan, launcher, model, state))
-            self._journal.emit(StatusEvent(status="starting", reason=f"{layout.describe()}.", workers=layout.workers))
-            self._folder.write_spec(with_layout(self._spec, layout))
-            code, fingerprint = factory_sources(self._spec.model.factory), self._start.origin.model_fingerprint
-            assignment = Assignment(self._spec, self._folder, layout, plan.steps, state, code, fingerprint)
-            attempt = Attempt(assignment, self._checkpointer, self._journal, self._signals, self._watchdog)
-            self._watchdog.enter(RunPhase.LAUNCHING)
-            outcome = attempt.follow(launcher.launch(assignment, plan))
-            state = self._resume_point()
+            outcome, layout = self._attempt(plan, launcher, model, restarts)
+            began, state = state.step, self._resume_point()
             if not self._signals.received and not (state.stop_reason and state.limits == limits_of(self._spec)):
-                restarts = self._restart(restarts, outcome, layout, progressed=state.step > assignment.state.step)
+                restarts = self._restart(restarts, outcome, layout, progressed=state.step > began)
+
+    def _complete_answers(self, plan: DataPlan, launcher: Launcher, model: "nn.Module") -> None:
+        """The workers that trained give them too, unless they were stopped or lost first."""
+        restarts, step = Restarts(), self._checkpointer.selected(self._spec.eval.select).step
+        while not self._folder.answers(step).exists():
+            try:
+                outcome, layout = self._attempt(plan, launcher, model, restarts, answer_step=step)
+                if not self._signals.received and not self._folder.answers(step).exists():
+                    restarts = self._restart(restarts, outcome, layout, progressed=False)
+            except (RunError, UserError) as error:
+                self._journal.warn(f"The model is delivered without answers and metrics of them. {error}")
+                return
+
+    def _attempt(
+        self, plan: DataPlan, launcher: Launcher, model: "nn.Module", restarts: Restarts, answer_step: int | None = None
+    ) -> tuple[Outcome, Layout]:
+        if self._signals.received:
+            raise KeyboardInterrupt
+        state, fingerprint = self._checkpointer.latest, self._start.origin.model_fingerprint
+        layout = restarts.capped(self._layout(plan, launcher, model, state))
+        self._journal.emit(StatusEvent(status="starting", reason=f"{layout.describe()}.", workers=layout.workers))
+        self._folder.write_spec(with_layout(self._spec, layout))
+        job = Assignment(self._spec, self._folder, layout, plan.steps, state, self._code, fingerprint, answer_step)
+        attempt = Attempt(job, self._checkpointer, self._journal, self._signals, self._watchdog)
+        self._watchdog.enter(RunPhase.LAUNCHING)
+        return attempt.follow(launcher.launch(job, plan)), layout
 
     def _resume_point(self) -> TrainerState:
         self._watchdog.enter(RunPhase.VERIFYING)

@@ -11,8 +11,8 @@ from mixtune.runs.storage import Location
 from mixtune.runs.summary import Summary
 from mixtune.spec import JobSpec
 from mixtune_data.prepare import check_unchanged
-from mixtune_trainers.driver.checkpointer import saved_states
 from mixtune_trainers.driver.resume import Origin, continued, read_origin
+from mixtune_trainers.training.selection import saved_states
 from mixtune_trainers.training.state import TrainerState, limits_of
 
 Resume = Literal["auto", "never", "must"]

@@ -12,10 +12,10 @@ import jinja2
 from mixtune.runs.summary import Summary
 from mixtune.spec import JobSpec
 from mixtune.spec.keys import flatten
+from mixtune_trainers.answers.questions import SHORT_CHARACTERS, Wording
 from mixtune_trainers.report.history import History, mix_chart, trade_chart
 from mixtune_trainers.report.predictions import Prediction
 from mixtune_trainers.report.preferences import LABELS
-from mixtune_trainers.report.questions import SHORT_CHARACTERS, Wording
 from mixtune_trainers.report.rows import Row
 from mixtune_trainers.report.verdict import percent
 

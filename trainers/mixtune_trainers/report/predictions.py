@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from mixtune.runs.summary import ExactMatch
-from mixtune_trainers.report.answers import Answers
-from mixtune_trainers.report.questions import Wording, mostly_short
+from mixtune_trainers.answers.questions import is_short
+from mixtune_trainers.answers.stored import Answers
 
 
 class Prediction(BaseModel):
@@ -20,31 +20,40 @@ class Prediction(BaseModel):
     tuned: str
     rejected: str | None = None
     """A preference row's rejected or bad answer."""
+    repeat: bool = False
+    """The row repeats a trained one."""
+    max_new_tokens: int = 0
+    cut_off: tuple[bool, bool] = (False, False)
+    """Like the next two, for the base model and for the tuned one."""
+    labels: tuple[str | None, str | None] | None = None
+    """The label that each answer counts as, where the answers are labels."""
+    scores: dict[str, tuple[float, float]] = Field(default_factory=dict)
+    """By the metrics that are means over rows."""
+    confidence: float | None = None
+    """For a wrong label of the tuned model: its probability."""
+    continues_text: bool = Field(default=False, exclude=True)
 
 
-def predictions_of(answers: Answers, wording: Wording) -> list[Prediction]:
+def predictions_of(base: Answers, tuned: Answers) -> list[Prediction]:
+    earlier = {(row.source, row.origin, row.prompt): row for row in base.rows}
+    pairs = ((earlier.get((row.source, row.origin, row.prompt)), row) for row in tuned.rows)
     return [
-        Prediction(
-            source=question.source,
-            origin=question.origin,
-            prompt=question.prompt,
-            reference=question.reference,
-            rejected=question.rejected,
-            base=wording.text(base, after=question.tokens),
-            tuned=wording.text(tuned, after=question.tokens),
-        )
-        for question, base, tuned in answers.pairs
+        Prediction(**now.model_dump() | {"base": was.text, "tuned": now.text, "cut_off": (was.cut_off, now.cut_off)})
+        for was, now in pairs
+        if was
     ]
 
 
-def exact_match(answers: Answers, predictions: Sequence[Prediction]) -> ExactMatch | None:
+def exact_match(predictions: Sequence[Prediction]) -> ExactMatch | None:
     """Over the rows with a short reference, if most have one. Case and surrounding space do not count."""
-    held_out = [(pair[0], one) for pair, one in zip(answers.pairs, predictions, strict=True) if one.source]
-    if not mostly_short([question for question, _ in held_out]):
-        return None
+    held_out = [one for one in predictions if one.source]
     short = [
-        [(text or "").strip().casefold() for text in (p.reference, p.base, p.tuned)] for q, p in held_out if q.is_short
+        [(text or "").strip().casefold() for text in (one.reference, one.base, one.tuned)]
+        for one in held_out
+        if is_short(one.reference, one.continues_text)
     ]
+    if 2 * len(short) <= len(held_out):
+        return None
     return ExactMatch(
         rows=len(short),
         before=sum(base == reference for reference, base, _ in short) / len(short),

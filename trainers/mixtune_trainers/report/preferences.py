@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean, median
 
 from mixtune.runs.summary import SourceSummary
-from mixtune_trainers.report.rows import LEAST_ROWS_FOR_INTERVAL, Row
+from mixtune_trainers.metrics.figure import LEAST_ROWS_FOR_INTERVAL
+from mixtune_trainers.report.rows import Row
 
 LABELS = {
     "preference_accuracy": "Preference accuracy",

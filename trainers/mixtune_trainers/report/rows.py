@@ -2,21 +2,16 @@
 
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.summary import Metric
 from mixtune_data.batch import Example
 from mixtune_trainers.budget.probes import rows_of
+from mixtune_trainers.metrics.figure import Figure, Mean, bootstrap, paired_interval
 from mixtune_trainers.training.state import finite
-
-LEAST_ROWS_FOR_INTERVAL = 5
-_RESAMPLES = 2000
 
 
 @dataclass(frozen=True)
@@ -78,27 +73,20 @@ def read_rows(folder: RunFolder, judging: Mapping[str, Sequence[Example]], step:
 def metrics_of(rows: Sequence[Row]) -> dict[str, Metric]:
     metrics = {}
     for name in dict.fromkeys(name for row in rows for name in row.metrics):
-        pairs = np.array([row.metrics[name] for row in rows if name in row.metrics]).T
-        before, after = (finite(float(mean)) for mean in pairs.mean(axis=1))
-        interval = _interval(pairs, lambda first, last: last - first)
-        metrics[name] = Metric(before=before, after=after, rows=pairs.shape[1], interval=interval)
+        before, after = zip(*(row.metrics[name] for row in rows if name in row.metrics), strict=True)
+        metrics[name] = compared(Mean(before), Mean(after))
     return metrics
+
+
+def compared(before: Figure, after: Figure) -> Metric:
+    interval = paired_interval(before, after)
+    return Metric(before=finite(before.value), after=finite(after.value), rows=after.rows, interval=interval)
 
 
 def change_interval(before: Sequence[float], after: Sequence[float]) -> tuple[float, float] | None:
     """Of the relative change of the summed loss."""
-    return _interval(np.array([before, after], float), lambda first, last: last / np.maximum(first, 1e-12) - 1)
-
-
-def _interval(pairs: NDArray[Any], change: Callable[[Any, Any], Any]) -> tuple[float, float] | None:
-    """95% of the change of the mean, by a bootstrap that draws each row with both its values. pairs: [2, rows]."""
-    rows = pairs.shape[1]
-    if rows < LEAST_ROWS_FOR_INTERVAL or not np.isfinite(pairs).all():
-        return None
-    random = np.random.default_rng(0)
-    means = np.array([pairs[:, random.integers(rows, size=rows)].mean(axis=1) for _ in range(_RESAMPLES)])
-    low, high = np.quantile(change(*means.T), [0.025, 0.975])
-    return float(low), float(high)
+    first, last = Mean(before), Mean(after)
+    return bootstrap(first.rows, lambda weights: last.weighted(weights) / max(first.weighted(weights), 1e-12) - 1)
 
 
 def relative(before: float | None, after: float | None) -> float | None:

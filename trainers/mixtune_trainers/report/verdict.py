@@ -10,20 +10,24 @@ from mixtune_data.plan import DataPlan, SourcePlan
 from mixtune_data.survey.guards import CHAT_NOT_MEASURED, misses_chat
 from mixtune_trainers.report.preferences import doubts, in_words
 from mixtune_trainers.report.rows import Row, change_interval, metrics_of, relative
+from mixtune_trainers.report.task import task_in_words
 from mixtune_trainers.training.state import TrainerState
 
 
 def with_verdict(
     summary: Summary, plan: DataPlan, selected: TrainerState, rows: Mapping[str, Sequence[Row]]
 ) -> Summary:
+    """`summary` already has the metrics of the answers."""
     spec = plan.spec
     sources = {
         source.name: _judged(summary.sources[source.name], spec, source, selected, rows.get(source.name, []))
         for source in plan.sources
     }
     budget = _budget(spec, sources, selected)
+    clients_first = sorted(sources, key=lambda name: sources[name].role != "client")
+    tasks = (task_in_words(name, sources[name]) for name in clients_first)
     preferences = (in_words(name, source) for name, source in sources.items())
-    verdict = " ".join(filter(None, [*preferences, sentence(sources, budget), *doubts(sources, rows)]))
+    verdict = " ".join(filter(None, [*tasks, *preferences, sentence(sources, budget), *doubts(sources, rows)]))
     if misses_chat(spec, plan.sources, chat_model=plan.tokenizer.has_template):
         verdict += f" {CHAT_NOT_MEASURED}"
     return summary.model_copy(update={"sources": sources, "forgetting_budget": budget, "verdict": verdict})
@@ -40,7 +44,8 @@ def _judged(
         "eval_change": relative(source.eval_loss_before, source.eval_loss_after),
         "eval_change_interval": change_interval([row.before for row in rows], [row.after for row in rows]),
         "rows_never_trained": _never_trained(plan, selected.sources[plan.name].passes) if role == "client" else None,
-        "metrics": metrics_of(rows),
+        "metrics": source.metrics | metrics_of(rows),
+        "repeated_rows": plan.repeated_rows,
     }
     return source.model_copy(update=figures)
 

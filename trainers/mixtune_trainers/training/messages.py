@@ -21,8 +21,10 @@ class Assignment:
     state: TrainerState
     """Of the checkpoint to go on from; step 0 for a new run."""
     code: dict[str, bytes]
-    """The source files behind `model.factory`, by relative path."""
+    """The source files behind `model.factory` and the user's own metrics, by relative path."""
     model_fingerprint: str
+    answer_step: int | None = None
+    """Set if training is over, and only the answers of this checkpoint are missing."""
 
 
 @dataclass(frozen=True)

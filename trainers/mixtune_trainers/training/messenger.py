@@ -12,8 +12,12 @@ from mixtune_data.batch import Counts, Example
 from mixtune_trainers.phases import ProgressMeter, RunPhase, stall_seconds
 from mixtune_trainers.training.messages import Entered, Failure, Pulse
 
-_OUT_OF_MEMORY_SIGNS = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED")
+_OUT_OF_MEMORY_SIGNS = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED", "MemoryError:")
 _BROKEN_COLLECTIVE_SIGNS = ("gloo/transport", "ncclRemoteError", "communicator was aborted")
+
+
+def is_out_of_memory(error: str) -> bool:
+    return any(sign in error for sign in _OUT_OF_MEMORY_SIGNS)
 
 
 class Channel(Protocol):
@@ -69,7 +73,7 @@ class Messenger:
         if isinstance(error, UserError | RunError):
             return Failure("user" if isinstance(error, UserError) else "fatal", str(error))
         details = "".join(traceback.format_exception(error))
-        if isinstance(error, MemoryError) or any(sign in str(error) for sign in _OUT_OF_MEMORY_SIGNS):
+        if is_out_of_memory(f"{type(error).__name__}: {error}"):
             shrinkable = (Counts.of(examples).tokens for examples in self.micro_batches if len(examples) > 1)
             tokens = max(shrinkable, default=0) if self.micro_batches else None
             return Failure("memory", f"Worker {self.rank} ran out of memory.", tokens, details)

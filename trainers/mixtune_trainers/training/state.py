@@ -11,6 +11,7 @@ from mixtune.runs.summary import SourceSummary
 from mixtune.spec import JobSpec
 from mixtune_data.batch import BatchInfo
 from mixtune_data.mix.schedule import WeightChanges
+from mixtune_trainers.answers.sample import Sample
 from mixtune_trainers.budget.state import BudgetState
 from mixtune_trainers.sizing.layout import ReferenceKind
 
@@ -40,11 +41,14 @@ class TrainerState(BaseModel):
     reference: ReferenceKind = "none"
     """It stays as it began: after step 0 it is too late to score ahead."""
 
+    sample: Sample = Sample()
     losses_before: dict[str, float | None] = Field(default_factory=dict)
     losses: dict[str, float | None] = Field(default_factory=dict)
     """Held-out loss by source, if this very step was evaluated."""
-    score: float | None = None
+    loss: float | None = None
     """Held-out loss over the trained non-replay sources, if this very step was evaluated and it is finite."""
+    score: float | None = None
+    """That loss, or the negative of the metric that selects. Lower wins."""
     best_score: float | None = None
     """Of the trained steps."""
     score_to_beat: float | None = None
@@ -79,6 +83,7 @@ class TrainerState(BaseModel):
             "sources": sources,
             "bad_steps": self.bad_steps + 1 if event.skipped else 0,
             "losses": {},
+            "loss": None,
             "score": None,
             "standing": None,
             "stop_reason": info.limit,
@@ -88,13 +93,17 @@ class TrainerState(BaseModel):
 
     def after_evaluation(self, spec: JobSpec, results: Mapping[str, SourceEval]) -> Self:
         losses = {name: result.loss for name, result in results.items()}
-        score = mean_loss([results[name] for name in judged_sources(spec) if name in results])
-        changes: dict[str, Any] = {"losses": losses, "score": score}
+        score = loss = mean_loss([results[name] for name in judged_sources(spec) if name in results])
+        if selecting := spec.eval.selecting:
+            figure = results[selecting[0]].metrics.get(selecting[1])
+            score = None if figure is None else -figure
+        changes: dict[str, Any] = {"losses": losses, "loss": loss, "score": score}
         if self.step == 0:
             return self.model_copy(update={**changes, "losses_before": losses, "score_to_beat": score})
         if score is not None and (self.best_score is None or score < self.best_score):
             changes["best_score"] = score
-        bar = math.inf if self.score_to_beat is None else self.score_to_beat * (1 - spec.eval.min_improvement)
+        to_beat = self.score_to_beat
+        bar = math.inf if to_beat is None else to_beat - abs(to_beat) * spec.eval.min_improvement
         if score is not None and score < bar:
             return self.model_copy(update={**changes, "score_to_beat": score, "evaluations_without_gain": 0})
         changes["evaluations_without_gain"] = without_gain = self.evaluations_without_gain + 1

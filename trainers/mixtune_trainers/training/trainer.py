@@ -5,6 +5,7 @@ It needs an initialised torch.distributed group, and nothing of Ray.
 
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 from mixtune.errors import RunError
 from mixtune.runs.checkpoints import read_manifest
@@ -13,14 +14,17 @@ from mixtune_data.balance import balance
 from mixtune_data.batch import BatchInfo, RankBatch
 from mixtune_data.batches import local_batches
 from mixtune_data.mix.schedule import WeightChanges
-from mixtune_data.store import load_held_out, load_plan
+from mixtune_data.store import load_held_out, load_plan, load_repeats
+from mixtune_trainers.answers.sample import Sample
 from mixtune_trainers.budget.probes import divide
 from mixtune_trainers.budget.steering import Steering
 from mixtune_trainers.engine.engine import Engine
 from mixtune_trainers.objectives.choice import objectives_of
 from mixtune_trainers.phases import RunPhase
 from mixtune_trainers.training import step_events
+from mixtune_trainers.training.answering import Answering
 from mixtune_trainers.training.evaluation import Evaluator
+from mixtune_trainers.training.generator import Generator, StopRequested
 from mixtune_trainers.training.group import Ranks
 from mixtune_trainers.training.loss import StepLoss
 from mixtune_trainers.training.messages import Assignment, Evaluated, Pulse
@@ -28,6 +32,7 @@ from mixtune_trainers.training.messenger import Messenger
 from mixtune_trainers.training.saver import Saver
 from mixtune_trainers.training.schedule import is_due, learning_rate
 from mixtune_trainers.training.scoring import Scorer
+from mixtune_trainers.training.selection import candidates, saved_states
 from mixtune_trainers.training.stored_reference import score_ahead
 
 Feed = Callable[[int, Callable[[], WeightChanges]], Iterator[RankBatch]]
@@ -48,14 +53,30 @@ class Trainer:
         self.objectives = objectives_of(self.plan)
         self.scorer = Scorer(self.engine, self.ranks, self.layout, lambda: messenger.report(Pulse()))
         self.evaluator = Evaluator(self.objectives, self.scorer)
-        self.held_out, probed = divide(self.spec, load_held_out(assignment.folder))
+        rows = load_held_out(assignment.folder), load_repeats(assignment.folder)
+        if self.state.step == 0:
+            fixed = {"reference": self.layout.reference, "sample": Sample.of(self.spec, self.plan, *rows)}
+            self.state = self.state.model_copy(update=fixed)
+        generator, sample = Generator(self.engine, self.ranks, self.layout, messenger), self.state.sample
+        self.answering = Answering(assignment, self.plan, rows, sample, generator, self.scorer, self.ranks, messenger)
+        self.held_out, probed = divide(self.spec, sample.for_loss(rows[0], self.spec.seed))
         self.steering = Steering(self.spec, self.plan, probed, self.evaluator.values) if probed else None
         self.saver = Saver(assignment.folder, messenger)
+        self._saved = saved_states(assignment.folder)
         self._weights: dict[str, float] | None = None
 
     def run(self, feed: Feed | None = None) -> None:
         """Without a `feed`, each rank makes the batches itself."""
-        self._begin()
+        with suppress(StopRequested):
+            self._begin()
+            if self.assignment.answer_step is not None:
+                self.answering.answer_all(self.assignment.answer_step)
+                return
+            self._train(feed)
+            if self.state.stop_reason:
+                self._answer_with_best()
+
+    def _train(self, feed: Feed | None) -> None:
         started = time.perf_counter()
         for batch in (feed or self._own_batches)(self.engine.data_rank, lambda: self.state.weight_changes):
             epochs_before = self.state.epochs
@@ -68,11 +89,12 @@ class Trainer:
                 self._evaluate()
             probed = self._steer(batch.info, evaluated=evaluated)
             stop = bool(self.state.stop_reason) or tallies[0].stop
-            best = self.spec.eval.select == "best" and self.state.is_best
+            best = self.spec.eval.select != "last" and self.state.is_best
             every = self.spec.checkpoints.every
             scheduled = _due(every, batch.info, epochs_before) if every else evaluated or tallies[0].overdue
             if saving := stop or best or scheduled or self.state.standing:
                 self.saver.save(self.engine, self.state, behind=self.layout.checkpoint_copy)
+                self._saved[self.state.step] = self.state
             if stop:
                 break
             self.saver.check()
@@ -84,19 +106,34 @@ class Trainer:
             self.messenger.report(NoticeEvent(level="info", message=message))
         if self.state.step:
             self.messenger.enter(RunPhase.RESTORING)
-            checkpoint = self.assignment.folder.checkpoint(self.state.step)
-            manifest = read_manifest(checkpoint)
-            assert manifest, "the driver has checked this checkpoint"
-            self.engine.restore(checkpoint, manifest)
+            if not all(self.ranks.gather(self.assignment.folder.answers(0).exists())):
+                self.answering.answer_all(0)  # The model is still the base.
+            restored = self._restore(self.assignment.answer_step or self.state.step)
+            assert restored, "the driver has checked this checkpoint"
         if self.layout.reference == "stored":
             self.messenger.enter(RunPhase.SCORING)
             score_ahead(self.assignment, self.plan, self.scorer, self.ranks)
         self.messenger.enter(RunPhase.FIRST_STEP)
         self.ranks.gather(None)
         if self.state.step == 0:
-            self.state = self.state.model_copy(update={"reference": self.layout.reference})
             self._evaluate()
+            self.answering.answer_all(0)
             self.state = self.steering.begin(self.state) if self.steering else self.state
+
+    def _restore(self, step: int) -> bool:
+        checkpoint = self.assignment.folder.checkpoint(step)
+        manifest = read_manifest(checkpoint)
+        if not all(self.ranks.gather(manifest is not None)) or manifest is None:
+            return False
+        with self.messenger.metered():
+            self.engine.restore(checkpoint, manifest)
+        return True
+
+    def _answer_with_best(self) -> None:
+        """While the model is still loaded. If the driver then delivers another step, it starts workers for that."""
+        step = candidates(self._saved, self.spec.eval.select)[0]
+        if step == self.state.step or self._restore(step):
+            self.answering.answer_all(step)
 
     def _step(self, batch: RankBatch, started: float) -> list[step_events.RankTally]:
         info, arrived = batch.info, time.perf_counter()
@@ -135,6 +172,7 @@ class Trainer:
             return
         values = self.evaluator.values(self.held_out)
         results = self.evaluator.results(self.held_out, values)
+        results = {name: self.answering.with_metrics(self.state.step, name, own) for name, own in results.items()}
         self.state = self.state.after_evaluation(self.spec, results)
         self.messenger.report(Evaluated(self.state.step, values))
         self.messenger.report(EvalEvent(step=self.state.step, sources=results))

@@ -1,0 +1,29 @@
+"""Which checkpoint is delivered. The driver and the workers decide it alike."""
+
+from collections.abc import Mapping
+
+from mixtune.runs import checkpoints
+from mixtune.runs.folder import RunFolder
+from mixtune_trainers.training.state import TrainerState
+
+States = Mapping[int, TrainerState]
+
+
+def saved_states(folder: RunFolder) -> dict[int, TrainerState]:
+    return {m.step: TrainerState.model_validate(m.loop) for m in checkpoints.list_checkpoints(folder)}
+
+
+def ranking(states: States) -> list[int]:
+    """The evaluated steps, best first. Of equal scores the lower loss wins, and then the earlier step."""
+    keys = (
+        (*(state.standing or (0.0, state.score)), state.loss or 0.0, step)
+        for step, state in states.items()
+        if state.standing or state.score is not None
+    )
+    return [key[-1] for key in sorted(keys)]
+
+
+def candidates(states: States, select: str | None) -> list[int]:
+    """The step to deliver, then those that stand in if it is damaged."""
+    best = ranking(states) if select not in (None, "last") or states[max(states)].budget else []
+    return [*best, *sorted(states, reverse=True)]
