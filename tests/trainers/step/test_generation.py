@@ -60,6 +60,12 @@ def test_a_model_without_our_attention_is_padded(monkeypatch):
     assert answers(Step(model, StepConfig()), requests()) == [plain_answer(model, one) for one in requests()]
 
 
+@pytest.mark.parametrize("size", [100, 512, 700])
+def test_the_likeliest_token_is_the_first_of_equals(size):
+    logits = torch.randint(300, (200, size), generator=torch.Generator().manual_seed(0)).bfloat16()
+    assert generation._likeliest(logits).tolist() == logits.argmax(-1).tolist()
+
+
 def test_a_sample_follows_its_seed_and_no_other_request():
     step = build_step(tiny_model(), dtype=torch.float32).eval()
     warm = requests(temperature=1.0)

@@ -79,10 +79,12 @@ class PackedDecoder:
         """Only the sequences in `rows` go on, each with its token."""
         if len(rows) < len(self._starts):
             kept = torch.tensor(rows, device=self._starts.device)
-            self._starts = self._starts[kept]
+            gaps = torch.tensor([at for at, row in enumerate(rows) if at != row], dtype=kept.dtype, device=kept.device)
+            self._starts, moved = self._starts[kept], kept[gaps]
             for states in self._cache:
                 for part, tensor in enumerate(states):
-                    tensor[: len(rows), :, : self._columns] = tensor[kept, :, : self._columns]
+                    used = tensor[:, :, : self._columns]
+                    used.index_copy_(0, gaps, used.index_select(0, moved))
                     states[part] = tensor[: len(rows)]
         self._input_ids = torch.tensor([tokens], device=self._starts.device)
         self._positions = (self._columns - self._starts)[None]
@@ -96,7 +98,8 @@ class PackedDecoder:
         for states in (key[0], value[0]):  # [heads, rows, dim]
             shape = (len(self._starts), len(states), self._capacity, states.shape[2])
             kept.append(states.new_empty(shape, dtype=compute_dtype(query)))
-            kept[-1][:, :, : self._columns] = states[:, self._prompt_rows].transpose(0, 1)
+            by_row = states.transpose(0, 1).index_select(0, self._prompt_rows.flatten())
+            kept[-1][:, :, : self._columns] = by_row.unflatten(0, self._prompt_rows.shape).transpose(1, 2)
         self._cache.append(kept)
         return self._prefill(module, query, key, value, *args, **kwargs)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 import numpy as np
 import torch
@@ -9,12 +10,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mixtune_trainers.step.decoders import can_batch, decoder_for
+from mixtune_trainers.step.packing import MIN_SHARED_TOKENS
+from mixtune_trainers.step.shortcuts import Shortcut
 from mixtune_trainers.step.step import Decoder, Step
 
 # Of one batch, with each sequence counted as long as the longest may grow. It bounds the cache of keys and values.
-BATCH_TOKENS = {"cpu": 16384, "cuda": 32768}
+BATCH_TOKENS = {"cpu": 32768, "cuda": 32768}
 PROMPT_TOKENS = {"cpu": 4096, "cuda": 16384}
-BATCH_ROWS = 128
+BATCH_ROWS = 256
+_BLOCK = 256
 
 
 @dataclass(frozen=True)
@@ -52,9 +56,9 @@ def generate(
             tokens = _sample(logits, temperatures, [draws[index].random() for index in live])
             made += 1
             yield from ((index, token) for index, token in zip(live, tokens, strict=True) if token not in stops)
-            rows = [
-                row for row, index in enumerate(live) if tokens[row] not in stops and made < requests[index].max_tokens
-            ]
+            rows = _closing_gaps(
+                [tokens[row] not in stops and made < requests[index].max_tokens for row, index in enumerate(live)]
+            )
             live = [live[row] for row in rows]
             if live:
                 decoder.advance(rows, [tokens[row] for row in rows])
@@ -66,11 +70,13 @@ def _batches(step: Step, requests: Sequence[Request]) -> Iterator[list[int]]:
     """Prompts of like length go together."""
     wanted = (index for index, request in enumerate(requests) if request.max_tokens > 0)
     most_rows, kind = BATCH_ROWS if can_batch(step) else 1, step.device.type
+    shared = _common_beginning(requests) if Shortcut.TRIMMING in step.shortcuts and step.uses_our_attention else 0
     batch: list[int] = []
     room = 0
     for index in sorted(wanted, key=lambda index: len(requests[index].prompt)):
         rows, length, own_room = len(batch) + 1, len(requests[index].prompt), requests[index].max_tokens
-        fits = rows * length <= PROMPT_TOKENS[kind] and rows * (length + max(room, own_room)) <= BATCH_TOKENS[kind]
+        computed = shared + rows * (length - shared)
+        fits = computed <= PROMPT_TOKENS[kind] and rows * (length + max(room, own_room)) <= BATCH_TOKENS[kind]
         if batch and (rows > most_rows or not fits):
             yield batch
             batch, room = [], 0
@@ -80,9 +86,35 @@ def _batches(step: Step, requests: Sequence[Request]) -> Iterator[list[int]]:
         yield batch
 
 
+def _common_beginning(requests: Sequence[Request]) -> int:
+    """The tokens that a batch computes once, such as those of a system prompt."""
+    columns = zip(*(request.prompt for request in requests), strict=False)
+    common = sum(1 for _ in takewhile(lambda tokens: len(set(tokens)) == 1, columns))
+    return common if common >= MIN_SHARED_TOKENS else 0
+
+
+def _closing_gaps(going_on: Sequence[bool]) -> list[int]:
+    """The rows that go on. The last ones take the places of those that ended, so that few caches have to move."""
+    count = sum(going_on)
+    last = (row for row in range(count, len(going_on)) if going_on[row])
+    return [row if going_on[row] else next(last) for row in range(count)]
+
+
+def _likeliest(logits: Tensor) -> Tensor:
+    """`argmax`, which on a CPU looks at one value at a time. `amax` is vectorised, and finds the block to look in."""
+    rows, size = logits.shape
+    if not logits.is_cpu or size < _BLOCK:
+        return logits.argmax(-1)
+    whole = size - size % _BLOCK
+    blocks = logits[:, :whole].unflatten(1, (-1, _BLOCK))
+    best = blocks.amax(-1).argmax(-1)
+    place = torch.cat([blocks[torch.arange(rows), best], logits[:, whole:]], dim=1).argmax(-1)
+    return torch.where(place < _BLOCK, best * _BLOCK + place, whole + place - _BLOCK)
+
+
 def _sample(logits: Tensor, temperatures: Sequence[float], draws: Sequence[float]) -> list[int]:
     """`draws` are uniform between 0 and 1."""
-    tokens = logits.argmax(-1)
+    tokens = _likeliest(logits)
     if any(temperatures):
         temperature, draw = torch.tensor([temperatures, draws], device=logits.device)[:, :, None]
         cumulative = (logits.float() / temperature.clamp(min=1e-5)).softmax(-1).cumsum(-1)
