@@ -5,13 +5,14 @@ from rich.table import Table
 from rich.text import Text
 
 from mixtune.runs.summary import Summary
+from mixtune.spec.metrics import heading, shown, shown_interval
 from mixtune.terminal import printable
 
 _ENDINGS = {
     "steps": "reached train.steps",
     "tokens": "reached train.tokens",
     "epochs": "finished its epochs",
-    "patience": "stopped early, since held-out loss had stopped falling",
+    "patience": "stopped early, since its held-out score had stopped improving",
 }
 
 
@@ -24,8 +25,8 @@ def print_outcome(summary: Summary) -> None:
         f"The model is that of step {summary.selected_step}.\n"
     )
     table = Table("Source", box=None, pad_edge=False)
-    for heading in ("Asked", "Delivered", "Passes", "Skipped rows", "Held-out before", "After"):
-        table.add_column(heading, justify="right")
+    for title in ("Asked", "Delivered", "Passes", "Skipped rows", "Held-out before", "After"):
+        table.add_column(title, justify="right")
     for name, source in summary.sources.items():
         losses = ("-" if loss is None else f"{loss:.4f}" for loss in (source.eval_loss_before, source.eval_loss_after))
         shares = (f"{source.requested_share:.1%}", f"{source.realized_share:.1%}")
@@ -33,5 +34,18 @@ def print_outcome(summary: Summary) -> None:
             Text(printable(name)), *shares, f"{source.passes:.2f}", f"{sum(source.skipped.values()):,}", *losses
         )
     console.print(table, "")
+    if any(source.metrics for source in summary.sources.values()):
+        console.print(_metrics(summary), "")
     if summary.verdict:
         console.print(printable(summary.verdict), "", style="bold red" if summary.missed_budget else "bold")
+
+
+def _metrics(summary: Summary) -> Table:
+    table = Table("Source", "Metric", box=None, pad_edge=False)
+    for title in ("Rows", "Before", "After", "Change (95%)"):
+        table.add_column(title, justify="right")
+    for name, source in summary.sources.items():
+        for key, metric in source.metrics.items():
+            figures = (shown(key, metric.before), shown(key, metric.after), shown_interval(key, metric.interval))
+            table.add_row(Text(printable(name)), Text(heading(key)), f"{metric.rows:,}", *figures)
+    return table

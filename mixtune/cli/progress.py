@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from mixtune.runs.events import CheckpointEvent, EvalEvent, Event, MixEvent, NoticeEvent, StatusEvent, StepEvent
+from mixtune.spec.metrics import TITLES, shown
 from mixtune.terminal import printable
 
 _LINE_SECONDS = 5.0
@@ -97,8 +98,12 @@ def _status_line(event: StatusEvent) -> str:
 
 
 def _metrics(metrics: dict[str, float | None]) -> str:
-    shown = [f"{name.replace('_', ' ')} {_number(value)}" for name, value in metrics.items() if "logp" not in name]
-    return f" ({', '.join(shown)})" if shown else ""
+    words = [
+        f"{TITLES.get(name, name.replace('_', ' '))} {shown(name, value)}"
+        for name, value in metrics.items()
+        if "logp" not in name
+    ]
+    return f" ({', '.join(words)})" if words else ""
 
 
 def _number(loss: float | None) -> str:

@@ -57,6 +57,19 @@ def shown(figure: str, value: float | None) -> str:
     return f"{value:.1%}" if figure in TITLES else f"{value:.4g}"
 
 
+def shown_interval(figure: str, interval: tuple[float, float] | None) -> str:
+    """Of a change."""
+    if interval is None:
+        return "too few rows"
+    low, high = interval
+    return f"{100 * low:+.1f} to {100 * high:+.1f} points" if figure in TITLES else f"{low:+.4g} to {high:+.4g}"
+
+
+def heading(figure: str) -> str:
+    title = TITLES.get(figure, figure)
+    return title[0].upper() + title[1:] if figure in TITLES and figure != "chrf" else title
+
+
 def _known(name: str) -> str:
     if own_file(name) is None:
         if name.strip().lower() not in NAMES:

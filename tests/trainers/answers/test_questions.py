@@ -47,6 +47,7 @@ def test_every_reference_fits_its_limit_and_one_long_row_does_not_set_the_others
     assert all(question.reference_tokens < question.most_new_tokens for question in questions)
     assert len({question.most_new_tokens for question in usual}) == 1
     assert usual[0].most_new_tokens < long.reference_tokens
+    assert scored_questions(examples[:1], wording, ["number"])[0].most_new_tokens == 256, "room to work it out"
 
 
 def test_a_tool_conversation_is_asked_at_its_call_whose_special_tokens_stay():

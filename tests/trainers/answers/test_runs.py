@@ -3,15 +3,22 @@
 import json
 import os
 import random
+import shutil
 import sys
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from mixtune.cli.outcome import print_outcome
 from mixtune.errors import UserError
 from mixtune.spec import parse_spec
 from mixtune.spec.metrics import JUDGE_KEY_VARIABLE
+from mixtune_trainers.driver.code import install_sources
+from mixtune_trainers.driver.metric_checks import metric_code
+from mixtune_trainers.metrics import own
+from mixtune_trainers.metrics.figure import Case
+from tests.support.browser import chromium, open_page
 from tests.support.local_run import LocalRun
 from tests.support.runs import write_rows
 from tests.support.training import layout
@@ -83,13 +90,36 @@ def test_all_rows_are_scored_as_transformers_answers_them_and_the_metric_picks_t
             assert row[key] == tokenizer.decode(tokens, skip_special_tokens=True)
 
 
+def test_the_report_the_card_and_the_terminal_lead_with_the_metric_and_name_the_wrong_label(run, capsys):
+    accuracy = f"{run.summary.sources['client'].metrics['accuracy'].after:.1%}"
+    assert f"| Accuracy | 120 | 0.0% | {accuracy} |" in (run.folder.model / "README.md").read_bytes().decode()
+    print_outcome(run.summary)
+    assert f"client Accuracy 120 0.0% {accuracy}" in " ".join(capsys.readouterr().err.split())
+    with chromium() as browser:
+        page, troubles = open_page(browser, run.folder.report_file.local.as_uri(), offline=True)
+
+        def first_row(table):
+            return page.locator(f"{table} tr").nth(1).locator("td").all_inner_texts()
+
+        assert first_row(".scores")[:4] == ["Accuracy", "120", "0.0%", accuracy]
+        assert first_row(".confusions")[:3] == ["dog", "ant", "1"]
+        assert first_row(".matrix")[0] == "ant"
+        assert first_row(".suspects")[3].endswith("test.jsonl:1")
+        page.set_viewport_size({"width": 380, "height": 700})
+        assert page.evaluate("document.documentElement.scrollWidth") == 380
+        assert troubles == []
+
+
 def test_a_run_that_is_killed_in_training_and_in_its_last_answers_delivers_the_same(spec, run, tmp_path):
+    """It also loses the base model's answers, which a run from an older version never had."""
+
     def kill_twice(trainer):
         def dying(name, method, when):
             def call(*args, **options):
                 if when(*args) and not (tmp_path / name).exists():
                     (tmp_path / name).touch()
                     trainer.saver.finish()
+                    trainer.assignment.folder.answers(0).delete()
                     trainer.messenger.channel.flush()
                     os._exit(1)
                 return method(*args, **options)
@@ -132,7 +162,7 @@ def test_under_zero_3_an_earlier_step_answers_and_a_users_function_drives_patien
 def test_the_judge_compares_the_two_models_and_its_key_is_stored_nowhere(spec, tmp_path, monkeypatch):
     monkeypatch.setenv(JUDGE_KEY_VARIABLE, "made-up-key")
     with judge_server() as (url, requests):
-        evaluation = {"judge": {"url": url, "model": "wise", "rows": 6}, "rows": 10}
+        evaluation = {"judge": {"url": url, "model": "wise", "rows": 6}, "rows": 10, "max_new_tokens": 8}
         changes = {"sources.0.metrics": ["judge"], "eval": evaluation, "train.steps": 8}
         run = LocalRun(spec.changed(changes), tmp_path).train(layout(), deliver=True)
     judged = run.summary.sources["client"].metrics["judge"]
@@ -153,6 +183,21 @@ def test_a_model_that_cannot_generate_is_still_trained_and_a_large_test_file_is_
     client = run.summary.sources["client"]
     assert (run.summary.status, client.metrics) == ("succeeded", {})
     assert 32 <= client.eval_rows < 1400 < client.eval_sampled_from
+
+
+def test_a_users_function_reaches_a_node_that_lacks_its_files(spec, tmp_path, monkeypatch):
+    before, place = [*sys.path], tmp_path / "checks"
+    place.mkdir()
+    (place / "weighing.py").write_text("from scales import FACTOR\ndef weight(answer): return FACTOR * len(answer)\n")
+    (place / "scales.py").write_text("FACTOR = 3\n")
+    monkeypatch.setattr(sys, "path", [*before, str(tmp_path)])
+    code = metric_code(spec.changed({"sources.0.metrics": "checks/weighing.py:weight", "eval": {}}))
+    shutil.rmtree(place)
+    sys.path[:] = before
+    del sys.modules["weighing"], sys.modules["scales"]
+    install_sources(code)
+    assert own.load("checks/weighing.py:weight", sent=True)(Case("", "", "ab")) == 6
+    del sys.modules["weighing"], sys.modules["scales"]
 
 
 def test_what_cannot_select_is_refused_before_training(spec, tmp_path):

@@ -50,7 +50,7 @@ def test_the_card_shows_a_preference_sources_objective_and_metrics(saved, run_of
     summary = Summary(status="succeeded", stop_reason="steps", selected_step=1, sources={"client": source})
     card = (run.export(summary=summary) / "README.md").read_text()
     assert "client was trained by DPO" in card
-    assert "| preference accuracy | 50.0% | 75.0% |\n| margin | 0.0000 | 1.0000 |" in card
+    assert "| Preference accuracy | 8 | 50.0% | 75.0% | too few rows |\n| Margin | 8 | 0 | 1 |" in card
 
 
 @pytest.mark.parametrize("options", [{"shard_bytes": 50_000}, {"with_base": False}])

@@ -73,9 +73,11 @@ def test_chromium_shows_the_summarys_figures_offline_and_users_text_as_text(run,
             page.locator("#trade text").all_text_contents()
         )
         assert "general, delivered" in page.locator("#mix text").all_text_contents()
-        assert page.locator(".answer .across .text").all_inner_texts() == [MARKUP, "What is 3 + 3?"]
+        assert page.locator(".answer:not(.worst) .across .text").all_inner_texts() == [MARKUP, "What is 3 + 3?"]
         assert "too short for 1 of the prompts" in page.inner_text("#left-out")
-        assert "On 8 held-out rows" in page.inner_text("#exact-match")
+        assert page.inner_text(".task h2") == f"Answers on {MARKUP}"
+        assert page.locator(".scores td").all_inner_texts()[1] == "8"
+        assert page.locator(".worst").count() == 5
         page.set_viewport_size({"width": 380, "height": 700})
         assert page.evaluate("document.documentElement.scrollWidth") == 380
         settings = page.inner_text("#for-all-rows").split()

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -13,6 +13,7 @@ from mixtune.runs.folder import RunFolder
 from mixtune.runs.model_files import local_copy
 from mixtune_data.batch import Example
 from mixtune_data.plan import DataPlan
+from mixtune_trainers.answers.sample import least_room
 from mixtune_trainers.metrics.tool_calls import calls_in
 
 SHORT_CHARACTERS = 48
@@ -101,17 +102,18 @@ class Wording:
         return list(self._tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"])
 
 
-def scored_questions(examples: Sequence[Example], wording: Wording, metrics: Collection[str]) -> list[Question]:
+def scored_questions(examples: Sequence[Example], wording: Wording, metrics: Sequence[str]) -> list[Question]:
     """An answer may be half as long again as nearly all references, or as its own if that is longer.
 
     For `tool_call` a conversation is asked at its last call, since it mostly ends with prose about the result.
     """
     questions = [_at_last_call(one, wording) if "tool_call" in metrics else wording.of_example(one) for one in examples]
+    room = least_room(metrics)
     usual = int(np.quantile([0, *(question.reference_tokens for question in questions)], 0.95, method="higher"))
     return [
         question
         if question.continues_text
-        else replace(question, most_new_tokens=max(usual, question.reference_tokens) * 3 // 2 + 8)
+        else replace(question, most_new_tokens=max(max(usual, question.reference_tokens) * 3 // 2 + 8, room))
         for question in questions
     ]
 

@@ -17,6 +17,8 @@ from mixtune_trainers.budget.probes import FORWARD_PASSES_IN_A_STEP, rows_of
 
 HeldOut = Mapping[str, Sequence[Example]]
 
+# A base model works a sum out or indents its JSON where the reference is terse, and would seem worse if cut off.
+_LEAST_ROOM = {"number": 256, "judge": 256, "json": 128, "tool_call": 128}
 _GENERATED_TOKEN = 4
 _LOSS_SHARE, _LOSS_TOKENS, _LOSS_ROWS = 0.25, 16_000, 32
 _DURING_TOKENS, _DURING_ROWS, _SELECTING_ROWS = 2_000, 8, 64
@@ -37,7 +39,7 @@ class Sample(BaseModel):
     @classmethod
     def of(cls, spec: JobSpec, plan: DataPlan, held_out: HeldOut, repeats: HeldOut) -> Self:
         sample, training, evaluations = cls(), _training_cost(plan), _evaluations(spec, plan)
-        scored = [source.name for source in plan.sources if source.metrics and source.name in held_out]
+        scored = {source.name: source.metrics for source in plan.sources if source.metrics and source.name in held_out}
         for source in (source for source in spec.sources if source.name in held_out):
             # An automatic holdout is already as small as the run can afford.
             name, chosen = source.name, bool(source.eval_path or source.holdout)
@@ -50,7 +52,8 @@ class Sample(BaseModel):
                 continue
             order = asked_rows(held_out[name], repeats.get(name, []), spec.seed)
             least = _FINAL_TOKENS_OF_CHOSEN_ROWS if chosen else _FINAL_TOKENS
-            rows = _affordable([*map(_cost, order)], max(_FINAL_SHARE * training / len(scored), least))
+            costs = [_cost(example, least_room(scored[name]) // 2) for example in order]
+            rows = _affordable(costs, max(_FINAL_SHARE * training / len(scored), least))
             wanted = len(order) if spec.eval.rows == "all" else spec.eval.rows
             sample.final[name] = min(wanted or max(rows, _FINAL_ROWS), len(order))
 
@@ -82,9 +85,14 @@ def asked_rows(held_out: Sequence[Example], repeats: Sequence[Example], seed: in
     return [row[0] for row in shuffled_rows([*held_out, *repeats], seed)]
 
 
-def _cost(example: Example) -> int:
+def least_room(metrics: Sequence[str]) -> int:
+    """Tokens that an answer may take, however short the references are."""
+    return max((_LEAST_ROOM.get(metric, 0) for metric in metrics), default=0)
+
+
+def _cost(example: Example, least_answer: int = 0) -> int:
     start, end = np.flatnonzero(np.diff(example.loss_mask, prepend=False, append=False))[-2:]
-    return int(start + _GENERATED_TOKEN * (end - start))
+    return int(start + _GENERATED_TOKEN * max(end - start, least_answer))
 
 
 def _affordable(costs: Sequence[int], budget: float) -> int:

@@ -11,10 +11,12 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from mixtune.runs import base_model
 from mixtune.runs.summary import Summary
+from mixtune.spec.metrics import heading, shown, shown_interval
 from mixtune.terminal import printable
 from mixtune_data.plan import DataPlan
 from mixtune_trainers.export.contents import Contents, Trained, base_name
 from mixtune_trainers.models.structure import changes_its_weight
+from mixtune_trainers.report.preferences import LABELS
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Card:
     def text(self) -> str:
         environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
         environment.filters.update(shell=_shell, string=json.dumps, plain=_plain)
+        environment.globals.update(heading=heading, shown=shown, shown_interval=shown_interval, labels=LABELS)
         template = environment.from_string(
             files("mixtune_trainers.export").joinpath("card.md.jinja").read_text("utf-8")
         )

@@ -4,19 +4,21 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from importlib.resources import files
 from pathlib import PurePosixPath
 
 import jinja2
 
-from mixtune.runs.summary import Summary
+from mixtune.runs.summary import Metric, Summary
 from mixtune.spec import JobSpec
 from mixtune.spec.keys import flatten
+from mixtune.spec.metrics import heading, shown, shown_interval
 from mixtune_trainers.answers.questions import SHORT_CHARACTERS, Wording
 from mixtune_trainers.report.history import History, mix_chart, trade_chart
+from mixtune_trainers.report.mistakes import SURE, Mistakes, mistakes_of
 from mixtune_trainers.report.predictions import Prediction
 from mixtune_trainers.report.preferences import LABELS
 from mixtune_trainers.report.rows import Row
+from mixtune_trainers.report.task import task_metrics
 from mixtune_trainers.report.verdict import percent
 
 _EXTREME_ROWS, _DEFAULT_ANSWERS = 4, 4
@@ -35,16 +37,21 @@ class ReportPage:
     left_out: str | None
 
     def html(self) -> str:
-        environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
+        loader = jinja2.PackageLoader("mixtune_trainers.report", ".")
+        environment = jinja2.Environment(
+            loader=loader, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined
+        )
+        environment.globals.update(shown=shown, shown_interval=shown_interval, sure=SURE)
+        environment.filters.update(heading=heading)
         environment.filters.update(
             percent=percent, file=_file_name, duration=_duration, start=_start, end=_end, model_name=_model_name
         )
-        template = files("mixtune_trainers.report").joinpath("report.html.jinja").read_text("utf-8")
         rows = [row for source in self.rows.values() for row in source if math.isfinite(row.gain)]
         rows.sort(key=lambda row: row.gain)
         asked = [prediction for prediction in self.predictions if prediction.source is None]
-        return environment.from_string(template).render(
+        return environment.get_template("report.html.jinja").render(
             vars(self),
+            tasks=self._tasks(),
             trade_chart=trade_chart(self.history, self.summary),
             mix_chart=mix_chart(self.history, self.summary),
             answers=asked or self.predictions[:_DEFAULT_ANSWERS],
@@ -55,6 +62,13 @@ class ReportPage:
             settings=_settings(self.spec),
             short_characters=SHORT_CHARACTERS,
         )
+
+    def _tasks(self) -> dict[str, tuple[dict[str, Metric], Mistakes]]:
+        return {
+            name: (metrics, mistakes_of([one for one in self.predictions if one.source == name], next(iter(metrics))))
+            for name, source in self.summary.sources.items()
+            if (metrics := task_metrics(source))
+        }
 
 
 def settings_for_all_rows(spec: JobSpec, summary: Summary) -> list[str]:

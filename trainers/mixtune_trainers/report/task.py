@@ -25,8 +25,9 @@ def task_in_words(name: str, source: SourceSummary) -> str | None:
         repeats = lead.rows - clean.rows
         words += f" Without the {repeats:,} that repeat a trained row, it is {shown(key, clean.after)}."
     before, after = source.answers_cut_off or (0, 0)
-    if after >= _NOTABLE_CUT_OFF * lead.rows:
-        words += f" {after:,} of its answers were cut off, and {before:,} of the base model's."
+    # An answer that is longer than any reference is no label and no exact match, cut off or not.
+    if key not in ("accuracy", "macro_f1", "exact_match") and max(before, after) >= _NOTABLE_CUT_OFF * lead.rows:
+        words += f" {before:,} of the base model's answers and {after:,} of the tuned one's were cut off."
     return words
 
 
