@@ -50,6 +50,12 @@ def test_every_reference_fits_its_limit_and_one_long_row_does_not_set_the_others
     assert scored_questions(examples[:1], wording, ["number"])[0].most_new_tokens == 256, "room to work it out"
 
 
+def test_rows_are_asked_under_a_template_that_refuses_a_lone_prompt(wording):
+    strict = copy.deepcopy(tiny_tokenizer())
+    strict.chat_template = "{{ raise_exception('No system prompt') }}"
+    assert Wording(strict, chat=True).of_example(chat_example(wording, "Why?", "So.")).reference == "So."
+
+
 def test_a_tool_conversation_is_asked_at_its_call_whose_special_tokens_stay():
     tokenizer = copy.deepcopy(tiny_tokenizer())
     tokenizer.add_tokens(["[TOOL_CALLS]", "[ARGS]"], special_tokens=True)

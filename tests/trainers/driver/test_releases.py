@@ -70,3 +70,6 @@ def test_a_paused_run_goes_on_with_the_batches_decisions_and_losses_of_its_relea
     assert [event.loss for event in run.steps[13:]] == pytest.approx(expected["losses"], abs=1e-3)
     held_out = {name: source.eval_loss_after for name, source in run.summary.sources.items()}
     assert held_out == pytest.approx(expected["held_out"], abs=1e-3)
+    answers = [json.loads(line) for line in run.folder.predictions_file.read_bytes().splitlines()]
+    assert any(row["base"] != row["tuned"] for row in answers)
+    assert "Answers, side by side" in run.folder.report_file.read_bytes().decode()

@@ -3,10 +3,12 @@
 import itertools
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
+from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
 from mixtune.runs.folder import RunFolder
@@ -51,7 +53,9 @@ class Wording:
         self.vocabulary = len(tokenizer)
         self._silent = {index for index, name in special.items() if index in stops or not _MARKUP.search(name)}
         self._opening_turns = [{"role": "system", "content": system}] if system else []
-        frame = self.text(self._tokens(_MARK)).split(_MARK) if chat else []
+        frame: list[str] = []
+        with suppress(TemplateError):  # A template may insist on a system prompt or on tools.
+            frame = self.text(self._tokens(_MARK)).split(_MARK) if chat else []
         self._opening, self._closing = frame if len(frame) == 2 else ("", "")
 
     @classmethod

@@ -21,6 +21,7 @@ HeldOut = Mapping[str, Sequence[Example]]
 _LEAST_ROOM = {"number": 256, "judge": 256, "json": 128, "tool_call": 128}
 _GENERATED_TOKEN = 4
 _LOSS_SHARE, _LOSS_TOKENS, _LOSS_ROWS = 0.25, 16_000, 32
+_STEERING_ROWS = 512
 _DURING_TOKENS, _DURING_ROWS, _SELECTING_ROWS = 2_000, 8, 64
 _FINAL_SHARE, _FINAL_ROWS = 0.1, 16
 _FINAL_TOKENS, _FINAL_TOKENS_OF_CHOSEN_ROWS = 40_000, 400_000
@@ -46,7 +47,8 @@ class Sample(BaseModel):
             if chosen:
                 costs = [sum(one.tokens for one in row) for row in shuffled_rows(held_out[name], spec.seed)]
                 budget = max(_LOSS_SHARE * training / (evaluations + 1) / len(held_out), _LOSS_TOKENS)
-                if (rows := max(_affordable(costs, budget), _LOSS_ROWS)) < len(costs):
+                steers = source.replay and spec.mix.forgetting_budget
+                if (rows := max(_affordable(costs, budget), _STEERING_ROWS if steers else _LOSS_ROWS)) < len(costs):
                     sample.loss[name] = rows
             if name not in scored:
                 continue

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
+from jinja2 import TemplateError
 
 from mixtune.errors import UserError
 from mixtune.runs import base_model
@@ -84,14 +85,18 @@ class Answering:
     def _questions(self) -> list[Question]:
         if not (self._spec.eval.prompts or self._rows[0]):
             return []
-        asked = questions_of(self._spec, self._plan, *self._rows, self._sample, self._wording)
+        try:
+            asked = questions_of(self._spec, self._plan, *self._rows, self._sample, self._wording)
+        except TemplateError as error:  # It trained the rows, and may still refuse a lone prompt.
+            self._give_up(GenerationError(f"The chat template refuses a prompt: {error}"))
+            return []
         limit = base_model.context_limit(self._spec.model) or 2**31
         fitting = [one for one in asked if 0 < len(one.tokens) < limit]
         self._too_long = len(asked) - len(fitting)
         return [replace(one, most_new_tokens=min(one.most_new_tokens, limit - len(one.tokens))) for one in fitting]
 
     def _answers(self, step: int, indexes: Sequence[int], *, may_stop: bool) -> list[Answer]:
-        """None once generation has failed. That ends only a run that selects by its answers."""
+        """Empty once generation has failed."""
         if step != self._step:
             self._step, self._made = step, {}
         if not self._failure and (missing := [index for index in indexes if index not in self._made]):
@@ -100,11 +105,14 @@ class Answering:
                 made = self._generator.answers(requests, self._wording, may_stop=may_stop)
                 self._made.update(zip(missing, made, strict=True))
             except GenerationError as error:
-                if self._spec.eval.selecting:
-                    raise
-                self._failure = str(error)
-                self._messenger.report(NoticeEvent(message=f"The run has no answers and no metrics of them. {error}"))
+                self._give_up(error)
         return [] if self._failure else [self._answer(self._questions[at], self._made[at]) for at in indexes]
+
+    def _give_up(self, error: GenerationError) -> None:
+        if self._spec.eval.selecting:
+            raise error
+        self._failure = str(error)
+        self._messenger.report(NoticeEvent(message=f"The run has no answers and no metrics of them. {error}"))
 
     def _answer(self, question: Question, tokens: list[int]) -> Answer:
         text, limit = self._wording.text(tokens, after=question.tokens), question.most_new_tokens
