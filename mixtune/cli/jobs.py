@@ -31,7 +31,7 @@ def jobs(
 ) -> None:
     """List your team's jobs, with their progress and why they wait or failed."""
     with Client() as client:
-        found = [client.job(job_id)] if job_id else list(itertools.islice(client.jobs(status), limit))
+        found = [client.job(job_id)] if job_id else list(itertools.islice(client.jobs(status, kind=None), limit))
     if as_json:
         print_json(found[0] if job_id else found)
         return
@@ -114,7 +114,7 @@ def _say(line: str) -> None:
 
 def _about(job: Job) -> str:
     left = f"{timedelta(seconds=round(job.eta_seconds))} left" if job.eta_seconds else None
-    return ": ".join(filter(None, [job.name, job.reason or left]))
+    return ": ".join(filter(None, [job.name, "evaluation" * (job.kind == "evaluation"), job.reason or left]))
 
 
 def _print_state(job: Job, as_json: bool) -> None:

@@ -36,6 +36,9 @@ def print_outcome(summary: Summary) -> None:
     console.print(table, "")
     if any(source.metrics for source in summary.sources.values()):
         console.print(_metrics(summary), "")
+    for task, metrics in summary.benchmarks.items():
+        figures = (f"{name} {shown(name, one.before)} to {shown(name, one.after)}" for name, one in metrics.items())
+        console.print(printable(f"Benchmark {task}: {', '.join(figures)}"))
     if summary.verdict:
         console.print(printable(summary.verdict), "", style="bold red" if summary.missed_budget else "bold")
 

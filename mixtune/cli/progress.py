@@ -92,6 +92,8 @@ class ProgressDisplay:
 
 
 def _status_line(event: StatusEvent) -> str:
+    if event.status == "running" and event.step is None and event.reason:
+        return event.reason
     if event.status == "running":
         return f"Training from step {event.step}." if event.step else "Training."
     return f"{event.status.capitalize()}: {event.reason}" if event.reason else f"{event.status.capitalize()}."

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from mixtune.cli.eval_view import show_evaluation
 from mixtune.cli.outcome import print_outcome
 from mixtune.cli.progress import ProgressDisplay
 from mixtune.cli.tables import AsJson, print_json
@@ -40,7 +41,7 @@ def submit(
             print(job.id)
         sys.stdout.flush()
         if follow:
-            _follow(client, job.id, as_json=False)
+            _conclude(client, follow_job(client, job.id, as_json=False))
 
 
 def watch(
@@ -48,10 +49,11 @@ def watch(
 ) -> None:
     """Show a job's progress until it ends or is paused. Ctrl-C leaves the job running."""
     with Client() as client:
-        _follow(client, job_id, as_json=as_json)
+        _conclude(client, follow_job(client, job_id, as_json=as_json), as_json=as_json)
 
 
-def _follow(client: Client, job_id: str, *, as_json: bool) -> None:
+def follow_job(client: Client, job_id: str, *, as_json: bool) -> Job:
+    """Returns only if it succeeds."""
     display = ProgressDisplay()
     try:
         with nullcontext() if as_json else display:
@@ -63,16 +65,20 @@ def _follow(client: Client, job_id: str, *, as_json: bool) -> None:
     except KeyboardInterrupt:
         print(f"The job goes on. `mixtune watch {job_id}` follows it again.", file=sys.stderr)
         raise typer.Exit(130) from None
-    _conclude(client, client.job(job_id))
-
-
-def _conclude(client: Client, job: Job) -> None:
+    job = client.job(job_id)
     if job.status == "failed":
         raise (UserError if job.user_error else RunError)(f"Job {job.id} failed. {printable(job.reason or '')}")
     if job.status != "succeeded":
         advice = f" `mixtune resume {job.id}` goes on with it." if job.status == "paused" and not job.output else ""
         print(f"Job {job.id} is {job.status}.{advice}", file=sys.stderr)
         raise typer.Exit(143)
+    return job
+
+
+def _conclude(client: Client, job: Job, *, as_json: bool = False) -> None:
+    if job.kind == "evaluation":
+        show_evaluation(client.evaluation_result(job.id), stderr=as_json)
+        return
     print_outcome(client.summary(job.id))
     where = f"The model is in {printable(job.output)}/model" if job.output else None
     print(where or f"Get the model with: mixtune download {job.id}", file=sys.stderr)

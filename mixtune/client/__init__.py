@@ -21,10 +21,12 @@ from mixtune.client.objects import (
     Metrics,
     Secret,
 )
+from mixtune.runs.evaluation import AnsweredRow, EvaluationResult
 from mixtune.runs.events import CheckpointEvent, EvalEvent, Event, MixEvent, NoticeEvent, StatusEvent, StepEvent
 from mixtune.runs.summary import Summary
 
 __all__ = [
+    "AnsweredRow",
     "ApiError",
     "Checkpoint",
     "CheckpointEvent",
@@ -33,6 +35,7 @@ __all__ = [
     "Curve",
     "DevicePool",
     "EvalEvent",
+    "EvaluationResult",
     "Event",
     "File",
     "Inspection",

@@ -22,6 +22,7 @@ from mixtune.client.objects import (
     File,
     Inspection,
     Job,
+    JobKind,
     JobStatus,
     Metrics,
     Page,
@@ -29,10 +30,11 @@ from mixtune.client.objects import (
     Secret,
 )
 from mixtune.errors import UserError
+from mixtune.runs.evaluation import AnsweredRow, EvaluationResult
 from mixtune.runs.events import EVENT, Event
 from mixtune.runs.summary import Summary
 from mixtune.runs.team_secrets import SecretName
-from mixtune.spec import JobSpec, load_spec
+from mixtune.spec import EvaluationSpec, JobSpec, load_spec, parse_evaluation
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 _POLL_SECONDS = 1.0
@@ -82,6 +84,23 @@ class Client:
 
     def submit(self, spec: SpecOrPath, *, upload: bool = True) -> Job:
         """Creates a job. Paths that exist on this machine are uploaded, unless `upload` is false."""
+        return self._create("/jobs", spec, upload)
+
+    def evaluate(self, spec: EvaluationSpec | Mapping[str, Any], *, upload: bool = True) -> Job:
+        """Creates a job that scores models, such as `{"models": ["job:ID", "org/model"], "data": "test.csv"}`."""
+        return self._create(
+            "/evaluations", spec if isinstance(spec, EvaluationSpec) else parse_evaluation(spec), upload
+        )
+
+    def evaluation_result(self, job_id: str) -> EvaluationResult:
+        """Of an evaluation that has succeeded. `follow` waits for that."""
+        return EvaluationResult.model_validate(self._get(_path("evaluations", job_id, "result")))
+
+    def evaluation_predictions(self, job_id: str) -> Iterator[AnsweredRow]:
+        with self._connection.stream("GET", _path("evaluations", job_id, "predictions")) as response:
+            yield from map(AnsweredRow.model_validate_json, response.read().splitlines())
+
+    def _create(self, path: str, spec: SpecOrPath | EvaluationSpec, upload: bool) -> Job:
         send = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(ServiceError),
             wait=tenacity.wait_exponential(0.25),
@@ -90,15 +109,15 @@ class Client:
         )
         headers = {"Idempotency-Key": uuid.uuid4().hex}
         return Job.model_validate(
-            self._with_uploads(spec, upload, lambda body: send(self._post, "/jobs", json=body, headers=headers))
+            self._with_uploads(spec, upload, lambda body: send(self._post, path, json=body, headers=headers))
         )
 
     def job(self, job_id: str) -> Job:
         return Job.model_validate(self._get(_path("jobs", job_id)))
 
-    def jobs(self, status: JobStatus | None = None) -> Iterator[Job]:
-        """Newest first."""
-        return map(Job.model_validate, self._items("/jobs", "id", status=status))
+    def jobs(self, status: JobStatus | None = None, kind: JobKind | None = "training") -> Iterator[Job]:
+        """Newest first. With `kind=None`, evaluations too."""
+        return map(Job.model_validate, self._items("/jobs", "id", status=status, kind=kind or "all"))
 
     def pause(self, job_id: str) -> Job:
         return Job.model_validate(self._post(_path("jobs", job_id, "pause")))
@@ -217,8 +236,10 @@ class Client:
     def delete_secret(self, name: SecretName) -> None:
         self._connection.request("DELETE", _path("secrets", name))
 
-    def _with_uploads(self, spec: SpecOrPath, upload: bool, send: Callable[[dict[str, Any]], Any]) -> Any:
-        spec = spec if isinstance(spec, JobSpec) else load_spec(spec)
+    def _with_uploads(
+        self, spec: SpecOrPath | EvaluationSpec, upload: bool, send: Callable[[dict[str, Any]], Any]
+    ) -> Any:
+        spec = spec if isinstance(spec, JobSpec | EvaluationSpec) else load_spec(spec)
         local = local_paths(spec) if upload else {}
         ids: dict[str, str] = {}
         try:

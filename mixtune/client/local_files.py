@@ -11,12 +11,13 @@ from typing import BinaryIO
 from mixtune.client.archive import PieceReader, pack
 from mixtune.errors import UserError
 from mixtune.runs.storage import Location
-from mixtune.spec import JobSpec
+from mixtune.spec import EvaluationSpec, JobSpec
 
 
-def local_paths(spec: JobSpec) -> dict[str, str]:
+def local_paths(spec: JobSpec | EvaluationSpec) -> dict[str, str]:
     """By key. A file that is still growing has to be read where it is."""
-    growing = {f"sources[{index}].path" for index, source in enumerate(spec.sources) if source.wait_for_rows}
+    sources = spec.sources if isinstance(spec, JobSpec) else []
+    growing = {f"sources[{index}].path" for index, source in enumerate(sources) if source.wait_for_rows}
     return {
         key: path
         for key, path in spec.paths().items()

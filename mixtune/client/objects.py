@@ -9,6 +9,7 @@ from mixtune.runs.team_secrets import SecretName
 T = TypeVar("T")
 
 JobStatus = Literal["queued", "starting", "running", "paused", "succeeded", "failed", "cancelled"]
+JobKind = Literal["training", "evaluation"]
 TaskStatus = Literal["queued", "running", "succeeded", "failed"]
 
 # Nothing happens to a job in one of these until someone resumes it.
@@ -30,10 +31,11 @@ class Page(ApiObject, Generic[T]):
 
 
 class Job(ApiObject):
-    """The service's record of one run."""
+    """The service's record of one run, or of one evaluation."""
 
     object: Literal["job"] = "job"
     id: str
+    kind: JobKind = "training"
     name: str | None
     team: str
     created_by: str | None

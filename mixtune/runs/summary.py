@@ -92,6 +92,8 @@ class Summary(BaseModel):
     frozen_parameters: int = 0
     versions: dict[str, str] = Field(default_factory=dict)
     sources: dict[str, SourceSummary] = Field(default_factory=dict)
+    benchmarks: dict[str, dict[str, Metric]] = Field(default_factory=dict)
+    """By lm-eval's task or group, and by its metric."""
 
     @property
     def missed_budget(self) -> str | None:

@@ -1,5 +1,6 @@
 """The job spec: what to train, on what, and how."""
 
+from mixtune.spec.evaluation import EvaluationSpec, parse_evaluation
 from mixtune.spec.job import JobSpec, parse_spec
 from mixtune.spec.load import load_spec
 from mixtune.spec.model import ModelSpec, TuneSpec
@@ -11,6 +12,7 @@ __all__ = [
     "Columns",
     "ComputeSpec",
     "EvalSpec",
+    "EvaluationSpec",
     "ExportSpec",
     "JobSpec",
     "MixPhase",
@@ -20,5 +22,6 @@ __all__ = [
     "TrainSpec",
     "TuneSpec",
     "load_spec",
+    "parse_evaluation",
     "parse_spec",
 ]

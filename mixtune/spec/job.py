@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, ValidationError, model_validator
 
 from mixtune.errors import UserError
+from mixtune.spec.benchmarks import is_task_file
 from mixtune.spec.fields import AnyCase, NotAFlag, OneOrMany, Section, Text, refusal
 from mixtune.spec.keys import with_values
 from mixtune.spec.limits import check_limits
@@ -62,6 +63,7 @@ class JobSpec(Section):
         for index, source in enumerate(self.sources):
             named[f"sources[{index}].path"] = source.path
             named[f"sources[{index}].eval_path"] = source.eval_path
+        named |= {f"eval.benchmarks[{at}]": task for at, task in enumerate(self.eval.benchmarks) if is_task_file(task)}
         return {key: path for key, path in named.items() if path is not None}
 
     @model_validator(mode="after")

@@ -52,11 +52,11 @@ class ModelSpec(Section):
         return self.chat_template is not None and ("{{" in self.chat_template or "{%" in self.chat_template)
 
 
-def _path_alone(value: Any) -> Any:
+def path_alone(value: Any) -> Any:
     return {"path": value} if isinstance(value, str) else value
 
 
-ModelField = Annotated[ModelSpec, BeforeValidator(_path_alone, json_schema_input_type=ModelSpec | Text)]
+ModelField = Annotated[ModelSpec, BeforeValidator(path_alone, json_schema_input_type=ModelSpec | Text)]
 
 
 class TuneSpec(Section):

@@ -85,6 +85,10 @@ class EvalSpec(Section):
     max_new_tokens: Annotated[int, Field(ge=1, le=2**20), NotAFlag] | None = None
     """The longest answer; half as long again as the references unless given."""
     judge: JudgeSpec | None = None
+    benchmarks: Annotated[Texts, Field(max_length=50)] = Field(default_factory=list)
+    """Tasks of lm-eval, or files that define them, for the base and the delivered model."""
+    benchmark_rows: Annotated[Count, Field(le=10**9)] | None = None
+    """A seeded sample of each task; all its rows unless given."""
 
     @property
     def selecting(self) -> tuple[str, str] | None:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from mixtune.errors import UserError
-from mixtune.spec import JobSpec, parse_spec
+from mixtune.spec import EvaluationSpec, JobSpec, parse_spec
 from mixtune.spec.job import stored_spec
 from mixtune_service.inputs import admit
 from mixtune_service.refusals import Conflict
@@ -25,13 +25,18 @@ Changes = Mapping[str, Mapping[str, Any]]  # settings to replace, by section
 
 
 def submit(
-    spec: JobSpec, caller: Caller, store: Store, idempotency_key: str | None, fine_tuning: dict[str, Any] | None = None
+    spec: JobSpec | EvaluationSpec,
+    caller: Caller,
+    store: Store,
+    idempotency_key: str | None,
+    fine_tuning: dict[str, Any] | None = None,
 ) -> JobRecord:
     given = spec.given()
     job = JobRecord(
         new_id("job"),
         caller.team,
         given,
+        kind="training" if isinstance(spec, JobSpec) else "evaluation",
         created_by=caller.name,
         fine_tuning=fine_tuning,
         idempotency_key=idempotency_key,
@@ -79,7 +84,8 @@ def _cancelled(job: JobRecord) -> JobRecord:
     if job.is_finished:
         raise Conflict(f"Job {job.id} has already {job.status}, so there is nothing to cancel.")
     if job.is_active:
-        return replace(job, desired_state="cancel", stop_requested=True, reason="Saving, and then stopping for good.")
+        reason = "Saving, and then stopping for good." if job.kind == "training" else "Stopping."
+        return replace(job, desired_state="cancel", stop_requested=True, reason=reason)
     return replace(job, desired_state="cancel", status="cancelled", reason=None, finished_at=time.time())
 
 
@@ -88,7 +94,9 @@ def _resumed(job: JobRecord, changes: Changes) -> JobRecord:
         raise Conflict(f"Job {job.id} was started outside the service. Its own command, run again, goes on with it.")
     if job.desired_state == "cancel":
         raise Conflict(f"Job {job.id} was cancelled, which is final. Submit its spec again.")
-    spec = _with_changes(job.spec, changes)
+    if job.kind == "evaluation" and (job.status == "succeeded" or any(changes.values())):
+        raise Conflict(f"Job {job.id} is an evaluation, which can only be tried again as it is. Submit a new one.")
+    spec = job.spec if job.kind == "evaluation" else _with_changes(job.spec, changes)
     if job.status == "succeeded" and spec.get("train") == job.spec.get("train"):
         raise Conflict(f"Job {job.id} has succeeded. To train it further, give a higher train.epochs, steps or tokens.")
     if job.is_active and not job.stop_requested:

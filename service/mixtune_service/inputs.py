@@ -2,14 +2,16 @@
 
 import glob
 import re
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
 
 from mixtune.errors import UserError
 from mixtune.runs.confinement import Confinement
 from mixtune.runs.storage import Location
-from mixtune.spec import JobSpec
+from mixtune.spec import EvaluationSpec, JobSpec, ModelSpec
+from mixtune.spec.benchmarks import is_task_file
 from mixtune.spec.job import stored_spec
+from mixtune.spec.metrics import own_file
 from mixtune_service.refusals import NotFound
 from mixtune_service.settings import ServiceSettings
 from mixtune_service.store.records import Caller, JobRecord
@@ -19,24 +21,34 @@ _FILE_ID = re.compile(r"file-[0-9A-Za-z]+")
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _SERVICE = Caller("", admin=True)
 
-
-def parent_id(spec: dict[str, Any]) -> str | None:
-    """The job whose result this spec starts from."""
-    path: str = spec["model"].get("path") or ""
-    return path.removeprefix("job:") if path.startswith("job:") else None
+Spec = TypeVar("Spec", JobSpec, EvaluationSpec)
 
 
-def admit(spec: JobSpec, caller: Caller, store: Store) -> list[str]:
+def parent_ids(spec: dict[str, Any]) -> list[str]:
+    """The jobs whose results this spec starts from or scores. A checkpoint needs no result."""
+    paths = (model.get("path") or "" for model in spec.get("models") or [spec["model"]] if model.get("step") is None)
+    return [path.removeprefix("job:") for path in paths if path.startswith("job:")]
+
+
+def _role(key: str) -> str:
+    """An evaluation's models are read as a job's one model is."""
+    return re.sub(r"^models\[\d+\]", "model", key)
+
+
+def admit(spec: JobSpec | EvaluationSpec, caller: Caller, store: Store) -> list[str]:
     """Refuses what this caller may not read or run. Returns the ids of the uploads and jobs that the spec needs."""
     _require_no_code(spec, store.settings)
+    key, judge = ("eval.judge.url", spec.eval.judge) if isinstance(spec, JobSpec) else ("judge.url", spec.judge)
+    if judge:
+        _confinement(store.settings).require_judge(judge.url, key)
     needed = []
     for key, path in spec.paths().items():
         try:
             if _FILE_ID.fullmatch(path):
-                if not store.files.get(path, caller, key).is_folder and key == "model.path":
+                if not store.files.get(path, caller, key).is_folder and _role(key) == "model.path":
                     raise UserError(f"{path} is one file, and a model is a folder. Upload it as a .tar archive.")
                 needed.append(path)
-            elif path.startswith("job:") and key == "model.path":
+            elif path.startswith("job:") and _role(key) == "model.path":
                 needed += _lineage(store.jobs.get(path.removeprefix("job:"), caller, key), store)
             else:
                 require_readable(key, path, store.settings)
@@ -46,7 +58,7 @@ def admit(spec: JobSpec, caller: Caller, store: Store) -> list[str]:
     return needed
 
 
-def located(spec: JobSpec, store: Store) -> JobSpec:
+def located(spec: Spec, store: Store) -> Spec:
     """An admitted spec, with storage locations in place of ids."""
     places = {}
     for key, path in spec.paths().items():
@@ -69,7 +81,7 @@ def confinement(needed_ids: Iterable[str], store: Store, own: Location | None = 
 
 
 def require_readable(key: str, path: str, settings: ServiceSettings) -> None:
-    if key in ("model.path", "model.tokenizer") and _HUB_ID.fullmatch(path) and not path.endswith(".model"):
+    if _role(key) in ("model.path", "model.tokenizer") and _HUB_ID.fullmatch(path) and not path.endswith(".model"):
         return
     if re.match(r"\w+://[^/]*@", path):
         raise UserError(
@@ -84,28 +96,41 @@ def require_readable(key: str, path: str, settings: ServiceSettings) -> None:
 
 def _confinement(settings: ServiceSettings, granted: tuple[str, ...] = ()) -> Confinement:
     private = (str(settings.home), str(settings.storage_location))
-    return Confinement((*settings.allowed_paths, *granted), private, settings.allow_code)
+    return Confinement((*settings.allowed_paths, *granted), private, settings.allow_code, settings.allowed_judges)
 
 
-def _require_no_code(spec: JobSpec, settings: ServiceSettings) -> None:
-    for key in ("trust_remote_code", "factory"):
-        if getattr(spec.model, key) and not settings.allow_code:
-            raise UserError(
-                f"model.{key} runs your code on the cluster, which this service does not allow. "
-                "The operator can set MIXTUNE_ALLOW_CODE=true.",
-                f"model.{key}",
-            )
+def _require_no_code(spec: JobSpec | EvaluationSpec, settings: ServiceSettings) -> None:
+    if not settings.allow_code and (key := next(_code_keys(spec), None)):
+        raise UserError(
+            f"{key} runs your code on the cluster, which this service does not allow. "
+            "The operator can set MIXTUNE_ALLOW_CODE=true.",
+            key,
+        )
+
+
+def _code_keys(spec: JobSpec | EvaluationSpec) -> Iterator[str]:
+    models: dict[str, ModelSpec]
+    if isinstance(spec, JobSpec):
+        models, sources = {"model": spec.model}, {f"sources[{n}]": one for n, one in enumerate(spec.sources)}
+        yield from ("eval.benchmarks" for task in spec.eval.benchmarks if is_task_file(task))
+    else:
+        models, sources = {f"models[{n}]": one for n, one in enumerate(spec.models)}, {"data": spec.data}
+    for at, model in models.items():
+        yield from (f"{at}.{key}" for key in ("trust_remote_code", "factory") if getattr(model, key))
+    yield from (f"{at}.metrics" for at, source in sources.items() if any(map(own_file, source.metrics or ())))
 
 
 def _lineage(job: JobRecord, store: Store) -> list[str]:
     """A job, and the uploads and jobs that its result cannot be loaded without: an adapter needs its base."""
     if job.output:
         raise UserError(f"Job {job.id} was started outside the service. Name its run folder, {job.output}, instead.")
+    if job.kind != "training":
+        raise UserError(f"Job {job.id} is an evaluation, and has no model.")
     needed = [job.id]
     while (spec := stored_spec(job.spec)).tune.method == "lora":
         model_paths = [path for key, path in spec.paths().items() if key in ("model.path", "model.weights")]
         needed += filter(_FILE_ID.fullmatch, model_paths)
-        if not (earlier_id := parent_id(job.spec)):
+        if (earlier_id := next(iter(parent_ids(job.spec)), None)) is None:
             break
         if not (earlier := store.jobs.find(earlier_id)):
             raise NotFound(f"Job {job.id} is an adapter on job {earlier_id}, which has been deleted.")

@@ -33,6 +33,7 @@ class ServiceSettings(BaseSettings):
     secrets_key: SecretStr | None = Field(None, min_length=32)
     shared_secrets: Annotated[tuple[str, ...], NoDecode] = ()
     allowed_paths: Annotated[tuple[str, ...], NoDecode] = ()
+    allowed_judges: Annotated[tuple[str, ...], NoDecode] = ()
     allow_code: bool = False
     default_replay: str | None = None
     max_upload_size: ByteSize = ByteSize(50 * 10**9)
@@ -59,6 +60,13 @@ class ServiceSettings(BaseSettings):
             if not Confinement((prefix,)).permits(prefix):
                 raise ValueError(f"should be absolute paths or URLs with commas between them, which {prefix!r} is not")
         return prefixes
+
+    @field_validator("allowed_judges", mode="before")
+    @classmethod
+    def _judges(cls, value: Any) -> tuple[str, ...]:
+        if not all(re.fullmatch(r"https?://[^\s/?#@]+(/[^\s?#]*)?", url) for url in _listed(value)):
+            raise ValueError("should be http:// or https:// URLs with commas between them")
+        return _listed(value)
 
     @field_validator("shared_secrets", mode="before")
     @classmethod

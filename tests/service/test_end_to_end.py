@@ -176,3 +176,20 @@ def test_on_the_embedded_ray_a_job_of_openais_sdk_outlives_everything_and_then_m
         merged = client.download(first, tmp_path / "merged", merged=True, step=measured.step_number)
     assert not (merged / "adapter_config.json").exists()
     assert held_out_loss(merged, held_out) == pytest.approx(measured.metrics.full_valid_loss, abs=1e-4)
+
+
+@pytest.mark.slow
+def test_an_evaluation_runs_on_the_cluster_and_gives_what_the_command_gives_here(
+    ray_cluster, tiny_model, held_out, tmp_path
+):
+    from mixtune.spec import parse_evaluation
+    from mixtune_trainers.compare.evaluate import evaluate_here
+
+    here = evaluate_here(parse_evaluation({"models": [str(tiny_model)], "data": str(held_out), "shots": 1}), print)[1]
+    with ServiceProcess(tmp_path / "home", ray_cluster) as service:
+        options = ["--data", held_out, "--shots", 1, "--predictions", tmp_path / "answers.jsonl"]
+        done = service.command("eval", tiny_model, *options, "--submit")
+        assert done.returncode == 0, done.stderr
+    assert "On all 4 rows" in done.stdout
+    there = map(json.loads, (tmp_path / "answers.jsonl").read_text().splitlines())
+    assert [[*row["answers"].values()] for row in there] == [[*row.answers.values()] for row in here]

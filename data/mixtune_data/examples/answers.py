@@ -15,10 +15,10 @@ _FINAL_NUMBER = re.compile(rf"(\A|####|\\boxed\{{|\banswer( is:?|:))\s*{_NUMBER}
 
 
 def last_answer(shape: Shape) -> tuple[str, bool] | None:
-    """Its text without reasoning, and whether it calls a tool. None if the row is no question with an answer."""
+    """Its text without reasoning, and whether any answer calls a tool. None if the row has no answer."""
     if isinstance(shape, Conversation):
-        message = next(message for message in reversed(shape.messages) if message.is_answer)
-        return message.content.rpartition("</think>")[2].strip(), bool(message.calls)
+        answers = [message for message in shape.messages if message.is_answer]
+        return answers[-1].content.rpartition("</think>")[2].strip(), any(answer.calls for answer in answers)
     if isinstance(shape, Passage) and shape.answer_start:
         return shape.text[shape.answer_start :].strip(), False
     return None

@@ -105,12 +105,12 @@ class Encoder:
             marked = Marked(text, spans)
             notes.update(remarks)
         else:
-            marked = self._passage(shape)
+            marked = self.passage(shape)
         if ESCAPE in marked.text:
             notes.add("control_text")
         return Marked(marked.text, None) if recipe.source.train_on == "all" else marked
 
-    def _passage(self, passage: Passage) -> Marked:
+    def passage(self, passage: Passage) -> Marked:
         def escaped(end: int) -> str:
             parts, at = [], 0
             for low, high in (*passage.literals, (end, end)):

@@ -11,9 +11,10 @@ from pydantic.json_schema import models_json_schema
 
 from mixtune import __version__
 from mixtune.client.outside import RunReport
-from mixtune.spec import JobSpec
+from mixtune.spec import EvaluationSpec, JobSpec
 from mixtune_service.api import (
     docs,
+    evaluations,
     events,
     files,
     fine_tuning,
@@ -35,6 +36,7 @@ from mixtune_service.web import pages
 
 BODIES = (
     JobSpec,
+    EvaluationSpec,
     jobs.ResumeRequest,
     events.EventReport,
     RunReport,
@@ -86,7 +88,8 @@ def create_app(service: Service) -> FastAPI:
     app.state.meters = operations.PrometheusMetrics(service, poller)
     app.state.histories = Histories(service.store.events)
     app.include_router(events.streams)  # First, since it has the same path as the list of events.
-    for part in (files, jobs, runs, events, results, inspections, fine_tuning, secrets, operations, specs, docs, pages):
+    work = (files, jobs, runs, events, results, evaluations, inspections, fine_tuning)
+    for part in (*work, secrets, operations, specs, docs, pages):
         app.include_router(part.router)
     handle_errors(app)
     app.add_middleware(LocalOnly, keys=service.store.keys)

@@ -7,7 +7,7 @@ from typing import Annotated
 from fastapi import Depends, Header, Path, Query, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
-from mixtune_service.refusals import Unauthorized
+from mixtune_service.refusals import Conflict, Unauthorized
 from mixtune_service.scheduler.cluster import ClusterBackend
 from mixtune_service.scheduler.reconciler import Reconciler
 from mixtune_service.store.keys import DEFAULT_TEAM
@@ -65,6 +65,15 @@ def _job(job_id: JobId, caller: TheCaller, store: TheStore) -> JobRecord:
 
 
 TheJob = Annotated[JobRecord, Depends(_job)]
+
+
+def _training(job: TheJob) -> JobRecord:
+    if job.kind != "training":
+        raise Conflict(f"Job {job.id} is an evaluation, and trains nothing. See /v1/evaluations/{job.id}/result.")
+    return job
+
+
+TheTraining = Annotated[JobRecord, Depends(_training)]
 After = Annotated[str | None, Query(description="The id of the last item of the previous page.")]
 Limit = Annotated[int, Query(ge=1, le=1000, description="Items a page.")]
 IdempotencyKey = Annotated[

@@ -20,7 +20,7 @@ from mixtune.runs.events import Event
 from mixtune.spec.keys import join_key
 from mixtune_service import curves
 from mixtune_service.api.bodies import documented_body, read_body
-from mixtune_service.api.context import BearerToken, JobId, Limit, TheJob, TheStore, authenticate
+from mixtune_service.api.context import BearerToken, JobId, Limit, TheJob, TheStore, TheTraining, authenticate
 from mixtune_service.api.event_poller import EventPoller
 from mixtune_service.refusals import Unauthorized
 from mixtune_service.run_events import accept_report
@@ -127,7 +127,7 @@ async def report_events(
 @router.get("/metrics")
 def get_metrics(
     request: Request,
-    job: TheJob,
+    job: TheTraining,
     points: Annotated[int, Query(ge=4, le=100_000, description="The most points that a curve may have.")] = 1000,
 ) -> Metrics:
     """Curves for charts, thinned so that their spikes stay. Steps that were redone after a restart count once."""

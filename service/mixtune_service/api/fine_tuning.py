@@ -11,7 +11,7 @@ from mixtune.runs.events import EVENT
 from mixtune.spec.job import stored_spec
 from mixtune_service import actions
 from mixtune_service.api.bodies import Document, documented_body, validated
-from mixtune_service.api.context import After, IdempotencyKey, Limit, TheCaller, TheJob, TheStore
+from mixtune_service.api.context import After, IdempotencyKey, Limit, TheCaller, TheStore, TheTraining
 from mixtune_service.api.results import checkpoints_page
 from mixtune_service.openai import objects
 from mixtune_service.openai.objects import EVENT_PREFIX, FineTuningCheckpoint, FineTuningEvent, FineTuningJob
@@ -59,32 +59,32 @@ def list_fine_tuning_jobs(
 
 
 @router.get("/{job_id}")
-def get_fine_tuning_job(job: TheJob) -> FineTuningJob:
+def get_fine_tuning_job(job: TheTraining) -> FineTuningJob:
     """A job's status. Download its model from `/v1/jobs/{id}/model`."""
     return objects.job_object(job, time.time())
 
 
 @router.post("/{job_id}/cancel")
-def cancel_fine_tuning_job(job: TheJob, caller: TheCaller, store: TheStore) -> FineTuningJob:
+def cancel_fine_tuning_job(job: TheTraining, caller: TheCaller, store: TheStore) -> FineTuningJob:
     """Ends the job for good."""
     return objects.job_object(actions.cancel(job, caller, store), time.time())
 
 
 @router.post("/{job_id}/pause")
-def pause_fine_tuning_job(job: TheJob, caller: TheCaller, store: TheStore) -> FineTuningJob:
+def pause_fine_tuning_job(job: TheTraining, caller: TheCaller, store: TheStore) -> FineTuningJob:
     """Saves, and frees the workers."""
     return objects.job_object(actions.pause(job, caller, store), time.time())
 
 
 @router.post("/{job_id}/resume")
-def resume_fine_tuning_job(job: TheJob, caller: TheCaller, store: TheStore) -> FineTuningJob:
+def resume_fine_tuning_job(job: TheTraining, caller: TheCaller, store: TheStore) -> FineTuningJob:
     """Goes on from the last checkpoint."""
     return objects.job_object(actions.resume(job, {}, caller, store), time.time())
 
 
 @router.get("/{job_id}/events")
 def list_fine_tuning_events(
-    job: TheJob, store: TheStore, after: After = None, limit: Limit = 20
+    job: TheTraining, store: TheStore, after: After = None, limit: Limit = 20
 ) -> Page[FineTuningEvent]:
     """Newest first."""
     if after is not None and not re.fullmatch(EVENT_PREFIX + "[0-9]{1,15}", after):
@@ -97,7 +97,7 @@ def list_fine_tuning_events(
 
 @router.get("/{job_id}/checkpoints")
 def list_fine_tuning_checkpoints(
-    job: TheJob, store: TheStore, after: After = None, limit: Limit = 10
+    job: TheTraining, store: TheStore, after: After = None, limit: Limit = 10
 ) -> Page[FineTuningCheckpoint]:
     """Newest first."""
     found, source = checkpoints_page(job, store, after, limit), objects.client_source(stored_spec(job.spec))

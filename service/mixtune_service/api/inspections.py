@@ -9,7 +9,7 @@ from mixtune.spec import JobSpec, parse_spec
 from mixtune_service.api.bodies import Document, documented_body
 from mixtune_service.api.context import TheCaller, TheStore
 from mixtune_service.api.jobs import SPEC_EXAMPLE
-from mixtune_service.inputs import admit, parent_id
+from mixtune_service.inputs import admit, parent_ids
 from mixtune_service.refusals import Conflict, NotFound
 from mixtune_service.store.records import TaskRecord
 from mixtune_service.task_runner import inspection_task
@@ -27,8 +27,10 @@ def create_inspection(
     """Starts a dry run of a spec: what would be trained, and what is wrong. It takes no workers. Poll for it."""
     spec = parse_spec(body)
     needed_ids = admit(spec, caller, store)
-    if (earlier_id := parent_id(spec.given())) and store.jobs.get(earlier_id, caller).status != "succeeded":
-        raise Conflict(f"Job {earlier_id} has no result yet. Inspect with the model that it starts from.", "model.path")
+    for earlier in (store.jobs.get(job_id, caller) for job_id in parent_ids(spec.given())):
+        if earlier.status != "succeeded":
+            advice = "Inspect with the model that it starts from."
+            raise Conflict(f"Job {earlier.id} has no result yet. {advice}", "model.path")
     task = inspection_task(spec, samples, needed_ids, caller.team)
     return _shown(store.tasks.ensure(task, store.settings.max_queued_jobs))
 

@@ -1,15 +1,15 @@
 """Creating, listing and steering jobs."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query
 from pydantic import BaseModel, ConfigDict, Field
 
-from mixtune.client.objects import Deleted, Job, JobStatus, Page
+from mixtune.client.objects import Deleted, Job, JobKind, JobStatus, Page
 from mixtune.spec import JobSpec, parse_spec
 from mixtune_service import actions, deletion
 from mixtune_service.api.bodies import Document, documented_body, validated
-from mixtune_service.api.context import After, IdempotencyKey, Limit, TheCaller, TheJob, TheStore
+from mixtune_service.api.context import After, IdempotencyKey, Limit, TheCaller, TheJob, TheStore, TheTraining
 from mixtune_service.store.records import JobRecord
 
 router = APIRouter(prefix="/v1/jobs", tags=["Jobs"])
@@ -39,7 +39,7 @@ def create_job(body: Document, caller: TheCaller, store: TheStore, idempotency_k
 
     A spec may read uploads (`file-...`), earlier jobs (`job:<id>`), the Hub, and the places that the operator allows.
     """
-    return _shown(actions.submit(parse_spec(body), caller, store, idempotency_key))
+    return shown(actions.submit(parse_spec(body), caller, store, idempotency_key))
 
 
 @router.get("")
@@ -49,22 +49,23 @@ def list_jobs(
     after: After = None,
     limit: Limit = 20,
     status: Annotated[JobStatus | None, Query(description="Only jobs with this status.")] = None,
+    kind: Annotated[JobKind | Literal["all"], Query(description="Only jobs of this kind.")] = "training",
 ) -> Page[Job]:
     """Your team's jobs, newest first."""
-    found = store.jobs.page(caller, limit=limit, after=after, status=status)
-    return Page[Job](data=list(map(_shown, found.items)), has_more=found.has_more)
+    found = store.jobs.page(caller, limit=limit, after=after, status=status, kind=None if kind == "all" else kind)
+    return Page[Job](data=list(map(shown, found.items)), has_more=found.has_more)
 
 
 @router.get("/{job_id}")
 def get_job(job: TheJob) -> Job:
     """A job's status and progress, and why it waits or failed."""
-    return _shown(job)
+    return shown(job)
 
 
 @router.post("/{job_id}/pause")
-def pause_job(job: TheJob, caller: TheCaller, store: TheStore) -> Job:
+def pause_job(job: TheTraining, caller: TheCaller, store: TheStore) -> Job:
     """Finishes the step, saves, and frees the workers. The status becomes `paused` once that is done."""
-    return _shown(actions.pause(job, caller, store))
+    return shown(actions.pause(job, caller, store))
 
 
 @router.post(
@@ -74,13 +75,13 @@ def resume_job(job: TheJob, body: Document, caller: TheCaller, store: TheStore) 
     """Queues a paused or failed job again, or a succeeded one with a longer run. It goes on from its checkpoint."""
     unknown = "cannot change on a resume; only compute, checkpoints, and train.epochs, steps and tokens can."
     changes = validated(ResumeRequest, body, unknown).model_dump()
-    return _shown(actions.resume(job, changes, caller, store))
+    return shown(actions.resume(job, changes, caller, store))
 
 
 @router.post("/{job_id}/cancel")
 def cancel_job(job: TheJob, caller: TheCaller, store: TheStore) -> Job:
     """Ends the job for good. Its checkpoints stay until it is deleted."""
-    return _shown(actions.cancel(job, caller, store))
+    return shown(actions.cancel(job, caller, store))
 
 
 @router.delete("/{job_id}")
@@ -90,9 +91,10 @@ def delete_job(job: TheJob, store: TheStore) -> Deleted:
     return Deleted(object="job", id=job.id)
 
 
-def _shown(job: JobRecord) -> Job:
+def shown(job: JobRecord) -> Job:
     return Job(
         id=job.id,
+        kind=job.kind,
         name=job.spec.get("name"),
         team=job.team,
         created_by=job.created_by,

@@ -16,7 +16,7 @@ from mixtune.client.objects import Checkpoint, Page, PendingExport
 from mixtune.runs.checkpoints import list_checkpoints
 from mixtune.runs.storage import Location
 from mixtune.runs.summary import Summary
-from mixtune_service.api.context import After, Limit, Service, TheJob, TheService, TheStore
+from mixtune_service.api.context import After, Limit, Service, TheJob, TheService, TheStore, TheTraining
 from mixtune_service.api.downloads import TAR, documented_download, folder_response
 from mixtune_service.refusals import Conflict, NotFound, Unavailable
 from mixtune_service.scheduler.cluster import ClusterUnavailable
@@ -56,7 +56,7 @@ def get_logs(job: TheJob, service: TheService) -> StreamingResponse:
 
 
 @router.get("/summary")
-def get_summary(job: TheJob, store: TheStore) -> Summary:
+def get_summary(job: TheTraining, store: TheStore) -> Summary:
     """How the run ended, in figures: the mix as asked and as delivered, and held-out loss before and after."""
     if summary := store.places.run(job).read_summary():
         return summary
@@ -64,7 +64,7 @@ def get_summary(job: TheJob, store: TheStore) -> Summary:
 
 
 @router.get("/report", response_class=HTMLResponse)
-def get_report(job: TheJob, store: TheStore) -> HTMLResponse:
+def get_report(job: TheTraining, store: TheStore) -> HTMLResponse:
     """What was learned and what was forgotten, as one page that also opens offline."""
     file = store.places.run(job).report_file
     if job.status != "succeeded":
@@ -83,7 +83,7 @@ def get_report(job: TheJob, store: TheStore) -> HTMLResponse:
 )
 async def download_model(
     request: Request,
-    job: TheJob,
+    job: TheTraining,
     service: TheService,
     merged: Annotated[bool, Query(description="LoRA merged into the base model, instead of the adapter.")] = False,
     step: Annotated[int | None, Query(ge=0, description="This checkpoint, instead of the delivered model.")] = None,

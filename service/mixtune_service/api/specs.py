@@ -14,7 +14,7 @@ from mixtune.spec.job import stored_spec
 from mixtune.spec.keys import with_values
 from mixtune.spec.limits import MAX_BYTES
 from mixtune_service.api.bodies import Document, documented_body, read_body, validated
-from mixtune_service.api.context import TheCaller, TheJob, TheStore
+from mixtune_service.api.context import TheCaller, TheStore, TheTraining
 from mixtune_service.api.jobs import SPEC_EXAMPLE
 from mixtune_service.inputs import admit
 from mixtune_service.refusals import TooLarge
@@ -56,7 +56,7 @@ def edit_spec(body: Document, caller: TheCaller, store: TheStore) -> SpecDocumen
 
 
 @router.get("/v1/jobs/{job_id}/settings")
-def get_settings(job: TheJob, store: TheStore) -> SpecDocument:
+def get_settings(job: TheTraining, store: TheStore) -> SpecDocument:
     """The job's spec with every default. What the run chooses for itself is null until it has started."""
     given, run = stored_spec(job.spec), store.places.run(job)
     chosen = run.read_spec() if run.holds_run() else given

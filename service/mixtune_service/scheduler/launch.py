@@ -2,7 +2,9 @@
 
 import json
 import secrets
+from typing import Any
 
+from mixtune.spec import parse_evaluation
 from mixtune.spec.job import stored_spec
 from mixtune_service.inputs import confinement, located
 from mixtune_service.scheduler.cluster import Submission
@@ -14,18 +16,25 @@ from mixtune_service.team_access import grant
 def write_launch_files(job: JobRecord, store: Store) -> str:
     """Stores the attempt's spec and its token, which must stay out of Ray's job record. Returns the token's hash."""
     folder, token = store.places.launch_folder(job), secrets.token_urlsafe(32)
-    (folder / "spec.json").write_bytes(json.dumps(located(stored_spec(job.spec), store).given()).encode())
+    (folder / "spec.json").write_bytes(json.dumps(_settings(job, store)).encode())
     (folder / "token").write_bytes(token.encode())
     if path := (folder / "token").local:
         path.chmod(0o640)
     return hash_secret(token)
 
 
+def _settings(job: JobRecord, store: Store) -> dict[str, Any]:
+    if job.kind == "training":
+        return located(stored_spec(job.spec), store).given()
+    spec = located(parse_evaluation(job.spec), store)
+    return spec.changed({"compute.device": job.device or spec.compute.device}).given()
+
+
 def submission(job: JobRecord, store: Store, api_url: str) -> Submission:
     """Also stores the team's secrets as they are now, encrypted for this attempt."""
     folder, run = store.places.launch_folder(job), store.places.run(job)
     arguments = [
-        *("-m", "mixtune", "train", str(folder / "spec.json")),
+        *("-m", "mixtune", "train" if job.kind == "training" else "eval-job", str(folder / "spec.json")),
         *("--output", str(run)),
         *("--report-to", f"{api_url}/v1/jobs/{job.id}/events"),
         *("--token-file", str(folder / "token")),

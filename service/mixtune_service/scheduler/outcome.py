@@ -102,4 +102,5 @@ def _after_crash(job: JobRecord, crashes: int, ending: Ending) -> tuple[JobStatu
         cause = f"its driver crashed ({cause_in(ending.log or ray_job.message)})"
     if crashes > MAX_CRASHES:
         return "failed", f"It died {crashes} times in a row without saving anything new; the last time, {cause}."
-    return "queued", f"Going on from its last checkpoint, because {cause}."
+    again = "Going on from its last checkpoint" if job.kind == "training" else "Starting again"
+    return "queued", f"{again}, because {cause}."

@@ -29,11 +29,12 @@ def judge_parent(job: JobRecord, parent: JobRecord) -> Decision | None:
     """For a job that starts from another's result. None once that result is there."""
     if parent.status == "succeeded":
         return None
+    use = "starts from" if job.kind == "training" else "scores"
     if parent.status == "failed":
-        return Decision(job, "fail", f"Job {parent.id}, whose result it starts from, failed: {parent.reason}")
+        return Decision(job, "fail", f"Job {parent.id}, whose result it {use}, failed: {parent.reason}")
     if parent.status == "cancelled":
-        return Decision(job, "fail", f"Job {parent.id}, whose result it starts from, was cancelled.")
-    return Decision(job, "wait", f"Waiting for job {parent.id}, whose result it starts from; it is {parent.status}.")
+        return Decision(job, "fail", f"Job {parent.id}, whose result it {use}, was cancelled.")
+    return Decision(job, "wait", f"Waiting for job {parent.id}, whose result it {use}; it is {parent.status}.")
 
 
 def judge_size(job: JobRecord, capacity: Capacity) -> Decision | None:

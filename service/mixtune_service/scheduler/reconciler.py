@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from mixtune.errors import UserError
-from mixtune_service.inputs import parent_id
+from mixtune_service.inputs import parent_ids
 from mixtune_service.reasons import one_line
 from mixtune_service.refusals import NotFound
 from mixtune_service.run_events import catch_up
@@ -173,8 +173,9 @@ class Reconciler:
         return [*filter(None, held), *planned]
 
     def _judge_parent(self, job: JobRecord) -> queue.Decision | None:
-        parent = self._store.jobs.find(earlier_id) if (earlier_id := parent_id(job.spec)) else None
-        return queue.judge_parent(job, parent) if parent else None
+        parents = filter(None, map(self._store.jobs.find, parent_ids(job.spec)))
+        decisions = [decision for parent in parents if (decision := queue.judge_parent(job, parent))]
+        return min(decisions, key=lambda decision: decision.action != "fail", default=None)
 
     def _carry_out(self, decision: queue.Decision) -> None:
         job, reason, device = decision.job, one_line(decision.reason), decision.device or decision.job.device

@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 
 from sqlalchemy import ColumnElement, Connection, bindparam, delete, exists, false, func, insert, select, true, update
 
-from mixtune.client.objects import JobStatus
+from mixtune.client.objects import JobKind, JobStatus
 from mixtune_service.refusals import Conflict, NotFound, QueueFull
 from mixtune_service.store.database import Database
 from mixtune_service.store.records import ACTIVE, UNFINISHED, Caller, JobRecord, RecordPage
@@ -64,6 +64,7 @@ class Jobs:
         limit: int,
         after: str | None = None,
         status: JobStatus | None = None,
+        kind: JobKind | None = "training",
         metadata: Mapping[str, str] | None = None,
     ) -> RecordPage[JobRecord]:
         """Newest first."""
@@ -74,6 +75,8 @@ class Jobs:
             conditions.append(jobs.c.number < self.get(after, caller, "after").number)
         if status is not None:
             conditions.append(jobs.c.status == status)
+        if kind is not None:
+            conditions.append(jobs.c.kind == kind)
         for name, value in (metadata or {}).items():
             conditions.append(
                 exists().where(labels.c.job == jobs.c.number, labels.c.name == name, labels.c.value == value)

@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeVar
 
-from mixtune.client.objects import JobStatus, TaskStatus
+from mixtune.client.objects import JobKind, JobStatus, TaskStatus
 from mixtune.cluster.capacity import DeviceKind
 from mixtune.runs.team_secrets import SecretName
 
@@ -87,6 +87,7 @@ class JobRecord:
     id: str
     team: str
     spec: dict[str, Any]  # as the caller wrote it, with `file-...` and `job:...`
+    kind: JobKind = "training"
     number: int = 0
     created_by: str | None = None
     fine_tuning: dict[str, Any] | None = None  # the request, when it came through OpenAI's API

@@ -95,6 +95,7 @@ jobs = Table(
     Column("finished_at", Double),
     Column("output", Text),
     Column("heard_at", Double),
+    Column("kind", Text, nullable=False, server_default="training"),
     UniqueConstraint("id", name="jobs_by_id"),
     UniqueConstraint("team", "idempotency_key", name="jobs_by_idempotency_key"),
     Index("jobs_by_team", "team", "number"),

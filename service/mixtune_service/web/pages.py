@@ -15,7 +15,15 @@ from mixtune import __version__
 router = APIRouter(include_in_schema=False)
 
 _FOLDER = Path(__file__).parent
-_PAGES = {"/": "jobs", "/new": "new", "/compare": "compare", "/secrets": "secrets", "/jobs/{job_id}": "job"}
+_PAGES = {
+    "/": "jobs",
+    "/new": "new",
+    "/compare": "compare",
+    "/evaluations": "evaluations",
+    "/secrets": "secrets",
+    "/jobs/{job_id}": "job",
+    "/evaluations/{job_id}": "evaluation",
+}
 _MEDIA_TYPES = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 _STATIC = {file.name: file for file in (_FOLDER / "static").iterdir() if file.suffix in _MEDIA_TYPES}
 _PLOTLY = f"/plotly/{metadata.version('plotly')}.js"

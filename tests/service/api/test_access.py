@@ -8,6 +8,7 @@ from mixtune.errors import UserError
 from mixtune.runs.confinement import VARIABLE, current
 from mixtune_service import server
 from mixtune_service.settings import read_settings, without_secrets
+from tests.service.evaluations import finish
 from tests.service.site import spec
 
 ROWS = {"file": ("rows.jsonl", b'{"text": "a"}\n')}
@@ -34,9 +35,13 @@ def test_a_second_team_is_denied_on_every_route(site, http):
     site.succeed(ids["job_id"])
     site.run(ids["job_id"]).report_file.write_bytes(b"<p>A report.</p>")
     before = site.job(ids["job_id"])
+    evaluation_id = http.post("/v1/evaluations", json={"models": ["a/b"], "data": file_id}, headers=red).json()["id"]
+    site.reconcile()
+    finish(site, evaluation_id)
 
     for method, template in routes(http):
-        path = template.format(**ids, name="HF_TOKEN")
+        own = {"job_id": evaluation_id} if template.startswith("/v1/evaluations") else {}
+        path = template.format(**ids | own, name="HF_TOKEN")
         if path in WITHOUT_A_KEY:
             assert not re.search("|".join([r"\bred\b", *ids.values()]), http.get(path).text)
             continue

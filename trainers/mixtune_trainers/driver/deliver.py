@@ -7,6 +7,7 @@ from mixtune.runs.events import StatusEvent
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.summary import Summary
 from mixtune.spec import JobSpec
+from mixtune_trainers.compare.benchmarks import run_benchmarks
 from mixtune_trainers.driver.journal import Journal
 from mixtune_trainers.export.export import export_run
 from mixtune_trainers.report.report import Report
@@ -34,6 +35,9 @@ def deliver(
             journal.warn(f"{output} holds {left[0]}, which mixtune did not write. It stays, and is not of this model.")
         if not merge or spec.export.merge:
             export_run(folder, selected.step, output, merge=merge, summary=summary)
+    if spec.eval.benchmarks:
+        journal.emit(StatusEvent(status="exporting", reason="the benchmarks."))
+        summary = summary.model_copy(update={"benchmarks": run_benchmarks(spec, folder, journal.warn, on_progress)})
     journal.emit(StatusEvent(status="exporting", reason="the report."))
     journal.flush()
     with written.replacing(folder, written.REPORT):

@@ -21,6 +21,7 @@ from mixtune.runs.folder import RunFolder
 from mixtune.runs.summary import Summary
 from mixtune.spec import ComputeSpec, JobSpec
 from mixtune_data.prepare import DataPlan, load_held_out, prepare
+from mixtune_trainers.compare.benchmarks import check_benchmarks
 from mixtune_trainers.driver.attempt import Attempt, Outcome
 from mixtune_trainers.driver.checkpointer import Checkpointer
 from mixtune_trainers.driver.code import factory_sources
@@ -157,6 +158,7 @@ class Run:
         self._code = factory_sources(self._spec.model.factory) | metric_code(self._spec)
         if self._start.new:
             check_judge(self._spec)
+            check_benchmarks(self._spec)
         with launcher.serving(self._folder, self._journal.warn):
             plan = self._prepare(launcher, model, on_progress)
             self._train(plan, launcher, model)

@@ -23,6 +23,22 @@ def inference_step(module: nn.Module, dtype: torch.dtype) -> Step:
     return build_step(module.requires_grad_(False), dtype=dtype).eval()
 
 
+def inference_dtype(model: ModelSpec, device: torch.device) -> torch.dtype:
+    half = device.type == "cuda" and model.factory is None and torch.cuda.is_bf16_supported()
+    return torch.bfloat16 if half else torch.float32
+
+
+def load_module(model: ModelSpec, device: torch.device) -> nn.Module:
+    folder, below = base_model.fetch(model, weights=True), base_model.adapter_base(model)
+    dtype = inference_dtype(model, device)
+    module: nn.Module = build_model(below or model, TuneSpec(method="full"), dtype=dtype, device=device, seed=0)
+    if below is not None:  # Not merged, which would round a small change away in a bf16 base.
+        from peft import PeftModel
+
+        module = PeftModel.from_pretrained(module, folder).get_base_model()
+    return module
+
+
 @dataclass(frozen=True)
 class LanguageModel:
     step: Step
@@ -31,17 +47,12 @@ class LanguageModel:
     context_limit: int | None
 
     @classmethod
-    def load(cls, model: ModelSpec, device: torch.device | None = None) -> "LanguageModel":
+    def load(cls, model: ModelSpec, device: torch.device | None = None, tokenizer: Any = None) -> "LanguageModel":
         device = device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        half = device.type == "cuda" and model.factory is None and torch.cuda.is_bf16_supported()
-        folder, below = base_model.fetch(model, weights=True), base_model.adapter_base(model)
-        dtype = torch.bfloat16 if half else torch.float32
-        module = build_model(below or model, TuneSpec(method="full"), dtype=dtype, device=device, seed=0)
-        if below is not None:  # Not merged, which would round a small change away in a bf16 base.
-            from peft import PeftModel
-
-            module = PeftModel.from_pretrained(module, folder).get_base_model()
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
+        module, dtype = load_module(model, device), inference_dtype(model, device)
+        folder = base_model.fetch(model, weights=False)
+        if tokenizer is None:
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
         settings = folder / "generation_config.json"
         stops = read_json(settings).get("eos_token_id") if settings.exists() else None
         stops = stops if isinstance(stops, list) else [tokenizer.eos_token_id if stops is None else stops]

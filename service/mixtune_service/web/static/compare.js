@@ -5,7 +5,7 @@ import { drawAll, points, prepareCharts, swatch } from "./chart.js";
 import { byId, el, fill, say, table } from "./dom.js";
 import { describe, lookUp } from "./files.js";
 import * as format from "./format.js";
-import { beforeAndAfter, heldOutMeasures, measureAxis, measureChart, measureCurve, measureLabel } from "./measures.js";
+import { beforeAndAfter, heldOutMeasures, isTaskMeasure, leadOf, measureAxis, measureChart, measureCurve, measureLabel } from "./measures.js";
 import { outcome, sourceNames, summaryOf } from "./outcome.js";
 import { isMapping } from "./settings.js";
 import { badge, isFinished, link, nameOf } from "./status.js";
@@ -16,13 +16,14 @@ let drawn = null;
 
 async function load(id, color) {
   const last = loaded.get(id);
-  const job = last === null ? null : await optional(get(jobPath(id)));
+  const found = last === null ? null : await optional(get(jobPath(id)));
+  const job = found?.kind === "training" ? found : null;
   if (job && !(last && isFinished(job) && job.finished_at === last.job.finished_at)) {
     const parts = [get(`${jobPath(id)}/metrics?points=400`), get(`${jobPath(id)}/settings`), summaryOf(job)];
     const [metrics, settings, summary] = await Promise.all(parts);
     const [given, chosen] = [job.spec, settings.spec].map((spec) => new Map(flatten(spec)));
     const measures = heldOutMeasures(job, summary, metrics);
-    loaded.set(id, { job, color, metrics, summary, given, chosen, measures, ...outcome(job, summary, metrics) });
+    loaded.set(id, { job, color, metrics, summary, given, chosen, measures, lead: leadOf(job, measures), ...outcome(job, summary, metrics) });
   }
   if (!job) loaded.set(id, null);
   return loaded.get(id);
@@ -38,7 +39,8 @@ function flatten(value, at = []) {
 async function refresh() {
   const found = (await Promise.all(ids.map(load))).filter(Boolean);
   const isByAccuracy = differInBeta(found);
-  const runs = ranked(found, isByAccuracy); // Every table and legend has them in this order.
+  const lead = sharedLead(found);
+  const runs = ranked(found, isByAccuracy, lead); // Every table and legend has them in this order.
   const missing = ids.filter((id) => !loaded.get(id));
   say(byId("missing"), missing.length > 0 && `Left out, because they are deleted or another team's: ${missing.join(", ")}.`);
   byId("nothing").hidden = runs.length > 0;
@@ -49,7 +51,7 @@ async function refresh() {
   await lookUp(runs.flatMap((run) => [...run.chosen.values()]));
   byId("by-accuracy").hidden = !isByAccuracy;
   byId("measured").hidden = runs.every((run) => !run.measures.length);
-  fill(byId("ranking"), ranking(runs, isByAccuracy));
+  fill(byId("ranking"), ranking(runs, isByAccuracy, lead));
   fill(byId("measures"), measures(runs));
   fill(byId("differences"), differences(runs));
   const version = runs.map((run) => `${run.metrics.last_seq} ${run.job.status}`).join();
@@ -74,18 +76,27 @@ function differInBeta(runs) {
   return betas.every(Boolean) && new Set(betas).size > 1;
 }
 
-function ranked(runs, isByAccuracy) {
+/** The task's metric, if all jobs that have been evaluated lead with the same. */
+function sharedLead(runs) {
+  const names = new Set(runs.filter((run) => run.learned).map((run) => run.lead?.name));
+  return names.size === 1 ? [...names][0] : undefined;
+}
+
+function ranked(runs, isByAccuracy, lead) {
   const byLoss = runs.toSorted((one, other) => (one.learned?.change ?? 1e9) - (other.learned?.change ?? 1e9));
+  if (lead) return byLoss.sort((one, other) => (other.lead?.after ?? -1e9) - (one.lead?.after ?? -1e9));
   return isByAccuracy ? byLoss.sort((one, other) => accuracyOf(other) - accuracyOf(one)) : byLoss;
 }
 
-function ranking(runs, isByAccuracy) {
+function ranking(runs, isByAccuracy, lead) {
   const measured = runs.filter((run) => run.learned && run.forgot);
-  const learnedMost = runs.length > 1 && !isByAccuracy && runs[0].learned?.change < 0 && runs[0];
+  const learnedMost = runs.length > 1 && !isByAccuracy && !lead && runs[0].learned?.change < 0 && runs[0];
   const forgotLeast = measured.length > 1 && measured.toSorted((one, other) => one.forgot.change - other.forgot.change)[0];
+  const highest = lead && runs[1]?.lead?.after < runs[0].lead?.after && runs[0];
   const row = (run) => [
     el("td", named(run)),
     el("td", badge(run.job)),
+    ...(lead ? [el("td.figure", run === highest && el("span.badge.best", "Highest"), " ", run.lead ? beforeAndAfter(run.lead) : "–")] : []),
     el("td.figure", run === learnedMost && el("span.badge.best", "Learned most"), " ", el("strong", format.change(run.learned?.change))),
     el("td.figure", format.loss(run.learned?.after)),
     el(
@@ -97,7 +108,7 @@ function ranking(runs, isByAccuracy) {
     el("td.figure", format.count(run.job.step)),
     el("td.figure", format.duration(run.summary?.seconds)),
   ];
-  const figures = ["Loss on your data", "Ends at", "Loss on general data", "Steps", "Training time"];
+  const figures = [...(lead ? [measureLabel(lead)] : []), "Loss on your data", "Ends at", "Loss on general data", "Steps", "Training time"];
   const rows = runs.map(row);
   // On a phone, each figure stands beside its own heading.
   for (const cells of rows) figures.forEach((heading, index) => (cells[index + 2].dataset.label = heading));
@@ -134,7 +145,7 @@ function charts(runs) {
   const measureCharts = [...new Set(runs.flatMap((run) => run.measures.map(({ name }) => name)))].map((name) => {
     const sources = (run) => run.measures.filter((one) => one.name === name).map((one) => one.source);
     const curve = (run) => (source, index) => ({ ...of(run, source), ...measureCurve(run.metrics, source, name), dots: true, dashed: index > 0 });
-    return [measureChart(name, byId("general-loss"), "held out"), { series: runs.flatMap((run) => sources(run).map(curve(run))), y: measureAxis(name) }];
+    return [measureChart(name, byId(isTaskMeasure(name) ? "trade-off" : "general-loss"), "held out"), { series: runs.flatMap((run) => sources(run).map(curve(run))), y: measureAxis(name) }];
   });
   const heldOut = (general) =>
     runs.flatMap((run) =>

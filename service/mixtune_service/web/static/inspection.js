@@ -2,6 +2,7 @@
 
 import { el, remarks, tile } from "./dom.js";
 import * as format from "./format.js";
+import { measureLabel } from "./measures.js";
 import { asNumber, read } from "./settings.js";
 import { sentence } from "./status.js";
 
@@ -66,6 +67,9 @@ function sourceCard(source, part, unit, columnPicker) {
     KINDS[source.format],
     source.rows_read > 0 && `${format.count(source.rows_kept)} of ${format.counted(source.rows_read, source.sampled ? "sampled row" : "row")} kept`,
     skipped.length > 0 && `skipped: ${skipped.join(", ")}`,
+    source.metrics?.length > 0 && `scored by: ${source.metrics.map((name) => (name === "json" ? "JSON fields" : measureLabel(name))).join(", ")}`,
+    source.labels?.length > 0 && format.counted(source.labels.length, "label"),
+    source.repeated_rows > 0 && `held-out rows that repeat a trained one: ${format.count(source.repeated_rows)}`,
     part && `${format.percent(part.shares[unit])} of the mix`,
     part && `read ${Number(part.passes.toPrecision(2))}×`,
   );

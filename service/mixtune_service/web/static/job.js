@@ -10,14 +10,18 @@ import { showCharts } from "./job_charts.js";
 import { panels } from "./job_panels.js";
 import { beforeAndAfter, heldOutMeasures, measureLabel, measureValue } from "./measures.js";
 import { outcome, summaryOf } from "./outcome.js";
-import { badge, isActive, modelOf, nameOf, ownerOf, progressBar, reasonOf, timeLeft } from "./status.js";
+import { addressOf, badge, isActive, modelOf, nameOf, ownerOf, progressBar, reasonOf, timeLeft } from "./status.js";
 import { connectTabs } from "./tabs.js";
 
 const id = decodeURIComponent(location.pathname.split("/").at(-1));
 let isBusy = true;
 
 async function refresh() {
-  const asked = get(jobPath(id)).then((job) => lookUp([job.spec.model.path]).then(() => job));
+  const asked = get(jobPath(id)).then(async (job) => {
+    if (job.kind === "evaluation") await new Promise(() => location.replace(addressOf(job)));
+    await lookUp([job.spec.model.path]);
+    return job;
+  });
   asked.then(showHeading, () => {}); // A long run's curves take a moment the first time.
   const [job, metrics] = await Promise.all([asked, get(`${jobPath(id)}/metrics`)]);
   const summary = await summaryOf(job);
@@ -72,9 +76,10 @@ function figures(job, metrics, summary) {
 }
 
 function measureTile(measure) {
-  const { source, name, interval } = measure;
+  const { source, name, interval, rows, sampled_from } = measure;
+  const size = rows ? `${format.count(rows)}${sampled_from ? ` of ${format.count(sampled_from)}` : ""} ` : "";
   const change = interval && `change: ${interval.map((end) => measureValue(name, end)).join(" to ")} (95% interval)`;
-  return tile(measureLabel(name), beforeAndAfter(measure), `held-out rows of ${source}`, el("p", change));
+  return tile(measureLabel(name), beforeAndAfter(measure), `${size}held-out rows of ${source}`, el("p", change));
 }
 
 function progressTile(job, metrics) {

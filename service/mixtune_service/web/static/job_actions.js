@@ -57,6 +57,7 @@ export function connectActions(id, onChange) {
   on("download", (button) => downloadModel(button, id));
   on("download-merged", (button) => downloadModel(button, id, { merged: true }));
   byId("again").href = `/new?from=${encodeURIComponent(id)}`;
+  byId("evaluate").href = `/evaluations?job=${encodeURIComponent(id)}`;
 }
 
 export function showActions(job) {
@@ -66,6 +67,7 @@ export function showActions(job) {
     pause: !isFinished(job) && job.status !== "paused" && !job.stopping,
     resume: isOurs && (job.status === "paused" || job.status === "failed"),
     cancel: !isFinished(job) && job.stopping !== "cancel",
+    evaluate: hasModel,
     download: hasModel,
     "download-merged": hasModel && job.spec.tune?.method !== "full" && !job.spec.model.factory,
   };

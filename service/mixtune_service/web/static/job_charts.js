@@ -3,7 +3,7 @@
 import { drawAll, points } from "./chart.js";
 import { byId, say } from "./dom.js";
 import * as format from "./format.js";
-import { measureAxis, measureChart, measureCurve, measureNames } from "./measures.js";
+import { isTaskMeasure, measureAxis, measureChart, measureCurve, measureNames } from "./measures.js";
 import { isFinished } from "./status.js";
 
 const FROM_ZERO = { rangemode: "tozero" };
@@ -32,7 +32,7 @@ export async function showCharts(job, metrics) {
   const measured = (measure) => {
     const of = (kind, style) => names.map((name, color) => ({ name, color, ...measureCurve(metrics, name, measure, kind), ...style }));
     const series = [...of("metrics", { faint: true }).map(as("training")), ...of("eval_metrics", { dots: true }).map(as("held out"))];
-    return [measureChart(measure, byId("mix"), "held out, and faint in training"), { series, y: measureAxis(measure) }];
+    return [measureChart(measure, ...(isTaskMeasure(measure) ? [byId("eval-loss"), "held out"] : [byId("mix"), "held out, and faint in training"])), { series, y: measureAxis(measure) }];
   };
   await drawAll({
     "eval-loss": { series: bySource("eval_loss", { dots: true }), marks: marks.filter(({ kind }) => kind === "restart"), empty: "This job holds no rows out." },

@@ -4,6 +4,7 @@ import { get, keepFresh } from "./api.js";
 import { byId, el, fill, tile } from "./dom.js";
 import { lookUp } from "./files.js";
 import * as format from "./format.js";
+import { beforeAndAfter, heldOutMeasures, leadOf, measureLabel } from "./measures.js";
 import { outcome, summaryOf } from "./outcome.js";
 import { badge, link, modelOf, ownerOf, progressBar, reasonOf, timeLeft } from "./status.js";
 
@@ -72,8 +73,9 @@ function result(job, summary) {
   const { learned, forgot, overBudget } = outcome(job, summary);
   if (!learned) return el("p.hint", `${format.counted(job.step, "step")}, with no held-out rows`);
   const general = forgot ? `${format.change(forgot.change)} on general data` : "forgetting not measured";
+  const lead = leadOf(job, heldOutMeasures(job, summary));
   return [
-    el("p", el("strong", format.change(learned.change)), " held-out loss"),
+    lead ? el("p", `${measureLabel(lead.name)} `, beforeAndAfter(lead)) : el("p", el("strong", format.change(learned.change)), " held-out loss"),
     el(overBudget ? "p.hint.bad" : "p.hint", general, overBudget && ", over its budget"),
   ];
 }

@@ -5,17 +5,51 @@ import { el } from "./dom.js";
 import * as format from "./format.js";
 import { sentence } from "./status.js";
 
-const KNOWN = new Map([
+const TASK = new Map([
+  ["accuracy", "Accuracy"],
+  ["macro_f1", "Macro F1"],
+  ["exact_match", "Exact match"],
+  ["number", "Right final number"],
+  ["json_fields", "Right JSON fields"],
+  ["json_valid", "Valid JSON"],
+  ["tool_call", "Right tool calls"],
+  ["tool_name", "Right tool names"],
+  ["judge", "Wins before the judge"],
+  ["chrf", "chrF"],
+  ["rouge_l", "ROUGE-L"],
+  ["no_label", "Answers that are no label"],
+]);
+const PREFERENCE = new Map([
   ["preference_accuracy", { label: "Preference accuracy", hint: "how often the good answer is favoured", isShare: true }],
   ["margin", { label: "Margin", hint: "by how much the good answer is favoured" }],
   ["chosen_logp", { label: "Log-likelihood of good answers", hint: "per token" }],
   ["rejected_logp", { label: "Log-likelihood of bad answers", hint: "per token" }],
 ]);
+const KNOWN = new Map([...[...TASK].map(([name, label]) => [name, { label, isShare: true }]), ...PREFERENCE]);
 
 const about = (name) => KNOWN.get(name) ?? { label: sentence(name.replaceAll("_", " ")), isShare: /(^|_)accuracy$/.test(name) };
 
 export const measureLabel = (name) => about(name).label;
 export const measureValue = (name, value) => (about(name).isShare ? format.finePercent(value) : format.figure(value));
+export const isLowerBetter = (name) => name === "no_label";
+
+/** A difference with its sign; of shares, in points. */
+export function measureChange(name, value) {
+  const digits = about(name).isShare ? Math.abs(100 * value).toFixed(1) : format.figure(Math.abs(value));
+  return `${Number(digits) === 0 ? "" : value < 0 ? "−" : "+"}${digits}`;
+}
+
+/** Whether it scores generated answers. */
+export const isTaskMeasure = (name) => !PREFERENCE.has(name);
+
+/** The figure that a job is judged by, if it scores answers: the one that selects, or else its first. */
+export function leadOf(job, measures) {
+  const own = job.spec.sources.flatMap((source) => source.metrics ?? []).map((metric) => metric.split(":").at(-1));
+  const scored = measures.filter(({ name, after }) => (TASK.has(name) || own.includes(name)) && after != null);
+  const selecting = scored.find(({ source, name }) => job.spec.eval?.select === `${source}/${name}`);
+  return selecting ?? scored.find(({ name }) => name === own[0]) ?? scored[0] ?? null;
+}
+
 export const measureAxis = (name) => (about(name).isShare ? { tickformat: ".0%", hoverformat: ".1%", range: [-0.02, 1.02] } : {});
 export const measureCurve = (metrics, source, name, kind = "eval_metrics") => points(metrics.sources[source]?.[`${kind}.${name}`]);
 
@@ -33,7 +67,8 @@ export const measureNames = (metrics) => inOrder(Object.values(metrics.sources).
 export function heldOutMeasures(job, summary, metrics) {
   return job.spec.sources.flatMap(({ name: source }) => {
     const delivered = new Map(Object.entries(summary?.sources[source]?.metrics ?? {}));
-    const names = inOrder(summary ? delivered.keys() : curveNames(metrics?.sources[source], /^eval_metrics\.(.+)/s));
+    const found = summary ? [...delivered.keys()] : curveNames(metrics?.sources[source], /^eval_metrics\.(.+)/s);
+    const names = summary && found.some(isTaskMeasure) ? found : inOrder(found); // A summary has its leading one first.
     return names.map((name) => ({ source, name, ...(delivered.get(name) ?? ends(measureCurve(metrics, source, name))) }));
   });
 }

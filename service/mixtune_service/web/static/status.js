@@ -9,7 +9,8 @@ export const isFinished = (job) => ["succeeded", "failed", "cancelled"].includes
 export const nameOf = (job) => job.name ?? job.id;
 export const modelOf = (job) => describe(job.spec.model.path) ?? job.spec.model.factory;
 export const ownerOf = (job) => job.created_by || job.team;
-export const link = (job, label = nameOf(job)) => el("a.job-name", { href: `/jobs/${encodeURIComponent(job.id)}` }, label);
+export const addressOf = (job) => `/${job.kind === "evaluation" ? "evaluations" : "jobs"}/${encodeURIComponent(job.id)}`;
+export const link = (job, label = nameOf(job)) => el("a.job-name", { href: addressOf(job) }, label);
 
 export const sentence = (text) => text && text[0].toUpperCase() + text.slice(1);
 

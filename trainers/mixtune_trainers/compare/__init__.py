@@ -1,0 +1,1 @@
+"""Models side by side: on a user's rows, and on public benchmarks."""
