@@ -93,6 +93,15 @@ def test_a_holdout_loses_the_rows_that_another_source_trains(tmp_path, tiny_mode
     assert load_repeats(run.folder) == {}
 
 
+def test_a_streamed_source_trains_no_row_of_its_test_file_that_its_sample_missed(tmp_path, tiny_model, monkeypatch):
+    monkeypatch.setattr("mixtune_data.survey.sample._SAMPLE_ROWS", 20)
+    rows = [{"text": sentence(n, 4)} for n in range(100)]
+    eval_path = write_rows(tmp_path / "test.jsonl", rows[:30])
+    run = Run(tmp_path, tiny_model, source(tmp_path, rows, stream=True, eval_path=eval_path))
+    scored = set(lines(load_held_out(run.folder)["rows"]))
+    assert scored == set(range(1, 101)) - set(lines(run.examples())) != set()
+
+
 def test_a_test_file_of_trained_rows_only_is_still_evaluated_and_called_what_it_is(tmp_path, tiny_model):
     rows = source(tmp_path, [{"text": sentence(n)} for n in range(5)])
     run = Run(tmp_path, tiny_model, {**rows, "eval_path": rows["path"]})

@@ -152,6 +152,9 @@ class SourceSurvey:
             changes |= {"held_out": count(clean), "eval_rows": len(np.unique(clean["content"]))}
             if self.source.eval_path is not None or not self.is_trained:
                 changes["repeats"] = count(self.repeats)
+            if self.eval_scan and self.is_sampled:  # A repeat that the sample missed is passed over when it comes by.
+                keys = np.unique(clean["key"])[: holdout.MAX_STREAMED_ROWS]
+                changes["held_out_keys"] = [f"{key:016x}" for key in keys.tolist()]
         self.plan = self.plan.model_copy(update=changes)
 
     @property
