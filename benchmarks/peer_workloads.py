@@ -67,6 +67,7 @@ def job_spec(workload: Workload, model: str, steps: int, data: Path | None, scra
             "weight_decay": 0,
         },
         "eval": {"every": steps},
+        "self_replay": False,
         "compute": {"device": "cpu"} | ({"activation_checkpointing": True} if workload.measures_memory else {}),
     }
 

@@ -17,7 +17,7 @@ from mixtune.client import Client, ServiceError
 
 SPEC = Path(__file__).with_name("quickstart.yaml")
 OUT = Path("out/demo").resolve()
-QUESTION = "Could my dog come along?"  # Not among the training rows.
+QUESTIONS = ("Could my dog come along?", "What is the capital of France?")  # Neither is among the training rows.
 
 
 @contextmanager
@@ -52,24 +52,24 @@ def _answers(client: Client) -> bool:
     return True
 
 
-def answers(folder: Path) -> tuple[str, str]:
-    """Before and after tuning. The download needs only peft and transformers."""
+def answers(folder: Path) -> list[tuple[str, str, str]]:
+    """Each question, and its answer before and after tuning. The download needs only peft and transformers."""
     from peft import AutoPeftModelForCausalLM
     from transformers import AutoTokenizer, logging
 
     logging.disable_progress_bar()
     model: Any = AutoPeftModelForCausalLM.from_pretrained(folder, dtype="float32")
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    chat = [{"role": "user", "content": QUESTION}]
-    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
 
-    def answer() -> str:
+    def answer(question: str) -> str:
+        chat = [{"role": "user", "content": question}]
+        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
         tokens = model.generate(**prompt, max_new_tokens=48, do_sample=False)[0, prompt["input_ids"].shape[1] :]
         return " ".join(tokenizer.decode(tokens, skip_special_tokens=True).split())
 
     with model.disable_adapter():
-        before = answer()
-    return before, answer()
+        before = [answer(question) for question in QUESTIONS]
+    return list(zip(QUESTIONS, before, map(answer, QUESTIONS), strict=True))
 
 
 def main() -> None:
@@ -87,9 +87,9 @@ def main() -> None:
         summary, folder = client.summary(job.id), client.download(job.id, OUT / "model")
         (report := OUT / "report.html").write_text(client.report(job.id), encoding="utf-8")
     print_outcome(summary)
-    before, after = answers(folder)
-    print(f"Question: {QUESTION}\nBefore:   {before}\nAfter:    {after}\n\nThe model is in {folder}")
-    print(f"The report is {report}")
+    for question, before, after in answers(folder):
+        print(f"Question: {question}\nBefore:   {before}\nAfter:    {after}\n")
+    print(f"The model is in {folder}\nThe report is {report}")
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from mixtune_data.files.listing import Listing, list_files
 from mixtune_data.plan import DataPlan, Problem, SourceError
 from mixtune_data.rows.content import Objective
 from mixtune_data.rows.headings import column_names
+from mixtune_data.self_replay import KEPT, settings_for
 from mixtune_data.streams import local_stream
 from mixtune_data.survey.growing import complete_part
 from mixtune_data.survey.job import LongestFit, Survey, complete, locate
@@ -144,6 +145,8 @@ class PlanReport(BaseModel):
     unit: str | None = None
     sources: dict[str, Part] = {}
     compute: Compute | None = None
+    self_replay: str | None = None
+    """What it keeps, in words, if it is on."""
 
 
 class InspectionReport(BaseModel):
@@ -295,6 +298,7 @@ def _plan_report(plan: DataPlan, forecast: Forecast) -> PlanReport:
         batch_tokens=train.batch_tokens,
         batch_examples=train.batch_examples,
         unit=plan.spec.mix.unit,
+        self_replay=KEPT if settings_for(plan.spec, plan.sources, chat_model=plan.tokenizer.has_template) else None,
         sources={
             name: Part(passes=passes, shares={unit: shares[unit][name] for unit in shares})
             for name, passes in forecast.passes.items()

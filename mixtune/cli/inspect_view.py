@@ -151,6 +151,8 @@ def _show_plan(console: Console, plan: PlanReport) -> None:
     length = f"{about}{counted(plan.steps, 'step')} of {step}, {plan.tokens or 0:,} tokens in all"
     console.print(_text("Run", "bold"), f"{length}; train.{plan.limit} ends it")
     console.print(_indented(_text(f"train.max_length is {plan.max_length:,}")))
+    if plan.self_replay:
+        console.print(_indented(_text(plan.self_replay)))
     table = Table(box=None, pad_edge=False, header_style="dim")
     table.add_column("Source")
     units = ("examples", "tokens", "loss_tokens")

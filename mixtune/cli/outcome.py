@@ -40,7 +40,11 @@ def print_outcome(summary: Summary) -> None:
         figures = (f"{name} {shown(name, one.before)} to {shown(name, one.after)}" for name, one in metrics.items())
         console.print(printable(f"Benchmark {task}: {', '.join(figures)}"))
     if summary.verdict:
-        console.print(printable(summary.verdict), "", style="bold red" if summary.missed_budget else "bold")
+        console.print(
+            printable(summary.verdict),
+            "",
+            style="bold red" if summary.missed_budget or summary.missed_drift else "bold",
+        )
 
 
 def _metrics(summary: Summary) -> Table:

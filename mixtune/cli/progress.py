@@ -52,7 +52,8 @@ class ProgressDisplay:
                 losses = ", ".join(
                     f"{name} {_number(source.loss)}{_metrics(source.metrics)}" for name, source in event.sources.items()
                 )
-                self.say(f"Held-out loss at step {event.step}: {losses}", "cyan")
+                drift = "" if event.drift is None else f"; drift {event.drift:.0%}"
+                self.say(f"Held-out loss at step {event.step}: {losses or 'no rows'}{drift}", "cyan")
             case CheckpointEvent():
                 self.say(f"Saved step {event.step}.", "dim")
             case MixEvent() if event.measured_step:

@@ -88,6 +88,8 @@ class EvalEvent(_Event):
     type: Literal["eval"] = "eval"
     step: int
     sources: dict[str, SourceEval]
+    drift: float | None = None
+    """Under self-replay: the share of the base model's held-out own answers that are lost."""
 
 
 class CheckpointEvent(_Event):

@@ -62,6 +62,14 @@ class BudgetSummary(BaseModel):
     """On its rows that judge."""
 
 
+class SelfReplaySummary(BaseModel):
+    drift: float
+    """Of the delivered checkpoint."""
+    max_drift: float
+    prompts: int
+    """That drift is measured on."""
+
+
 class ExactMatch(BaseModel):
     """The share of held-out rows with a short reference that each model answers with exactly that."""
 
@@ -79,6 +87,7 @@ class Summary(BaseModel):
     verdict: str | None = None
     """What was learned, what was forgotten and whether the budget held, in words."""
     forgetting_budget: BudgetSummary | None = None
+    self_replay: SelfReplaySummary | None = None
     exact_match: ExactMatch | None = None
     steps: int = 0
     selected_step: int | None = None
@@ -94,6 +103,14 @@ class Summary(BaseModel):
     sources: dict[str, SourceSummary] = Field(default_factory=dict)
     benchmarks: dict[str, dict[str, Metric]] = Field(default_factory=dict)
     """By lm-eval's task or group, and by its metric."""
+
+    @property
+    def missed_drift(self) -> str | None:
+        """One sentence for a status line, if self-replay did not hold the model."""
+        held = self.self_replay
+        if held is None or held.drift <= held.max_drift:
+            return None
+        return f"Drift is {held.drift:.0%}, and self_replay.max_drift allows {held.max_drift:.0%}."
 
     @property
     def missed_budget(self) -> str | None:

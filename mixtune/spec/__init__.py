@@ -4,6 +4,7 @@ from mixtune.spec.evaluation import EvaluationSpec, parse_evaluation
 from mixtune.spec.job import JobSpec, parse_spec
 from mixtune.spec.load import load_spec
 from mixtune.spec.model import ModelSpec, TuneSpec
+from mixtune.spec.self_replay import SelfReplaySpec
 from mixtune.spec.sources import Columns, MixPhase, MixSpec, SourceSpec
 from mixtune.spec.training import CheckpointsSpec, ComputeSpec, EvalSpec, ExportSpec, TrainSpec
 
@@ -18,6 +19,7 @@ __all__ = [
     "MixPhase",
     "MixSpec",
     "ModelSpec",
+    "SelfReplaySpec",
     "SourceSpec",
     "TrainSpec",
     "TuneSpec",

@@ -1,9 +1,10 @@
 """Internal: the whole spec, and the rules that span its sections."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidationError, model_validator
+from pydantic import Field, ValidationError, field_validator, model_validator
 
 from mixtune.errors import UserError
 from mixtune.spec.benchmarks import is_task_file
@@ -12,7 +13,8 @@ from mixtune.spec.keys import with_values
 from mixtune.spec.limits import check_limits
 from mixtune.spec.messages import explain
 from mixtune.spec.model import ModelField, TuneSpec
-from mixtune.spec.sources import MixSpec, SourceSpec
+from mixtune.spec.self_replay import SelfReplayField
+from mixtune.spec.sources import MixSpec, SourceSpec, lacks_name, name_from_path
 from mixtune.spec.training import CheckpointsSpec, ComputeSpec, EvalSpec, ExportSpec, TrainSpec
 
 Tracker = Annotated[Literal["tensorboard", "mlflow", "wandb"], AnyCase]
@@ -30,6 +32,8 @@ class JobSpec(Section):
     model: ModelField
     sources: list[SourceSpec] = Field(min_length=1)
     mix: MixSpec = MixSpec()
+    self_replay: SelfReplayField = None
+    """Unless given, on when a chat model is tuned on conversations."""
     tune: TuneSpec = TuneSpec()
     train: TrainSpec = TrainSpec()
     eval: EvalSpec = EvalSpec()
@@ -59,12 +63,32 @@ class JobSpec(Section):
             "model.tokenizer": self.model.tokenizer,
             "model.weights": self.model.weights,
             "model.chat_template": None if self.model.inline_template else self.model.chat_template,
+            "self_replay.prompts": self.self_replay.prompts if self.self_replay else None,
         }
         for index, source in enumerate(self.sources):
             named[f"sources[{index}].path"] = source.path
             named[f"sources[{index}].eval_path"] = source.eval_path
         named |= {f"eval.benchmarks[{at}]": task for at, task in enumerate(self.eval.benchmarks) if is_task_file(task)}
         return {key: path for key, path in named.items() if path is not None}
+
+    @field_validator("sources", mode="before")
+    @classmethod
+    def _names_of_their_own(cls, sources: Any) -> Any:
+        if not isinstance(sources, list) or not any(map(lacks_name, sources)):
+            return sources
+        taken = {str(one.get("name") if isinstance(one, dict) else getattr(one, "name", None)) for one in sources}
+        uses: Counter[str] = Counter()
+        named = []
+        for source in sources:
+            if lacks_name(source):
+                name = stem = name_from_path(source["path"])
+                while name in taken:
+                    uses[stem] += 1
+                    name = f"{stem}-{uses[stem] + 1}"
+                taken.add(name)
+                source = {"name": name} | source
+            named.append(source)
+        return named
 
     @model_validator(mode="after")
     def _sources_can_be_mixed(self) -> Self:

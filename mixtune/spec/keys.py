@@ -36,7 +36,7 @@ def with_values(settings: Mapping[str, Any], values: Mapping[str, Any]) -> dict[
         node: Any = result
         for part in parents:
             slot = _slot(node, part, key)
-            if isinstance(node, dict) and node.get(slot) is None:
+            if isinstance(node, dict) and (node.get(slot) is None or node[slot] is True):
                 node[slot] = {}
             node = node[slot]
         node[_slot(node, last, key)] = value

@@ -1,7 +1,7 @@
 """Internal: the `sources` and `mix` sections."""
 
 import io
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -41,10 +41,21 @@ class Columns(Section):
     """Says whether the row's answer is good or bad."""
 
 
+def lacks_name(source: Any) -> bool:
+    return isinstance(source, dict) and "name" not in source and isinstance(source.get("path"), str)
+
+
+def name_from_path(path: str) -> str:
+    """The last part that is no pattern. A URL's query may hold a secret, and is left out."""
+    parts = (part.partition(".")[0] for part in reversed(path.partition("?")[0].split("/")))
+    return next((part[:100] for part in parts if part and not set(part) & set("*[:@\0")), "data")
+
+
 class SourceSpec(Section):
     """One dataset in the mix."""
 
-    name: Annotated[Text, Field(max_length=200)]
+    name: Annotated[Text, Field(max_length=200)] = "data"
+    """The file's name without its suffixes, unless given."""
     path: Text
     """A file, folder, glob, URL, `hf://datasets/...`, or an upload's id."""
     split: Text = "train"
@@ -93,6 +104,11 @@ class SourceSpec(Section):
     """A column, such as a customer's id. Rows with one value in it are all trained, or all held out."""
     metrics: Annotated[list[MetricName], OneOrMany, Field(max_length=20)] | None = None
     """How answers to held-out rows are scored; picked from the answers' shape unless given, and `[]` for none."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _named_for_its_path(cls, value: Any) -> Any:
+        return {"name": name_from_path(value["path"])} | value if lacks_name(value) else value
 
     @field_validator("encoding")
     @classmethod

@@ -26,7 +26,7 @@ from mixtune.spec.metrics import JudgeSpec
 
 
 class TrainSpec(Section):
-    """How long and how fast to train. The first limit reached ends the run; with none, it lasts one epoch."""
+    """How long and how fast to train. The first limit reached ends the run; with none, the data decides."""
 
     epochs: Positive | None = None
     steps: Count | None = None
@@ -38,7 +38,7 @@ class TrainSpec(Section):
     """Size of one optimizer step over all workers; chosen from the data unless given."""
     batch_examples: Count | None = None
     learning_rate: Positive | None = None
-    """2e-4 for LoRA and 1e-5 for full tuning unless given."""
+    """Unless given, 1e-5 for full tuning and 2e-4 to 1e-3 for LoRA, by the model's width; less for preferences."""
     min_learning_rate: NonNegative = 0
     schedule: Annotated[Literal["cosine", "linear", "constant"], AnyCase] = "cosine"
     warmup: WholeOrFraction = 0.05

@@ -33,7 +33,7 @@ def metrics(history: History, points: int) -> Metrics:
     return Metrics(
         last_seq=history.last_seq,
         total_steps=next((event.total_steps for event in reversed(history.starts())), None),
-        curves=_curves(at, run, points),
+        curves=_curves(at, run, points) | _drift_curve(evaluations, points),
         sources=sources,
         restarts=_restarts(history)[-_MOST_MARKS:],
         skipped_steps=[int(step) for step in at[steps["skipped"] == 1][-_MOST_MARKS:]],
@@ -63,6 +63,11 @@ def _held_out_curves(source: str, evaluations: list[EvalEvent], points: int) -> 
     for name in dict.fromkeys(name for result in results.values() for name in result.metrics):
         columns[f"eval_{METRIC}{name}"] = np.array([result.metrics.get(name) for result in results.values()], float)
     return _curves(np.array(list(results), float), columns, points)
+
+
+def _drift_curve(evaluations: list[EvalEvent], points: int) -> dict[str, Curve]:
+    steps, drift = np.array([[event.step, event.drift] for event in evaluations], float).reshape(-1, 2).T
+    return _curves(steps, {"drift": drift}, points)
 
 
 def _ratio(above: Column, below: Column) -> Column:

@@ -63,6 +63,8 @@ class Run:
     def __init__(self, where, model, *sources, stream=local_stream, on_progress=print, **settings):
         self.folder = RunFolder(Location(where) / f"run-{uuid.uuid4().hex[:8]}")
         model = model if isinstance(model, dict) else str(model)
+        if not {"epochs", "steps", "tokens"} & set(train := settings.get("train", {})):
+            settings["train"] = {"epochs": 1, **train}  # A few chats would get more.
         self.plan = prepare(
             parse_spec({"model": model, "sources": sources, **settings}), self.folder, on_progress, stream
         )

@@ -23,7 +23,7 @@ def job(tmp_path, tiny_model):
         "weight": 0.55,
         "replay": True,
     }
-    return {"model": str(tiny_model), "sources": [client, general], "train": {"batch_tokens": 512}}
+    return {"model": str(tiny_model), "sources": [client, general], "train": {"batch_tokens": 512, "epochs": 1}}
 
 
 def inspect(folder, job, *options):

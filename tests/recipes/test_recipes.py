@@ -246,7 +246,7 @@ def test_answers_only_goes_on_from_that_run_and_trains_only_solutions(ray_cluste
             f"model={own_run.folder}",
             f"sources[0].path={write_rows(tmp_path / 'rows.jsonl', [*rows, {'text': 'None.'}])}",
         ),
-        *("train.max_length=64", "train.batch_examples=8", "train.steps=40"),
+        *("train.max_length=64", "train.batch_examples=8", "train.steps=40", "compute.precision=fp32"),
     )
     assert (run.summary.stop_reason, run.summary.steps) == ("epochs", 30)
     assert sum(run.summary.sources["problems"].skipped.values()) == 1

@@ -20,6 +20,10 @@ def release(request):
 def test_every_spec_key_command_flag_import_and_route_is_still_there(release, http):  # noqa: F811
     today = interface(http)
     lost = {kind: sorted(set(names) - set(today[kind])) for kind, names in release["interface"].items()}
+    if "eval.select: string" in today["spec keys"]:  # Its words became a pattern.
+        for word in ("best", "last"):
+            assert parse_spec(LEAST | {"eval": {"select": word}}).eval.select == word
+            lost["spec keys"].remove(f"eval.select: {word}")
     assert lost == {kind: [] for kind in today}
 
 

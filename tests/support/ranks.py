@@ -1,6 +1,7 @@
 """Run a function on several gloo ranks, forked from the test so that nothing is imported twice."""
 
 import gc
+import hashlib
 import multiprocessing
 import os
 import pickle
@@ -14,6 +15,12 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+
+from mixtune.runs.storage import Location
+from mixtune_trainers.step import build
+from mixtune_trainers.step.check import check_shortcuts
+
+_CHECKED = tempfile.TemporaryDirectory(prefix="checked-")
 
 
 @contextmanager
@@ -54,12 +61,22 @@ def _results(ranks, folder, deadline):
     return [results[rank] for rank in range(len(ranks))]
 
 
+def _checked_once(model, device):
+    """A model's check takes a third of a tiny run, and tests/trainers/step tests it. So ranks share its result."""
+    facts = (model.config.to_json_string(), model.config._attn_implementation, repr(model))
+    file = Path(_CHECKED.name, hashlib.sha256(repr(facts).encode()).hexdigest())
+    if not file.exists():
+        Location(file).write_bytes(pickle.dumps(check_shortcuts(model, device)))
+    return pickle.loads(file.read_bytes())
+
+
 def _rank(rank, workers, folder, call):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(workers), GLOO_SOCKET_IFNAME="lo")
     gc.freeze()  # Or the collector touches, and so copies, every page of the parent.
     if sys.platform == "linux":  # gloo's thread spins for a whole time slice when it preempts the holder of its lock.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     torch.set_num_threads(1)  # The parent's OpenMP threads do not survive a fork.
+    build.check_shortcuts = _checked_once
     try:
         dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=workers)
         result = call()

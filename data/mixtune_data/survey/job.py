@@ -11,6 +11,7 @@ from mixtune_data.examples.encoder import Encoder, Recipe
 from mixtune_data.files.listing import Listing
 from mixtune_data.mix.schedule import watched_sources
 from mixtune_data.plan import DataPlan, blaming
+from mixtune_data.self_replay import client_sources, own_prompts, settings_for
 from mixtune_data.survey import holdout, sizes
 from mixtune_data.survey.guards import guard_problems
 from mixtune_data.survey.source import Bench, SourceSurvey, set_repeats_apart
@@ -76,6 +77,9 @@ def complete(survey: Survey, bench: Bench, longest_fit: LongestFit | None, *, st
         text_length = min(text_length, max_length)
     known = {one.source.name: one.plan.train for one in survey.own if one.plan}
     spec = spec.changed({"train.max_length": max_length})
+    epochs = sizes.suitable_epochs(client_sources(spec, [one.plan for one in survey.own if one.plan]))
+    if epochs > 1 and not (spec.train.epochs or spec.train.steps or spec.train.tokens):
+        spec = spec.changed({"train.epochs": epochs})
     if not (spec.train.batch_tokens or spec.train.batch_examples):
         spec = spec.changed({"train.batch_tokens": sizes.default_batch_tokens(spec, known, text_length)})
     survey.spec = spec
@@ -150,7 +154,9 @@ def _make_plan(survey: Survey, encoder: Encoder, context_limit: int | None) -> N
     closers = encoder.chat.closers if has_chat else []
     closer_ids = [encoder.codec.added_ids[closer] for closer in closers[:1] if closer in encoder.codec.added_ids]
     problems = [problem for one in survey.sources for problem in source_warnings(one)]
-    problems += guard_problems(spec, plans, chat_model=encoder.facts.has_template)
+    own_prompts(spec)
+    replays_itself = settings_for(spec, plans, chat_model=encoder.facts.has_template) is not None
+    problems += guard_problems(spec, plans, chat_model=encoder.facts.has_template and not replays_itself)
     survey.plan = DataPlan(
         spec=spec,
         sources=plans,

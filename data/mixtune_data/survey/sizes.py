@@ -13,6 +13,9 @@ from mixtune_data.plan import SourcePlan
 DEFAULT_MAX_LENGTH = 2048
 MAX_BATCH_TOKENS = 4_000_000
 MIN_PIECE_TOKENS = 128
+# With fewer, 66 rows of six labels taught the look of a label and not the labels.
+_LEAST_EXAMPLES_SEEN, _MOST_EPOCHS = 400, 8
+_LEAST_STEPS, _EXAMPLES_IN_A_STEP = 40, 8
 _REPLAY_ONLY_BATCH_TOKENS = 32_768
 
 
@@ -35,6 +38,15 @@ def _token_shares(weights: Mapping[str, float], sizes: Mapping[str, Counts], uni
     return {name: part / total for name, part in tokens.items()}
 
 
+def suitable_epochs(trained: Sequence[SourcePlan]) -> int:
+    """More than one for a few conversations, if held-out rows can tell which checkpoint is best."""
+    if not any(source.held_out.examples for source in trained):
+        return 1
+    if not all(source.chat and source.objective == "sft" and not source.streamed for source in trained):
+        return 1
+    return min(math.ceil(_LEAST_EXAMPLES_SEEN / max(sum(one.train.examples for one in trained), 1)), _MOST_EPOCHS)
+
+
 def default_batch_tokens(spec: JobSpec, known: Mapping[str, Counts], piece: int) -> int:
     """A hundredth of the run; from 2.5M tokens on less, growing with the root of the run as the best batch size does.
 
@@ -48,8 +60,9 @@ def default_batch_tokens(spec: JobSpec, known: Mapping[str, Counts], piece: int)
     run = min(epoch * (spec.train.epochs or 1), spec.train.tokens or math.inf)
     if run == math.inf:
         return _REPLAY_ONLY_BATCH_TOKENS
-    two_examples = 2 * max((sizes[name].tokens / sizes[name].examples for name in own), default=MIN_PIECE_TOKENS)
-    tokens = min(max(min(run / 100, 16 * math.sqrt(run)), two_examples), MAX_BATCH_TOKENS)
+    example = max((sizes[name].tokens / sizes[name].examples for name in own), default=MIN_PIECE_TOKENS)
+    least = max(2 * example, min(_EXAMPLES_IN_A_STEP * example, run / _LEAST_STEPS))
+    tokens = min(max(min(run / 100, 16 * math.sqrt(run)), least), MAX_BATCH_TOKENS)
     return max(1, int(tokens) // 64 * 64 if tokens > 640 else int(tokens))
 
 

@@ -11,7 +11,7 @@ from mixtune_data.rows.columns import ROLES, as_yaml, looks_conversational, plai
 from mixtune_data.rows.record import FILTERED, UNCLEAR_FLAG
 from mixtune_data.survey.objective import preference_warnings
 from mixtune_data.survey.scan import Scan
-from mixtune_data.survey.sizes import Forecast
+from mixtune_data.survey.sizes import Forecast, suitable_epochs
 from mixtune_data.survey.source import SourceSurvey
 
 MANY_PASSES = 4
@@ -180,7 +180,7 @@ def run_warnings(
 
 def _about_its_part(spec: JobSpec, plan: SourcePlan, forecast: Forecast, *, watched: bool) -> Iterator[str]:
     source, passes = spec.sources[plan.index], forecast.passes[plan.name]
-    if passes > MANY_PASSES + 0.05:
+    if passes > max(MANY_PASSES, 0 if source.replay else suitable_epochs([plan])) + 0.05:
         advice = "Give it more rows or a lower weight, or shorten the run."
         yield f"It is repeated {passes:,.1f} times, and the model may learn it by heart. {advice}"
     if watched and not plan.held_out.examples:

@@ -16,7 +16,7 @@ from mixtune.runs.folder import RunFolder
 from mixtune.runs.storage import Location
 from mixtune.runs.team_secrets import PROVIDER_OF, TeamAccess, tracker_environment
 from mixtune.spec import parse_spec
-from mixtune_trainers.driver import main
+from mixtune_trainers.driver import run as driver
 from mixtune_trainers.trackers import feed
 from mixtune_trainers.trackers.feed import Trackers
 from mixtune_trainers.trackers.points import source_labels
@@ -195,7 +195,9 @@ def test_a_tracker_that_is_added_on_a_resume_gets_the_whole_run_also_in_a_bucket
 def test_a_missing_library_is_refused_before_anything_starts(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     with pytest.raises(UserError, match=r"pip install 'mixtune\[wandb\]'") as refusal:
-        main.train(parse_spec(spec(trackers=["tensorboard", "WandB"])), RunFolder(Location("out")), "auto", None, None)
+        driver.train(
+            parse_spec(spec(trackers=["tensorboard", "WandB"])), RunFolder(Location("out")), "auto", None, None
+        )
     assert refusal.value.param == "trackers"
     assert not (tmp_path / "out").exists()
 

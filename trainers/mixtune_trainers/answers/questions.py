@@ -76,6 +76,18 @@ class Wording:
     def of_prompt(self, prompt: str) -> Question:
         return Question(self._tokens(prompt), _LONGEST_ANSWER, prompt)
 
+    def encoded(self, text: str) -> list[int]:
+        return list(self._tokenizer(text, add_special_tokens=False)["input_ids"])
+
+    def begun_prompt(self, opening: str, hint: str) -> list[int]:
+        """A user's turn as far as `opening`. `hint` is the system prompt, if the template takes one."""
+        turns = [{"role": "system", "content": hint}, {"role": "user", "content": opening + _MARK}]
+        try:
+            text = self._tokenizer.apply_chat_template(turns, tokenize=False)
+        except TemplateError:
+            text = self._tokenizer.apply_chat_template(turns[1:], tokenize=False)
+        return self.encoded(text.partition(_MARK)[0])
+
     def of_example(self, example: Example, turn: int = -1) -> Question:
         """A preference row's chosen or good answer is its reference, and any other is `rejected`."""
         if example.branches:

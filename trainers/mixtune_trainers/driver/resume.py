@@ -48,7 +48,9 @@ def continued(given: JobSpec, stored: JobSpec, origin: Origin, state: TrainerSta
     `state` is that of the latest checkpoint. Raises `UserError` with every difference that forbids going on.
     """
     differences = _differences(given, stored, origin)
-    limits = _limits(given)
+    # A run that was given no length keeps the one that was chosen for it.
+    left_open = not any(getattr(spec.train, key) for spec in (given, stored_spec(origin.given)) for key in _LIMITS)
+    limits = _limits(stored if left_open else given)
     if limits != _limits(stored):
         differences += _limit_differences(limits, stored, state)
     if differences:

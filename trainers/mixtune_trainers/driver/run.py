@@ -21,6 +21,7 @@ from mixtune.runs.folder import RunFolder
 from mixtune.runs.summary import Summary
 from mixtune.spec import ComputeSpec, JobSpec
 from mixtune_data.prepare import DataPlan, load_held_out, prepare
+from mixtune_data.self_replay import own_prompts
 from mixtune_trainers.compare.benchmarks import check_benchmarks
 from mixtune_trainers.driver.attempt import Attempt, Outcome
 from mixtune_trainers.driver.checkpointer import Checkpointer
@@ -226,6 +227,7 @@ class Run:
         self._journal.emit(StatusEvent(status="starting", reason=f"{layout.describe()}.", workers=layout.workers))
         self._folder.write_spec(with_layout(self._spec, layout))
         job = Assignment(self._spec, self._folder, layout, plan.steps, state, self._code, fingerprint, answer_step)
+        job = replace(job, own_prompts=own_prompts(self._spec))
         attempt = Attempt(job, self._checkpointer, self._journal, self._signals, self._watchdog)
         self._watchdog.enter(RunPhase.LAUNCHING)
         return attempt.follow(launcher.launch(job, plan)), layout
@@ -273,7 +275,7 @@ class Run:
         with self._signals.deferred():
             if self._begun:
                 self._folder.write_summary(summary)
-            reason = summary.error or summary.missed_budget
+            reason = summary.error or summary.missed_budget or summary.missed_drift
             self._journal.end(
                 StatusEvent(status=summary.status, reason=reason, step=summary.steps, user_error=user_error)
             )

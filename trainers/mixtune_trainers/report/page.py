@@ -20,9 +20,10 @@ from mixtune_trainers.report.preferences import LABELS
 from mixtune_trainers.report.rows import Row
 from mixtune_trainers.report.task import task_metrics
 from mixtune_trainers.report.verdict import percent
+from mixtune_trainers.self_replay.changes import Change
 
 _EXTREME_ROWS, _DEFAULT_ANSWERS = 4, 4
-_SECTIONS_SHOWN = ("seed", "mix", "tune", "train", "eval", "compute")
+_SECTIONS_SHOWN = ("seed", "mix", "self_replay", "tune", "train", "eval", "compute")
 _LORA_ONLY = ("tune.rank", "tune.alpha", "tune.dropout", "tune.dora", "tune.targets")
 
 
@@ -35,6 +36,7 @@ class ReportPage:
     wording: Wording
     predictions: Sequence[Prediction]
     left_out: str | None
+    changes: Sequence[Change] = ()
 
     def html(self) -> str:
         loader = jinja2.PackageLoader("mixtune_trainers.report", ".")

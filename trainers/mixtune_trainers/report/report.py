@@ -20,6 +20,7 @@ from mixtune_trainers.report.preferences import doubts
 from mixtune_trainers.report.rows import Row, read_rows
 from mixtune_trainers.report.scores import with_scores
 from mixtune_trainers.report.verdict import with_verdict
+from mixtune_trainers.self_replay.changes import read_changes
 from mixtune_trainers.training.state import TrainerState
 
 
@@ -58,7 +59,8 @@ class Report:
             folder.predictions_file.write_bytes("".join(lines).encode())
             history = History.of(read_events(folder), summary.steps, spec.mix.unit)
             wording = Wording.of_run(folder, plan)
-            page = ReportPage(spec, summary, history, self._rows, wording, self._predictions, self._left_out)
+            changes = read_changes(folder, summary.selected_step or 0)
+            page = ReportPage(spec, summary, history, self._rows, wording, self._predictions, self._left_out, changes)
             folder.report_file.write_bytes(page.html().encode())
         return summary
 

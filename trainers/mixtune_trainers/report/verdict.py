@@ -3,8 +3,8 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from mixtune.runs.summary import BudgetSummary, SourceSummary, Summary
-from mixtune.spec import JobSpec
+from mixtune.runs.summary import BudgetSummary, SelfReplaySummary, SourceSummary, Summary
+from mixtune.spec import JobSpec, SelfReplaySpec
 from mixtune_data.mix.schedule import watched_sources
 from mixtune_data.plan import DataPlan, SourcePlan
 from mixtune_data.survey.guards import CHAT_NOT_MEASURED, misses_chat
@@ -24,13 +24,17 @@ def with_verdict(
         for source in plan.sources
     }
     budget = _budget(spec, sources, selected)
+    kept = _self_replay(spec, selected)
     clients_first = sorted(sources, key=lambda name: sources[name].role != "client")
     tasks = (task_in_words(name, sources[name]) for name in clients_first)
     preferences = (in_words(name, source) for name, source in sources.items())
-    verdict = " ".join(filter(None, [*tasks, *preferences, sentence(sources, budget), *doubts(sources, rows)]))
-    if misses_chat(spec, plan.sources, chat_model=plan.tokenizer.has_template):
+    verdict = " ".join(filter(None, [*tasks, *preferences, sentence(sources, budget, kept), *doubts(sources, rows)]))
+    if kept:
+        verdict += f" {_drift_in_words(kept)}"
+    elif misses_chat(spec, plan.sources, chat_model=plan.tokenizer.has_template):
         verdict += f" {CHAT_NOT_MEASURED}"
-    return summary.model_copy(update={"sources": sources, "forgetting_budget": budget, "verdict": verdict})
+    judged = {"sources": sources, "forgetting_budget": budget, "self_replay": kept, "verdict": verdict}
+    return summary.model_copy(update=judged)
 
 
 def _judged(
@@ -76,7 +80,23 @@ def _budget(spec: JobSpec, sources: Mapping[str, SourceSummary], selected: Train
     )
 
 
-def sentence(sources: Mapping[str, SourceSummary], budget: BudgetSummary | None) -> str:
+def _self_replay(spec: JobSpec, selected: TrainerState) -> SelfReplaySummary | None:
+    if (state := selected.self_replay) is None or state.drift is None:
+        return None
+    limit = (spec.self_replay or SelfReplaySpec()).max_drift
+    return SelfReplaySummary(drift=state.drift, max_drift=limit, prompts=len(state.before))
+
+
+def _drift_in_words(kept: SelfReplaySummary) -> str:
+    drift = f"{kept.drift:.0%} of the base model's answers to {kept.prompts} other questions were lost"
+    if kept.drift > kept.max_drift:
+        return f"Self-replay did not hold the model: {drift}, and {kept.max_drift:.0%} are allowed."
+    return f"With self-replay, {drift}; for a new voice or format in every answer, set `self_replay: false`."
+
+
+def sentence(
+    sources: Mapping[str, SourceSummary], budget: BudgetSummary | None, kept: SelfReplaySummary | None = None
+) -> str:
     def clause(*roles: str) -> str:
         measured = {name: s for name, s in sources.items() if s.role in roles and s.eval_rows}
         return " and ".join(f"on {name} {change_in_words(source)}" for name, source in measured.items())
@@ -86,6 +106,7 @@ def sentence(sources: Mapping[str, SourceSummary], budget: BudgetSummary | None)
         f"Held-out loss {learned}" if learned else "Learning was not measured, since no trained row was held out",
         f"{'loss' if learned else 'held-out loss'} {forgotten}" if forgotten else "forgetting was not measured",
     ]
+    clauses = clauses[:1] if kept and not forgotten else clauses
     return "; ".join([*clauses, *([_outcome(budget)] if budget else [])]) + "."
 
 

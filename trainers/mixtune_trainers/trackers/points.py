@@ -104,7 +104,7 @@ def _of_step(event: StepEvent, labels: Mapping[str, str]) -> dict[str, float | N
 
 
 def _of_evaluation(event: EvalEvent, labels: Mapping[str, str]) -> dict[str, float | None]:
-    return {
+    return {"eval/drift": event.drift} | {
         f"eval/{metric}/{labels.get(name, name)}": value
         for name, source in event.sources.items()
         for metric, value in {"loss": source.loss, **source.metrics}.items()

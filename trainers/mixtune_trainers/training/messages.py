@@ -1,6 +1,7 @@
 """What the driver gives its workers, and what they tell it besides events."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 from mixtune.runs.checkpoints import ShardRecord
@@ -23,6 +24,8 @@ class Assignment:
     code: dict[str, bytes]
     """The source files behind `model.factory` and the user's own metrics, by relative path."""
     model_fingerprint: str
+    own_prompts: Sequence[str] = field(default=(), kw_only=True)
+    """From `self_replay.prompts`."""
     answer_step: int | None = None
     """Set if training is over, and only the answers of this checkpoint are missing."""
 

@@ -15,15 +15,16 @@ def saved_states(folder: RunFolder) -> dict[int, TrainerState]:
 
 def ranking(states: States) -> list[int]:
     """The evaluated steps, best first. Of equal scores the lower loss wins, and then the earlier step."""
-    keys = (
-        (*(state.standing or (0.0, state.score)), state.loss or 0.0, step)
-        for step, state in states.items()
-        if state.standing or state.score is not None
-    )
+    keys = []
+    for step, state in states.items():
+        overrun, merit = state.standing or (0.0, state.score)
+        if merit is not None:
+            keys.append((overrun, state.excess_drift, merit, state.loss or 0.0, step))
     return [key[-1] for key in sorted(keys)]
 
 
 def candidates(states: States, select: str | None) -> list[int]:
     """The step to deliver, then those that stand in if it is damaged."""
-    best = ranking(states) if select not in (None, "last") or states[max(states)].budget else []
+    latest = states[max(states)]
+    best = ranking(states) if select not in (None, "last") or latest.budget or latest.self_replay else []
     return [*best, *sorted(states, reverse=True)]

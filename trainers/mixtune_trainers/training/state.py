@@ -13,6 +13,7 @@ from mixtune_data.batch import BatchInfo
 from mixtune_data.mix.schedule import WeightChanges
 from mixtune_trainers.answers.sample import Sample
 from mixtune_trainers.budget.state import BudgetState
+from mixtune_trainers.self_replay.state import SelfReplayState
 from mixtune_trainers.sizing.layout import ReferenceKind
 
 MOST_BAD_STEPS = 5
@@ -55,8 +56,12 @@ class TrainerState(BaseModel):
     evaluations_without_gain: int = 0
 
     budget: BudgetState | None = None
+    self_replay: SelfReplayState | None = None
+    """Set at step 0 or never: only the base model can give its own answers."""
     standing: tuple[float, float] | None = None
-    """Under a budget, if this very step was evaluated: how far over the budget it is, then its score. Lower wins."""
+    """If this very step was evaluated under a budget or self-replay: how far over the budget it is, then its score."""
+    excess_drift: float = 0
+    """At the latest evaluation."""
 
     stop_reason: str | None = None
     """Set once the run has ended under `limits`."""
@@ -110,6 +115,14 @@ class TrainerState(BaseModel):
         if spec.eval.patience and without_gain >= spec.eval.patience:
             changes["stop_reason"] = self.stop_reason or "patience"
         return self.model_copy(update=changes)
+
+    def held_to(self, max_drift: float, select: str | None) -> Self:
+        """After an evaluation that has measured drift, and after the budget's."""
+        assert self.self_replay
+        merit = -self.step if select == "last" else self.score
+        standing = self.standing or (None if merit is None else (0.0, merit))
+        excess = max(0.0, (self.self_replay.drift or 0) - max_drift)
+        return self.model_copy(update={"standing": standing, "excess_drift": excess})
 
     @property
     def rate_factor(self) -> float:

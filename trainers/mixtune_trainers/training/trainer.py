@@ -14,17 +14,20 @@ from mixtune_data.balance import balance
 from mixtune_data.batch import BatchInfo, RankBatch
 from mixtune_data.batches import local_batches
 from mixtune_data.mix.schedule import WeightChanges
+from mixtune_data.self_replay import settings_for
 from mixtune_data.store import load_held_out, load_plan, load_repeats
 from mixtune_trainers.answers.sample import Sample
 from mixtune_trainers.budget.probes import divide
 from mixtune_trainers.budget.steering import Steering
-from mixtune_trainers.engine.engine import Engine
+from mixtune_trainers.engine.engine import Engine, Loss, MicroBatches
 from mixtune_trainers.objectives.choice import objectives_of
 from mixtune_trainers.phases import RunPhase
+from mixtune_trainers.self_replay.loss import WithOwnAnswers
+from mixtune_trainers.self_replay.replay import SelfReplay
 from mixtune_trainers.training import step_events
 from mixtune_trainers.training.answering import Answering
 from mixtune_trainers.training.evaluation import Evaluator
-from mixtune_trainers.training.generator import Generator, StopRequested
+from mixtune_trainers.training.generator import GenerationError, Generator, StopRequested
 from mixtune_trainers.training.group import Ranks
 from mixtune_trainers.training.loss import StepLoss
 from mixtune_trainers.training.messages import Assignment, Evaluated, Pulse
@@ -61,6 +64,9 @@ class Trainer:
         self.answering = Answering(assignment, self.plan, rows, sample, generator, self.scorer, self.ranks, messenger)
         self.held_out, probed = divide(self.spec, sample.for_loss(rows[0], self.spec.seed))
         self.steering = Steering(self.spec, self.plan, probed, self.evaluator.values) if probed else None
+        settings = settings_for(self.spec, self.plan.sources, chat_model=self.plan.tokenizer.has_template)
+        parts = (assignment, self.plan, self.scorer, generator, messenger, self.ranks)
+        self.self_replay = settings and SelfReplay(settings, *parts)
         self.saver = Saver(assignment.folder, messenger)
         self._saved = saved_states(assignment.folder)
         self._weights: dict[str, float] | None = None
@@ -70,7 +76,7 @@ class Trainer:
         with suppress(StopRequested):
             self._begin()
             if self.assignment.answer_step is not None:
-                self.answering.answer_all(self.assignment.answer_step)
+                self._answer(self.assignment.answer_step)
                 return
             self._train(feed)
             if self.state.stop_reason:
@@ -88,6 +94,8 @@ class Trainer:
             if evaluated := bool(self.state.stop_reason) or _due(self.spec.eval.every, batch.info, epochs_before):
                 self._evaluate()
             probed = self._steer(batch.info, evaluated=evaluated)
+            if evaluated and self.self_replay:
+                self.state = self.state.held_to(self.self_replay.settings.max_drift, self.spec.eval.select)
             stop = bool(self.state.stop_reason) or tallies[0].stop
             best = self.spec.eval.select != "last" and self.state.is_best
             every = self.spec.checkpoints.every
@@ -113,6 +121,11 @@ class Trainer:
         if self.layout.reference == "stored":
             self.messenger.enter(RunPhase.SCORING)
             score_ahead(self.assignment, self.plan, self.scorer, self.ranks)
+        if self.self_replay and self.state.step == 0:
+            self.state = self.state.model_copy(update={"self_replay": self.self_replay.begin()})
+        elif self.self_replay and self.state.self_replay:
+            self.self_replay.load(self.state.self_replay)
+        self.self_replay = self.self_replay if self.state.self_replay else None
         self.messenger.enter(RunPhase.FIRST_STEP)
         self.ranks.gather(None)
         if self.state.step == 0:
@@ -133,7 +146,13 @@ class Trainer:
         """While the model is still loaded. If the driver then delivers another step, it starts workers for that."""
         step = candidates(self._saved, self.spec.eval.select)[0]
         if step == self.state.step or self._restore(step):
-            self.answering.answer_all(step)
+            self._answer(step)
+
+    def _answer(self, step: int) -> None:
+        if self.self_replay and self.state.self_replay:
+            with suppress(GenerationError):  # The report does without, and the other answers name the cause.
+                self.self_replay.store_changes(self.state.self_replay, step)
+        self.answering.answer_all(step)
 
     def _step(self, batch: RankBatch, started: float) -> list[step_events.RankTally]:
         info, arrived = batch.info, time.perf_counter()
@@ -141,12 +160,12 @@ class Trainer:
         rate *= self.state.rate_factor
         self.messenger.micro_batches = batch.micro_batches
         loss = StepLoss(self.objectives, info.sources, batch.micro_batches, self.scorer)
-        result = self.engine.train_step(info.step, batch.micro_batches, loss, rate)
+        result = self.engine.train_step(info.step, *self._with_own_answers(batch, loss), rate)
         self.messenger.micro_batches = []
         computed = time.perf_counter()
 
         mine = step_events.RankTally.of(
-            loss.measured(result.log_probs),
+            loss.measured(result.log_probs[: sum(map(len, batch.micro_batches))]),
             skipped=result.skipped,
             data_rank=self.engine.data_rank,
             data_seconds=arrived - started,
@@ -167,15 +186,27 @@ class Trainer:
             self.messenger.report(step_events.skip_notice(info.step, tallies))
         return tallies
 
+    def _with_own_answers(self, batch: RankBatch, loss: StepLoss) -> tuple[MicroBatches, Loss]:
+        if not (self.self_replay and (state := self.state.self_replay)):
+            return batch.micro_batches, loss
+        own = self.self_replay.examples(state, batch.info.step)
+        mine = balance(own, self.layout.data_ranks, self.layout.micro_batch_tokens)[self.engine.data_rank]
+        return [*batch.micro_batches, *mine], WithOwnAnswers(loss, own, self.self_replay.weight(state))
+
     def _evaluate(self) -> None:
-        if not self.held_out:
+        if self.self_replay and self.state.self_replay:
+            self.state = self.state.model_copy(
+                update={"self_replay": self.self_replay.measured(self.state.self_replay)}
+            )
+        elif not self.held_out:
             return
         values = self.evaluator.values(self.held_out)
         results = self.evaluator.results(self.held_out, values)
         results = {name: self.answering.with_metrics(self.state.step, name, own) for name, own in results.items()}
         self.state = self.state.after_evaluation(self.spec, results)
         self.messenger.report(Evaluated(self.state.step, values))
-        self.messenger.report(EvalEvent(step=self.state.step, sources=results))
+        drift = self.state.self_replay.drift if self.state.self_replay else None
+        self.messenger.report(EvalEvent(step=self.state.step, sources=results, drift=drift))
 
     def _steer(self, info: BatchInfo, *, evaluated: bool) -> bool:
         """Whether the forgetting budget took a decision."""

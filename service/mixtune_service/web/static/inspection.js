@@ -38,6 +38,7 @@ export function findings(result, onPick) {
   const card = (source) => sourceCard(source, result.plan.sources[source.name], result.plan.unit, picker(source, needsColumns(source), onPick));
   return [
     result.plan.steps > 0 && planTiles(result),
+    result.plan.self_replay && el("p.note", result.plan.self_replay),
     result.problems.length ? el("div.card.flush", remarks(result.problems.map(problemItem))) : el("p.note.good", "No problems were found."),
     result.sources.filter((source) => source.rows_read || source.columns.length).map(card),
   ];

@@ -1,6 +1,6 @@
 // The charts of one job.
 
-import { drawAll, points } from "./chart.js";
+import { chartFigure, drawAll, points } from "./chart.js";
 import { byId, say } from "./dom.js";
 import * as format from "./format.js";
 import { isTaskMeasure, measureAxis, measureChart, measureCurve, measureNames } from "./measures.js";
@@ -34,7 +34,12 @@ export async function showCharts(job, metrics) {
     const series = [...of("metrics", { faint: true }).map(as("training")), ...of("eval_metrics", { dots: true }).map(as("held out"))];
     return [measureChart(measure, ...(isTaskMeasure(measure) ? [byId("eval-loss"), "held out"] : [byId("mix"), "held out, and faint in training"])), { series, y: measureAxis(measure) }];
   };
+  const drift = () => {
+    if (!byId("drift")) byId("mix").before(chartFigure("drift", "Drift", "the share of the base model's own answers that are lost"));
+    return { drift: single("drift", "drift", { ...FROM_ZERO, tickformat: ".0%", hoverformat: ".1%" }) };
+  };
   await drawAll({
+    ...(metrics.curves.drift && drift()),
     "eval-loss": { series: bySource("eval_loss", { dots: true }), marks: marks.filter(({ kind }) => kind === "restart"), empty: "This job holds no rows out." },
     loss: { series: bySource("loss"), marks },
     ...Object.fromEntries(measureNames(metrics).map(measured)),

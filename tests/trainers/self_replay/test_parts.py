@@ -1,0 +1,126 @@
+"""The prompts, the size and the drift of self-replay, its settings, and the defaults for a few rows."""
+
+import math
+
+import pytest
+
+from mixtune.errors import UserError
+from mixtune.spec import SelfReplaySpec, parse_spec
+from mixtune_data.self_replay import own_prompts, settings_for
+from mixtune_trainers.self_replay.prompts import belongs_to_task, finished, lead
+from mixtune_trainers.self_replay.state import SelfReplayState, drift_of
+from tests.data.jobs import Run, documents, questions, source
+
+
+def spec_with(**settings):
+    return parse_spec({"model": "base", "sources": [{"path": "rows.jsonl"}]} | settings)
+
+
+@pytest.mark.parametrize(
+    ("opening", "continuation", "prompt"),
+    [
+        ("Why do", " cats purr? And dogs", "Why do cats purr?"),
+        ("Why do", " cats purr\nAnswer:", "Why do cats purr?"),
+        ("Name a", " river. Then a lake.", "Name a river."),
+        ("Calculate", " 2.5 + 1", "Calculate 2.5 + 1."),
+        ("Hello", "", "Hello."),
+    ],
+)
+def test_a_prompt_is_the_first_sentence_that_the_model_writes(opening, continuation, prompt):
+    assert finished(opening, continuation) == prompt
+
+
+def test_a_hundred_prompts_begin_in_a_hundred_ways():
+    leads = [lead(number) for number in range(100)]
+    assert len({one.opening for one in leads}) == 100
+    assert len({one.topic for one in leads}) > 20
+
+
+def test_prompts_of_the_clients_task_are_left_out_and_those_that_only_share_its_form_stay():
+    task = [f"What happened to my {thing} payment?" for thing in ("card", "card", "cash", "rent", "card", "loan")]
+    general = [f"What happened in {year} in Rome?" for year in range(1900, 1930)]
+    assert belongs_to_task(["Why was my card payment declined?", *general], task) == [True] + [False] * 30
+
+
+def test_drift_counts_lost_answers_however_well_the_others_are_kept():
+    assert drift_of([-1, -1, -1, -1], [-0.1, -1, -2, -1 - math.log(11)]) == 0.25
+    assert drift_of([-1, -1], [math.nan, -1]) == 0.5
+
+
+def test_drift_past_the_limit_raises_the_weight_and_less_leaves_it():
+    state = SelfReplayState(written=80, per_step=8, key="", before=[-1, -1])
+    assert state.after_evaluation([-1, -1], 0.1).pressure == 1
+    for _ in range(9):
+        state = state.after_evaluation([-9, -1], 0.1)
+    assert (state.drift, state.pressure) == (0.5, 8)
+
+
+def test_the_number_of_answers_follows_the_jobs_size():
+    sizes = [
+        SelfReplayState.sized(steps, tokens, "").written for steps, tokens in [(3, 200), (50, 400), (10**4, 10**6)]
+    ]
+    assert sizes == [88, 384, 4160]
+
+
+@pytest.mark.parametrize(
+    ("given", "read"),
+    [(True, SelfReplaySpec()), (False, False), (None, None), ({"share": 0.5}, SelfReplaySpec(share=0.5))],
+)
+def test_the_setting_is_a_switch_or_a_section_and_survives_being_stored(given, read):
+    spec = spec_with(self_replay=given)
+    assert (
+        spec.self_replay == parse_spec(spec.model_dump(mode="json")).self_replay == spec.changed({}).self_replay == read
+    )
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"shar": 0.5}, r"self_replay\.shar .* Did you mean share"),
+        ({"share": 50}, r"self_replay\.share should"),
+        ("x", "self_replay"),
+    ],
+)
+def test_a_wrong_setting_is_named(given, message):
+    with pytest.raises(UserError, match=message):
+        spec_with(self_replay=given)
+
+
+def test_it_is_on_for_chats_and_off_for_plain_text(tmp_path, tiny_model):
+    for rows, expected in ((questions(20), SelfReplaySpec()), (documents(20), None)):
+        plan = Run(tmp_path, tiny_model, source(tmp_path, rows)).plan
+        assert settings_for(plan.spec, plan.sources, chat_model=True) == expected
+        assert settings_for(plan.spec, plan.sources, chat_model=False) is None
+
+
+def test_a_users_prompts_are_the_lines_of_a_file_and_rows_are_refused(tmp_path):
+    file = tmp_path / "keep.txt"
+    spec = spec_with(self_replay={"prompts": str(file)})
+    file.write_bytes("\ufeffWho are you?\r\n\r\n  Où est Paris ?\r\nWho are you?".encode())
+    assert own_prompts(spec) == ["Who are you?", "Où est Paris ?"]
+    for content, message in ((b'{"prompt": "Hi"}', "holds rows"), (b"\n", "has 0 requests"), (b"\xff", "not UTF-8")):
+        file.write_bytes(content)
+        with pytest.raises(UserError, match=message):
+            own_prompts(spec)
+
+
+def test_a_source_is_named_for_its_file():
+    paths = ["in/tickets.csv.gz", "old/tickets.jsonl", "shards/*.parquet", "https://example.com/a.jsonl?key=secret"]
+    spec = parse_spec({"model": "base", "sources": [{"path": path} for path in paths] + [{"name": "a", "path": "b"}]})
+    assert [one.name for one in spec.sources] == ["tickets", "tickets-2", "shards", "a-2", "a"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "train", "epochs"),
+    [
+        (questions(66), {}, 7),
+        (questions(500), {}, None),
+        (questions(66), {"steps": 9}, None),
+        (documents(66), {}, None),
+    ],
+    ids=["few chats", "many", "a given length", "plain text"],
+)
+def test_a_few_chats_get_several_epochs(tmp_path, tiny_model, rows, train, epochs):
+    run = Run(tmp_path, tiny_model, source(tmp_path, rows), train={"epochs": None, **train})
+    assert run.plan.spec.train.epochs == epochs
+    assert "by heart" not in run.warnings

@@ -1,0 +1,118 @@
+"""Self-replay in real runs, of a tiny model that has learned to answer every question in one way."""
+
+import os
+import random
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+from mixtune.spec import parse_spec
+from mixtune_data.batch import Example
+from mixtune_trainers.self_replay import writing
+from mixtune_trainers.self_replay.prompts import lead
+from mixtune_trainers.self_replay.replay import _EXCHANGES
+from tests.data.jobs import assistant, source, user, words
+from tests.support.local_run import LocalRun
+from tests.support.models import tiny_model, tiny_tokenizer
+from tests.support.ranks import on_ranks
+from tests.support.training import layout
+from tests.trainers.step.reference import plain_log_probs
+
+OWN_ANSWER = "There are three apples."
+
+
+def save_chat_model(folder):
+    model, tokenizer, chance = tiny_model(), tiny_tokenizer(), random.Random(0)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for step in range(100):
+        exchanges = [(f"{lead(step).opening} {words(chance, 2)}?", OWN_ANSWER), ("Hello!", _EXCHANGES["Hello!"])]
+        for asked, answer in exchanges[: 1 + (step % 4 == 0)]:
+            ids = tokenizer.apply_chat_template([user(asked), assistant(answer)])["input_ids"]
+            (-plain_log_probs(model, Example("", np.array(ids), np.arange(len(ids)) > 0)).mean()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def chat_model(tmp_path_factory):
+    return on_ranks(1, save_chat_model, tmp_path_factory.mktemp("chat"))[0]
+
+
+@pytest.fixture
+def start(tmp_path, chat_model, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HOME", str(tmp_path / "cache"))
+    rows = [{"question": f"#{n * 37}-{n}", "answer": "OK"} for n in range(60)]
+    train = {"steps": 12, "batch_examples": 8, "learning_rate": 1e-2}
+
+    def starter(name, **settings):
+        spec = {"model": str(chat_model), "sources": [source(tmp_path, rows)], "train": train, "eval": {"every": 6}}
+        return LocalRun(parse_spec(spec | {"compute": {"precision": "fp32"}} | settings), tmp_path / name)
+
+    return starter
+
+
+def own_answers(run):
+    return {
+        file.name: file.read_bytes()
+        for file in (run.folder.location / "self_replay").children()
+        if "changes" not in file.name
+    }
+
+
+def test_by_default_the_model_learns_its_task_and_keeps_its_other_answers(start):
+    kept = start("kept").train(deliver=True)
+    lost = start("lost", self_replay={"share": 1e-9}).train(deliver=True)
+    off = start("off", self_replay=False).train()
+    assert kept.digests == lost.digests == off.digests
+    assert [event.loss for event in lost.steps] == pytest.approx([event.loss for event in off.steps], abs=1e-3)
+    assert {event.drift for event in off.events("eval")} == {None}
+
+    task = kept.summary.sources["rows"]
+    assert task.eval_loss_after < task.eval_loss_before / 2
+    assert kept.events("eval")[0].drift == 0
+    assert kept.summary.self_replay.drift <= 0.1 < 0.5 < lost.summary.self_replay.drift
+    assert "self_replay: false" in kept.summary.verdict
+    assert "self_replay.max_drift" in lost.events("status")[-1].reason
+    assert OWN_ANSWER in lost.folder.report_file.read_bytes().decode().partition('id="drift"')[2]
+
+
+def test_killed_while_writing_and_stopped_in_training_it_goes_on_with_the_same_batches(start, tmp_path, monkeypatch):
+    monkeypatch.setattr(writing, "PART_PROMPTS", 60)
+    (tmp_path / "keep.txt").write_text("Who are you?\n")
+    settings = {"self_replay": {"prompts": str(tmp_path / "keep.txt")}}
+    whole = start("whole", **settings).train()
+    assert not any(b"Who are you" in file.read_bytes() for file in (tmp_path / "cache").rglob("*.json"))
+    shutil.rmtree(tmp_path / "cache")
+    write, log = writing.Writer._write, tmp_path / "written"
+
+    def die_in_the_second_part(writer, numbers):
+        if dist.get_rank() == 0:
+            with log.open("a") as file:
+                print(numbers[0], file=file)
+            if log.read_text().split() == ["0", "60"]:
+                os._exit(1)
+        return write(writer, numbers)
+
+    monkeypatch.setattr(writing.Writer, "_write", die_in_the_second_part)
+    moved = start("moved", **settings).train(stop_at=5).train(layout(2, 2))
+    assert log.read_text().split() == ["0", "60", "60", "120"]
+    assert own_answers(moved) == own_answers(whole)
+    assert moved.digests == whole.digests
+    torch.testing.assert_close(moved.weights(), whole.weights(), atol=1e-3, rtol=0)
+
+    assert own_answers(start("next", **settings).train(stop_at=1)) == own_answers(whole)
+    assert len(log.read_text().split()) == 4, "the next job on this base takes them from the cache"
+
+
+def test_a_model_that_has_a_template_but_cannot_chat_is_not_held_to_its_answers(start, tmp_path):
+    tiny_model().save_pretrained(tmp_path / "base")
+    tiny_tokenizer().save_pretrained(tmp_path / "base")
+    run = start("run", model=str(tmp_path / "base")).train(stop_at=1)
+    assert run.checkpointer.latest.self_replay is None
+    assert any("does not end its turns" in event.message for event in run.events("notice"))

@@ -1,0 +1,1 @@
+"""Internal: holds the model to its own answers, on prompts that it writes itself."""

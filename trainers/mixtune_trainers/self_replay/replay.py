@@ -1,0 +1,137 @@
+"""Self-replay inside the training loop. Every public method but `examples` and `weight` is a collective."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+from mixtune.runs.events import NoticeEvent
+from mixtune.spec import SelfReplaySpec
+from mixtune_data.batch import Example
+from mixtune_data.order import permutation
+from mixtune_data.plan import DataPlan
+from mixtune_data.self_replay import KEPT, client_sources
+from mixtune_data.store import load_table
+from mixtune_data.survey.sizes import forecast
+from mixtune_trainers.answers.questions import Wording
+from mixtune_trainers.phases import RunPhase
+from mixtune_trainers.self_replay.changes import Change, write_changes
+from mixtune_trainers.self_replay.prompts import belongs_to_task
+from mixtune_trainers.self_replay.state import HELD_OUT, OPENING_TOKENS, SelfReplayState
+from mixtune_trainers.self_replay.writing import LONG_TOKENS, OwnAnswer, Writer, answers_key
+from mixtune_trainers.step.generation import Request
+from mixtune_trainers.training.generator import Generator
+from mixtune_trainers.training.group import Ranks
+from mixtune_trainers.training.messages import Assignment
+from mixtune_trainers.training.messenger import Messenger
+from mixtune_trainers.training.scoring import Scorer
+
+_EXCHANGES = {
+    "Hello!": "Hello! How can I help you today?",
+    "What is two plus two?": "Two plus two is four.",
+    "Thank you, that is all.": "You're welcome! Have a great day.",
+}
+_ENDS_ITS_TURN = math.log(0.1)
+_TASK_ROWS, _CHANGES_SHOWN = 512, 4
+
+
+class SelfReplay:
+    def __init__(
+        self,
+        settings: SelfReplaySpec,
+        assignment: Assignment,
+        plan: DataPlan,
+        scorer: Scorer,
+        generator: Generator,
+        messenger: Messenger,
+        ranks: Ranks,
+    ) -> None:
+        self.settings = settings
+        self._assignment, self._plan = assignment, plan
+        self._scorer, self._generator, self._messenger, self._ranks = scorer, generator, messenger, ranks
+        self._held_out: list[OwnAnswer] = []
+        self._pools: list[list[Example]] = []
+        """The prompts that the model wrote, and the user's."""
+
+    def begin(self) -> SelfReplayState | None:
+        """At step 0. None if the model turns out to be no chat model."""
+        if self._assignment.spec.self_replay is None and not self._ends_its_turn():
+            message = "The base model does not end its turns as a chat model does, so its own answers are not replayed."
+            self._messenger.report(NoticeEvent(level="info", message=message))
+            return None
+        self._messenger.report(NoticeEvent(level="info", message=KEPT))
+        plan, key = self._plan, answers_key(self._assignment, self._plan, self._wording)
+        state = SelfReplayState.sized(plan.steps, forecast(plan.spec, plan.sources).total.tokens / plan.steps, key)
+        self._messenger.enter(RunPhase.WRITING)
+        self.load(state)
+        return state.model_copy(update={"before": self._openings()})
+
+    def load(self, state: SelfReplayState) -> None:
+        writer = Writer(self._assignment, self._plan, self._wording, self._generator, self._ranks)
+        written = writer.written(state)
+        of_task = belongs_to_task([answer.prompt for answer in written], self._task_prompts())
+        usable = [(at, one) for at, one in enumerate(written) if one.answer_ids and not of_task[at]]
+        self._held_out = [one for at, one in usable if at < HELD_OUT]
+        users = [one for one in writer.answered(state, self._assignment.own_prompts) if one.answer_ids]
+        pools = ([one for at, one in usable if at >= HELD_OUT], users)
+        self._pools = [[one.example() for one in pool] for pool in pools if pool]
+
+    def examples(self, state: SelfReplayState, step: int) -> list[Example]:
+        """They follow from the step alone. The user's own prompts, if there are any, are half of them."""
+        examples = []
+        for number, pool in enumerate(self._pools):
+            count = min(state.per_step // len(self._pools), len(pool))
+            order = permutation(len(pool), self._assignment.spec.seed, "self-replay", number)
+            examples += [pool[order[((step - 1) * count + taken) % len(pool)]] for taken in range(count)]
+        return examples
+
+    def weight(self, state: SelfReplayState) -> float:
+        """Beside the mix's loss, whose weight is 1."""
+        return state.pressure * self.settings.share / (1 - self.settings.share)
+
+    def measured(self, state: SelfReplayState) -> SelfReplayState:
+        return state.after_evaluation(self._openings(), self.settings.max_drift)
+
+    def store_changes(self, state: SelfReplayState, step: int) -> None:
+        """The held-out answers that changed most, as the model gives them now, which is that of `step`."""
+        losses = [was - now for was, now in zip(state.before, self._openings(), strict=True)]
+        worst = [self._held_out[at] for at in sorted(range(len(losses)), key=lambda at: -losses[at])[:_CHANGES_SHOWN]]
+        requests = [Request(one.prompt_ids, min(len(one.answer_ids) + 4, LONG_TOKENS)) for one in worst]
+        made = self._generator.answers(requests, self._wording, may_stop=False)
+        if self._ranks.rank == 0:
+            text = self._wording.text
+            changes = [
+                Change(prompt=one.prompt, base=text(one.answer_ids, one.prompt_ids), tuned=text(now, one.prompt_ids))
+                for one, now in zip(worst, made, strict=True)
+            ]
+            write_changes(self._assignment.folder, step, changes)
+
+    @cached_property
+    def _wording(self) -> Wording:
+        return Wording.of_run(self._assignment.folder, self._plan)
+
+    def _openings(self) -> list[float]:
+        examples = [answer.example(OPENING_TOKENS) for answer in self._held_out]
+        return [float(log_probs.sum()) for log_probs in self._scorer.log_probs(examples)]
+
+    def _ends_its_turn(self) -> bool:
+        """Many models that were never tuned for chat have a template too, and their answers are not worth keeping."""
+        wording = self._wording
+        endings = (
+            OwnAnswer(
+                prompt=prompt,
+                prompt_ids=[*wording.of_prompt(prompt).tokens, *wording.encoded(answer)],
+                answer_ids=wording.stops[:1],
+            ).example()
+            for prompt, answer in _EXCHANGES.items()
+        )
+        return bool(wording.stops) and any(one.sum() > _ENDS_ITS_TURN for one in self._scorer.log_probs(list(endings)))
+
+    def _task_prompts(self) -> Sequence[str]:
+        prompts = []
+        for source in client_sources(self._plan.spec, self._plan.sources):
+            if source.held_out.examples if source.streamed else source.train.examples:
+                table = load_table(self._assignment.folder, source, "eval" if source.streamed else "train")
+                names = [file.name for file in (*source.files, *source.eval_files)]  # An origin is not read here.
+                rows = range(0, len(table), -(-len(table) // _TASK_ROWS))
+                prompts += [self._wording.of_example(table.example(row, source.name, names)).prompt for row in rows]
+        return prompts

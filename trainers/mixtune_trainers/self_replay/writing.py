@@ -1,0 +1,144 @@
+"""Has the base model write prompts and answer them, a part at a time.
+
+A part rests in the run folder's `self_replay/`. One that holds nothing of the client's is also kept on the node, for
+the next job on that base.
+"""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from pydantic import BaseModel, TypeAdapter, ValidationError
+
+from mixtune.errors import RunError
+from mixtune.runs import base_model
+from mixtune.runs.storage import Location
+from mixtune_data.batch import Example
+from mixtune_data.plan import DataPlan
+from mixtune_trainers.answers.questions import Wording
+from mixtune_trainers.self_replay.prompts import PROMPT_TOKENS, finished, lead
+from mixtune_trainers.self_replay.state import HELD_OUT, OPENING_TOKENS, SelfReplayState
+from mixtune_trainers.step.generation import Request
+from mixtune_trainers.training.generator import Generator
+from mixtune_trainers.training.group import Ranks
+from mixtune_trainers.training.messages import Assignment
+
+PART_PROMPTS = 128
+LONG_TOKENS = 32
+_USERS_TOKENS = 128
+_TEMPERATURE = 0.8
+_VERSION = 1
+
+
+class OwnAnswer(BaseModel):
+    prompt: str
+    prompt_ids: list[int]
+    answer_ids: list[int]
+    """With the end of turn, if the answer came to it."""
+
+    def example(self, most_tokens: int | None = None) -> Example:
+        ids = np.array([*self.prompt_ids, *self.answer_ids[:most_tokens]], np.int32)
+        return Example("", ids, np.arange(len(ids)) >= len(self.prompt_ids), "self-replay")
+
+
+_PART = TypeAdapter(list[OwnAnswer])
+
+
+def answers_key(assignment: Assignment, plan: DataPlan, wording: Wording) -> str:
+    """Of all that decides the answers, but for rounding."""
+    model, frame = assignment.spec.model, wording.of_prompt("").tokens
+    facts = (_VERSION, assignment.model_fingerprint, assignment.spec.tune.quantize, model.new_tokens, frame)
+    return hashlib.sha256(repr((*facts, plan.stop_token_ids)).encode()).hexdigest()[:24]
+
+
+class Writer:
+    """Every public method is a collective. Only at step 0 can it write what is not stored."""
+
+    def __init__(
+        self, assignment: Assignment, plan: DataPlan, wording: Wording, generator: Generator, ranks: Ranks
+    ) -> None:
+        self._assignment, self._wording, self._generator, self._ranks = assignment, wording, generator, ranks
+        self._shareable = plan.system_prompt is None and not assignment.spec.model.chat_template
+        self._limit = min(base_model.context_limit(assignment.spec.model) or 2**31, plan.spec.train.max_length or 2**31)
+
+    def written(self, state: SelfReplayState) -> list[OwnAnswer]:
+        """The first `HELD_OUT` are never trained."""
+        spans = [
+            range(first, min(first + PART_PROMPTS, state.written)) for first in range(0, state.written, PART_PROMPTS)
+        ]
+        names = {span: f"{state.key}-{span.start}-{span.stop}.json" for span in spans}
+        parts = {span: self._load(name, cached=self._shareable) for span, name in names.items()}
+        missing = [span for span, part in parts.items() if part is None]
+        for at in range(0, len(missing), self._ranks.size):  # A part a rank keeps each rank's batch full.
+            together = missing[at : at + self._ranks.size]
+            made = self._write([number for span in together for number in span])
+            for span in together:
+                parts[span] = part = [next(made) for _ in span]
+                self._store(names[span], part, cached=self._shareable)
+        return [answer for part in parts.values() for answer in part or ()]
+
+    def answered(self, state: SelfReplayState, prompts: Sequence[str]) -> list[OwnAnswer]:
+        """The user's own requests."""
+        name = f"{state.key}-{hashlib.sha256(repr(prompts).encode()).hexdigest()[:16]}.json"
+        if (part := self._load(name, cached=False) if prompts else []) is None:
+            part = list(self._answer(prompts, [_USERS_TOKENS] * len(prompts)))
+            self._store(name, part, cached=False)
+        return part
+
+    def _write(self, numbers: Sequence[int]) -> Iterator[OwnAnswer]:
+        leads = [lead(number) for number in numbers]
+        begun = [
+            self._wording.begun_prompt(one.opening, f"The user asks one short question about {one.topic}.")
+            for one in leads
+        ]
+        requests = [
+            Request(ids, self._room(ids, PROMPT_TOKENS), _TEMPERATURE, seed)
+            for ids, seed in zip(begun, numbers, strict=True)
+        ]
+        made = self._generator.answers(requests, self._wording, may_stop=True)
+        prompts = [
+            finished(one.opening, self._wording.text(tokens, after=ids))
+            for one, ids, tokens in zip(leads, begun, made, strict=True)
+        ]
+        return self._answer(prompts, [LONG_TOKENS if n < HELD_OUT or n % 4 == 0 else OPENING_TOKENS for n in numbers])
+
+    def _answer(self, prompts: Sequence[str], lengths: Sequence[int]) -> Iterator[OwnAnswer]:
+        asked = [self._wording.of_prompt(prompt).tokens for prompt in prompts]
+        requests = [Request(ids, self._room(ids, length)) for ids, length in zip(asked, lengths, strict=True)]
+        made = self._generator.answers(requests, self._wording, may_stop=True)
+        for prompt, request, tokens in zip(prompts, requests, made, strict=True):
+            ending = self._wording.stops[:1] if len(tokens) < request.max_tokens else []
+            yield OwnAnswer(prompt=prompt, prompt_ids=list(request.prompt), answer_ids=[*tokens, *ending])
+
+    def _room(self, prompt: Sequence[int], wanted: int) -> int:
+        return max(min(wanted, self._limit - len(prompt)), 0)
+
+    def _places(self, name: str, cached: bool) -> list[Location]:
+        from huggingface_hub.constants import HF_HOME
+
+        own = self._assignment.folder.location / "self_replay" / name
+        return [own, Location(Path(HF_HOME, "mixtune", "own-answers", name))] if cached else [own]
+
+    def _load(self, name: str, *, cached: bool) -> list[OwnAnswer] | None:
+        """By one rank, since another node's cache may hold other roundings."""
+        part, places = None, self._places(name, cached and self._assignment.state.step == 0)
+        for place in places if self._ranks.rank == 0 else ():
+            with suppress(FileNotFoundError, NotADirectoryError, PermissionError, ValidationError):
+                part = _PART.validate_json(place.read_bytes())
+                if place != places[0]:
+                    places[0].write_bytes(_PART.dump_json(part))
+                break
+        part = self._ranks.gather(part)[0]
+        if part is None and self._assignment.state.step:
+            raise RunError(f"{places[0]} is missing or damaged, and only the base model could write it. Restore it.")
+        return part
+
+    def _store(self, name: str, part: list[OwnAnswer], *, cached: bool) -> None:
+        if self._ranks.rank == 0:
+            own, *cache = self._places(name, cached)
+            own.write_bytes(_PART.dump_json(part))
+            for place in cache:
+                with suppress(OSError):
+                    place.write_bytes(_PART.dump_json(part))
