@@ -30,6 +30,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """Files with real runs come first, so that no process is left alone with one at the end."""
+    items.sort(key=lambda item: item.path.stem not in ("test_cluster", "test_survival", "test_end_to_end"))
+
+
 @pytest.fixture(scope="session")
 def ray_cluster():
     """The one Ray that tests share. A process joins it with `ray_cluster.env` in its environment."""

@@ -36,7 +36,7 @@ class Segment(BaseModel):
     trained: bool
 
 
-class Answer(BaseModel):
+class SampleAnswer(BaseModel):
     good: bool
     segments: list[Segment]
 
@@ -48,7 +48,7 @@ class RowSample(BaseModel):
     loss_mask: list[int]
     segments: list[Segment]
     """Of a preference row, the prompt alone."""
-    answers: list[Answer]
+    answers: list[SampleAnswer]
     """The chosen and the rejected answer, or the one that is good or bad. None in a supervised row."""
 
 
@@ -261,7 +261,7 @@ def _sample(example: Example, codec: Codec) -> RowSample:
     sequences = example.sequences()
     prompt_end = example.branches[0] + 1 if example.branches else example.tokens
     answers = [
-        Answer(good=example.good and index == 0, segments=_segments(sequence, prompt_end, sequence.tokens, codec))
+        SampleAnswer(good=example.good and index == 0, segments=_segments(sequence, prompt_end, sequence.tokens, codec))
         for index, sequence in enumerate(sequences if example.branches else ())
     ]
     return RowSample(

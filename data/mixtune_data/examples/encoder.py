@@ -14,7 +14,7 @@ from mixtune_data.examples.codec import ESCAPE, Codec, Marked, MaskedIds, Tokeni
 from mixtune_data.examples.fitting import Fitted, Fitter, Recipe
 from mixtune_data.examples.hashes import group_key, row_hashes
 from mixtune_data.examples.table import ENTRY, TOKEN, ExampleTable, pack
-from mixtune_data.examples.tally import Case, Tally
+from mixtune_data.examples.tally import RowCase, Tally
 from mixtune_data.examples.turns import by_reasoned_exchange
 from mixtune_data.rows.content import Conversation, Passage, Preference, Shape, TokenIds, is_plain
 from mixtune_data.rows.reading import parse_row
@@ -34,7 +34,7 @@ class Encoded(NamedTuple):
 class _Draft:
     """A row on its way through the tokenizer."""
 
-    case: Case
+    case: RowCase
     content: RowContent
     hashes: tuple[int, int]
     shapes: list[Shape] = field(default_factory=list)
@@ -64,7 +64,7 @@ class Encoder:
                 drafts.append(self._draft(row, recipe))
             except SkippedRowError as skipped:
                 place = "" if row.line else f"At byte {row.offset:,}: "
-                tally.skip(skipped.reason, Case(row.file, row.line, place + skipped.detail))
+                tally.skip(skipped.reason, RowCase(row.file, row.line, place + skipped.detail))
         encoded = iter(self.codec.encode([text for draft in drafts for text in draft.texts]))
         tokens, entries, start = [np.empty(0, TOKEN)], [], 0
         for draft in drafts:
@@ -80,7 +80,7 @@ class Encoder:
         values = parse_row(row.content, recipe.source)
         content = read_row(values, recipe.source, has_template=self.facts.has_template, version=recipe.version)
         try:
-            draft = _Draft(Case(row.file, row.line), content, row_hashes(content.shapes))
+            draft = _Draft(RowCase(row.file, row.line), content, row_hashes(content.shapes))
             if (column := recipe.source.group_by) and content.group:
                 draft.hashes = group_key(column, content.group), draft.hashes[1]
             elif column:

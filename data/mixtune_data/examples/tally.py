@@ -16,7 +16,7 @@ CASES_KEPT = 300
 MOST_NAMES = 200
 
 
-class Case(NamedTuple):
+class RowCase(NamedTuple):
     file: int
     line: int
     detail: str = ""
@@ -72,11 +72,11 @@ class Tally:
     skipped: Counter[str] = field(default_factory=Counter)
     notes: Counter[str] = field(default_factory=Counter)
     """Kept rows that deserve a remark, by its key."""
-    cases: dict[str, list[Case]] = field(default_factory=dict)
+    cases: dict[str, list[RowCase]] = field(default_factory=dict)
     """The first rows of each reason, and the first of each note."""
     unused: Counter[str] = field(default_factory=Counter)
     """Kept rows, by the keys of which nothing is trained."""
-    first_unused: dict[str, Case] = field(default_factory=dict)
+    first_unused: dict[str, RowCase] = field(default_factory=dict)
     maybe_classes: Counter[tuple[str, str, str]] = field(default_factory=Counter)
     systems: set[str] = field(default_factory=set)
     """Up to two of the system prompts that conversations open with. Empty for one that has none."""
@@ -96,7 +96,7 @@ class Tally:
     def has_chat(self) -> bool:
         return bool(self.systems)
 
-    def skip(self, reason: str, case: Case) -> None:
+    def skip(self, reason: str, case: RowCase) -> None:
         self.skipped[reason] += 1
         self._remember(reason, [case])
 
@@ -104,7 +104,7 @@ class Tally:
         self.lengths[1 << (tokens - 1).bit_length()] += 1
         self.longest_exchange = max(self.longest_exchange, 0 if is_plain else tokens)
 
-    def keep(self, content: RowContent, notes: Iterable[str], case: Case) -> None:
+    def keep(self, content: RowContent, notes: Iterable[str], case: RowCase) -> None:
         shape = content.shapes[0]
         self.formats[shape.format] += 1
         self.answer_shapes.count(shape)
@@ -141,7 +141,7 @@ class Tally:
         for key_and_value, rows in later.maybe_classes.items():
             _add_bounded(self.maybe_classes, key_and_value, rows)
 
-    def _remember(self, key: str, cases: list[Case]) -> None:
+    def _remember(self, key: str, cases: list[RowCase]) -> None:
         kept = self.cases.setdefault(key, [])
         kept += cases[: CASES_KEPT - len(kept)]
 

@@ -31,7 +31,7 @@ RANGE_BYTES, _RANGE_LANES = 128 << 10, 256
 PARQUET_PART_BYTES, _LANES = 4 << 20, 32
 
 
-class Sample(NamedTuple):
+class StreamSample(NamedTuple):
     rows: list[RawRow]
     """In the order of their files and lines."""
     total_rows: float
@@ -40,10 +40,10 @@ class Sample(NamedTuple):
     warnings: list[str]
 
 
-def take_sample(files: list[DataFile], source: SourceSpec, at_least: int) -> Sample:
+def take_sample(files: list[DataFile], source: SourceSpec, at_least: int) -> StreamSample:
     shuffle, warnings = _choose_shuffle(files, source)
     sample = _of_groups if shuffle.method == "groups" else _of_parts
-    return Sample(*sample(files, source, shuffle, at_least), shuffle, warnings)
+    return StreamSample(*sample(files, source, shuffle, at_least), shuffle, warnings)
 
 
 def rough_row_count(files: list[DataFile], source: SourceSpec) -> float:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from mixtune.spec import JobSpec, SourceSpec
 from mixtune_data.examples.encoder import Encoder
-from mixtune_data.examples.tally import Case
+from mixtune_data.examples.tally import RowCase
 from mixtune_data.mix.schedule import watched_sources
 from mixtune_data.plan import Problem, SourcePlan
 from mixtune_data.rows.columns import ROLES, as_yaml, looks_conversational, plain_name
@@ -51,14 +51,14 @@ def source_warnings(survey: SourceSurvey) -> Iterator[Problem]:
         yield Problem(source=name, message=message)
 
 
-def _at(name: str, scan: Scan, case: Case, message: str) -> Problem:
+def _at(name: str, scan: Scan, case: RowCase, message: str) -> Problem:
     return Problem(source=name, file=scan.file_names[case.file], line=case.line or None, message=message)
 
 
 def _skipped_rows(name: str, scan: Scan) -> Iterator[Problem]:
     """Broken rows by what is wrong with them, with their lines. Rows that a setting or mark filters go together."""
     for reason, rows in scan.tally.skipped.most_common():
-        groups: dict[str, list[Case]] = {}
+        groups: dict[str, list[RowCase]] = {}
         for case in scan.tally.cases[reason]:
             is_new = not groups or (reason not in (*FILTERED, UNCLEAR_FLAG) and len(groups) < _DETAILS_SHOWN)
             groups.setdefault(case.detail if is_new or case.detail in groups else next(reversed(groups)), []).append(
@@ -77,7 +77,7 @@ def _skipped_rows(name: str, scan: Scan) -> Iterator[Problem]:
             )
 
 
-def _lines(scan: Scan, first: Case, cases: Sequence[Case], rows: int) -> str:
+def _lines(scan: Scan, first: RowCase, cases: Sequence[RowCase], rows: int) -> str:
     places = [
         f"{scan.file_names[case.file]}:" * (case.file != first.file) + str(case.line) for case in cases if case.line
     ]
@@ -119,7 +119,7 @@ def _repeated_rows(survey: SourceSurvey) -> Iterator[Problem]:
         effect = "Such rows count neither for held-out loss nor for the choice of the checkpoint."
     else:
         return
-    first, *others = (Case(*at) for at in survey.repeats[survey.repeats["piece"] == 0][["file", "line"]].tolist())
+    first, *others = (RowCase(*at) for at in survey.repeats[survey.repeats["piece"] == 0][["file", "line"]].tolist())
     how = f"repeats a trained row{' or its group' * bool(survey.source.group_by)}, exactly or nearly"
     lines = _lines(scan, first, others[:_DETAILS_SHOWN], len(others))
     more = f" So do{'es' * (len(others) == 1)} {len(others):,} more{lines}."

@@ -43,14 +43,14 @@ class Supervised(_RequestModel):
     hyperparameters: Hyperparameters | None = None
 
 
-class Dpo(_RequestModel):
+class DpoMethod(_RequestModel):
     hyperparameters: DpoHyperparameters | None = None
 
 
 class Method(_RequestModel):
     type: Literal["supervised", "dpo"]
     supervised: Supervised | None = None
-    dpo: Dpo | None = None
+    dpo: DpoMethod | None = None
 
 
 class Replay(_RequestModel):

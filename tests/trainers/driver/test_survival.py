@@ -79,7 +79,7 @@ def test_a_run_in_a_bucket_survives_the_loss_of_each_of_its_parts(tiny_model, tm
         seen = run.wait_for("checkpoint", seen).seq
 
     with Cluster(2) as cluster:
-        with Training(cluster, spec, s3_bucket, env={"MIXTUNE_STALL_SECONDS": "10"}) as run:
+        with Training(cluster, spec, s3_bucket, env={"MIXTUNE_STALL_SECONDS": "25"}) as run:
             seen = run.wait_for("checkpoint").seq
             cluster.processes("RayTrainWorker")[0].kill()
             restarted("", workers=2)

@@ -15,7 +15,7 @@ _MOST_POINTS, _STEPS_IN_A_DOT = 100, 4
 
 
 @dataclass
-class History:
+class RunHistory:
     """By step. A step that was redone counts as it was done last."""
 
     asked: dict[int, dict[str, float]] = field(default_factory=dict)
@@ -24,7 +24,7 @@ class History:
     factors: dict[int, float] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, events: Iterable[Event], last_step: int, unit: str) -> "History":
+    def of(cls, events: Iterable[Event], last_step: int, unit: str) -> "RunHistory":
         history = cls()
         for event in events:
             match event:
@@ -49,7 +49,7 @@ class History:
         return relative(total(0), total(step))
 
 
-def trade_chart(history: History, summary: Summary) -> str | None:
+def trade_chart(history: RunHistory, summary: Summary) -> str | None:
     """Learned against forgotten at each evaluation. None unless both were measured."""
     measured = {name: source.role for name, source in summary.sources.items() if source.eval_rows}
     clients = [name for name, role in measured.items() if role == "client"]
@@ -68,7 +68,7 @@ def trade_chart(history: History, summary: Summary) -> str | None:
     return chart(series, "Forgotten: rise of held-out loss", "Learned: fall of held-out loss", budget=limit)
 
 
-def mix_chart(history: History, summary: Summary) -> str | None:
+def mix_chart(history: RunHistory, summary: Summary) -> str | None:
     """None for a run that trained one source at its scheduled rate."""
     trained = [name for name, source in summary.sources.items() if source.realized_share or source.requested_share]
     if len(trained) < 2 and not history.factors:
@@ -88,7 +88,7 @@ def mix_chart(history: History, summary: Summary) -> str | None:
     return chart(series, "Step", "Share", x_is_steps=True)
 
 
-def _share(history: History, steps: Sequence[int], name: str) -> float:
+def _share(history: RunHistory, steps: Sequence[int], name: str) -> float:
     amounts = [history.delivered[step] for step in steps]
     return sum(step.get(name, 0) for step in amounts) / sum(sum(step.values()) for step in amounts)
 

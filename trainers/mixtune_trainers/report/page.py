@@ -13,7 +13,7 @@ from mixtune.spec import JobSpec
 from mixtune.spec.keys import flatten
 from mixtune.spec.metrics import heading, shown, shown_interval
 from mixtune_trainers.answers.questions import SHORT_CHARACTERS, Wording
-from mixtune_trainers.report.history import History, mix_chart, trade_chart
+from mixtune_trainers.report.history import RunHistory, mix_chart, trade_chart
 from mixtune_trainers.report.mistakes import SURE, Mistakes, mistakes_of
 from mixtune_trainers.report.predictions import Prediction
 from mixtune_trainers.report.preferences import LABELS
@@ -31,7 +31,7 @@ _LORA_ONLY = ("tune.rank", "tune.alpha", "tune.dropout", "tune.dora", "tune.targ
 class ReportPage:
     spec: JobSpec
     summary: Summary
-    history: History
+    history: RunHistory
     rows: Mapping[str, Sequence[Row]]
     wording: Wording
     predictions: Sequence[Prediction]

@@ -13,7 +13,7 @@ from mixtune_trainers.answers.questions import Wording
 from mixtune_trainers.answers.stored import read_answers
 from mixtune_trainers.budget.probes import divide, rows_of
 from mixtune_trainers.metrics.judge import judge
-from mixtune_trainers.report.history import History
+from mixtune_trainers.report.history import RunHistory
 from mixtune_trainers.report.page import ReportPage
 from mixtune_trainers.report.predictions import Prediction, exact_match, predictions_of
 from mixtune_trainers.report.preferences import doubts
@@ -57,7 +57,7 @@ class Report:
             folder, spec, plan = self._folder, self._folder.read_spec(), load_plan(self._folder)
             lines = (prediction.model_dump_json() + "\n" for prediction in self._predictions)
             folder.predictions_file.write_bytes("".join(lines).encode())
-            history = History.of(read_events(folder), summary.steps, spec.mix.unit)
+            history = RunHistory.of(read_events(folder), summary.steps, spec.mix.unit)
             wording = Wording.of_run(folder, plan)
             changes = read_changes(folder, summary.selected_step or 0)
             page = ReportPage(spec, summary, history, self._rows, wording, self._predictions, self._left_out, changes)
