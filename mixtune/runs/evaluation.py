@@ -15,7 +15,7 @@ class Score(_Documented):
     value: float
     rows: int
     interval: tuple[float, float] | None
-    """95%, by a bootstrap over the rows. None for very few."""
+    """95%: Wilson's for a share of rows, and else by a bootstrap, where the rows allow one."""
     difference: float | None = None
     """From the first model's value."""
     difference_interval: tuple[float, float] | None = None

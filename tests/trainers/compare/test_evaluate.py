@@ -147,6 +147,11 @@ def test_a_model_without_a_template_continues_plain_shots_until_the_next_row(tin
     assert [model.scores["exact_match"].value for model in result.models] == [0, 1]
 
 
+def test_no_right_answer_in_twenty_does_not_prove_that_there_is_none():
+    (scores,) = side_by_side(["exact_match"], [], [[Case("", "yes", "no")] * 20])
+    assert scores["exact_match"].interval == pytest.approx((0, 0.161), abs=0.001)
+
+
 def test_a_difference_is_paired_so_it_can_be_sure_where_the_two_intervals_overlap():
     cases = [[Case("", "yes", "yes" if n < right else "no") for n in range(100)] for right in (50, 58)]
     first, second = (scores["exact_match"] for scores in side_by_side(["exact_match"], [], cases))
