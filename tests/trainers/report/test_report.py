@@ -41,7 +41,12 @@ def trained(spec, folder):
 def spec(tmp_path_factory, knowing_model):  # noqa: F811
     spec = load_spec(budget_spec(tmp_path_factory.mktemp("job"), knowing_model))
     return spec.changed(
-        {"name": MARKUP, "sources.0.name": MARKUP, "eval.prompts": [MARKUP, "What is 3 + 3?", "a b " * 2000]}
+        {
+            "name": MARKUP,
+            "sources.0.name": MARKUP,
+            "eval.prompts": [MARKUP, "What is 3 + 3?", "a b " * 2000],
+            "self_replay": False,
+        }
     )
 
 
