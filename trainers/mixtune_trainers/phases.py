@@ -36,7 +36,7 @@ class RunPhase(Enum):
     RESTORING = "restoring the checkpoint", _STORAGE, 1
     SCORING = "scoring the reference", "A GPU or the network between the workers may have failed", 6
     WRITING = "writing the model's own answers", "A GPU or the network between the workers may have failed", 6
-    FIRST_STEP = "taking the first step", "The data may not be arriving, or the workers may not reach each other", 6
+    FIRST_STEP = "evaluating, or taking the first step", "The data may not be arriving, or a worker be cut off", 6
     TRAINING = "training", "A GPU, the network between the workers or the storage may have failed", 1
     EXPORTING = "exporting the model and its report", _STORAGE, 3
 
