@@ -11,7 +11,7 @@ from mixtune.errors import UserError
 from mixtune.spec import SourceSpec
 from mixtune.spec.evaluation import MOST_ROWS
 from mixtune_data.examples.answers import AnswerShapes
-from mixtune_data.examples.tally import Case, Tally
+from mixtune_data.examples.tally import RowCase, Tally
 from mixtune_data.files.listing import list_eval_files, list_files
 from mixtune_data.rows.content import Conversation, Passage, Preference, Shape
 from mixtune_data.rows.reading import parse_row
@@ -82,7 +82,7 @@ def draw(source: SourceSpec, count: int | None, seed: int, *, to_score: bool) ->
             try:
                 item = _item(f"{names[row.file]}:{row.line}", parse_row(row.content, source), source)
             except SkippedRowError as skipped:
-                tally.skip(skipped.reason, Case(row.file, row.line, skipped.detail))
+                tally.skip(skipped.reason, RowCase(row.file, row.line, skipped.detail))
                 continue
             drawn.available += 1
             drawn.shapes.count(item.exchange)
