@@ -50,9 +50,10 @@ def test_ray_data_and_any_number_of_ranks_give_the_batches_of_one_process(ray_dr
 
 def test_damage_deep_in_a_stream_reaches_the_worker_as_the_users_error(ray_driver, tmp_path, tiny_model):
     packed = zstandard.compress(jsonl(documents(20_000, length=(1, 3))).encode())
-    (tmp_path / "cut.jsonl.zst").write_bytes(packed[: len(packed) * 3 // 4])
-    source = {"name": "big", "path": str(tmp_path / "cut.jsonl.zst"), "stream": True}
+    (file := tmp_path / "cut.jsonl.zst").write_bytes(packed)
+    source = {"name": "big", "path": str(file), "stream": True, "shuffle": False}
     run = Run(tmp_path, tiny_model, source, train={"batch_examples": 1000})
+    file.write_bytes(packed[: len(packed) * 3 // 4])  # Any earlier, and the survey would have refused it.
     feeder = Feeder.start(run.plan, run.folder, None, 1, 4096)
 
     received = []

@@ -256,7 +256,8 @@ def test_a_teams_job_on_its_private_model_survives_an_upgrade_and_dpo_goes_on_fr
         pairs = next(event for event in client.events(child) if event.type == "step").sources["training"]
         assert pairs.loss == pytest.approx(math.log(2), abs=1e-4)  # Its reference is the first job's result.
         assert "preference_accuracy" in pairs.metrics
-        assert (client.download(child, tmp_path / "model") / "adapter_model.safetensors").exists()
+        assert (client.download(job.id, tmp_path / "first") / "adapter_model.safetensors").exists()
+        assert (client.download(child, tmp_path / "then") / "model.safetensors").exists()  # Its base is an adapter.
     assert set(deployment.hub.tokens) == {TEAM_TOKEN}
     assert TEAM_TOKEN not in str([logs, *((deployment.storage / n).read_bytes() for n in deployment.storage.files())])
 
