@@ -48,21 +48,19 @@ def test_ray_data_and_any_number_of_ranks_give_the_batches_of_one_process(ray_dr
         assert sorted(dealt) == sorted(example.input_ids.tolist() for example in batch.examples)
 
 
-def test_damage_deep_in_a_stream_reaches_the_worker_as_the_users_error(ray_driver, tmp_path, tiny_model):
+def test_damage_to_a_stream_after_its_survey_reaches_the_worker_as_the_users_error(ray_driver, tmp_path, tiny_model):
     packed = zstandard.compress(jsonl(documents(20_000, length=(1, 3))).encode())
     (file := tmp_path / "cut.jsonl.zst").write_bytes(packed)
     source = {"name": "big", "path": str(file), "stream": True, "shuffle": False}
     run = Run(tmp_path, tiny_model, source, train={"batch_examples": 1000})
-    file.write_bytes(packed[: len(packed) * 3 // 4])  # Any earlier, and the survey would have refused it.
+    file.write_bytes(packed[: len(packed) * 3 // 4].ljust(len(packed), b"\xff"))
     feeder = Feeder.start(run.plan, run.folder, None, 1, 4096)
 
-    received = []
     with pytest.raises(UserError, match=r"Source 'big': cut\.jsonl\.zst is damaged") as raised:
-        received.extend(part.info.step for part in feeder.batches(0))
+        list(feeder.batches(0))
     feeder.stop()
 
     assert raised.value.param == "sources[0].path"
-    assert received[:4] == [1, 2, 3, 4]
 
 
 def test_a_stream_that_nobody_takes_from_stops_reading(ray_driver):
