@@ -4,7 +4,7 @@ The stream runs in rounds: one is consumed, the next tokenised and the third rea
 Ray's own backpressure cannot: it releases a long read task whenever the next stage stands idle, as it does while a
 model trains. Ray's readers would also load a compressed file whole, and let Arrow retype users' rows.
 
-This process tokenises the first window itself, so that training need not wait for the tasks to start. It also takes
+This process tokenises the first window itself, before the tasks start and compete for the cores. It also takes
 one task's share of each round, which fills the pauses between rounds and saves the 200 MB of a process.
 """
 
@@ -15,7 +15,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 
 import ray
-import ray.data
 
 from mixtune.errors import RunError, UserError
 from mixtune_data.examples.encoder import Encoder, Recipe
@@ -34,8 +33,8 @@ _Item = Window | Block | Exception
 def encode_in_tasks(first: Window, later: Iterator[Window], encoder: Encoder, recipe: Recipe) -> Blocks:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     tasks = min(max(cores - 1, 1), MAX_TASKS)
+    ready: list[_Item] = [encode_window(first, encoder, recipe)]
     backend = ray.put(encoder.backend)
-    ready: list[_Item] = [first]
     share = 1
     with ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as runner:
         read = reader.submit(_read, islice(later, share * (tasks + 1)))
@@ -65,6 +64,8 @@ def _round(
     read: Future[_Read], backend: "list[ray.ObjectRef[bytes]]", encoder: Encoder, recipe: Recipe, tasks: int
 ) -> list[_Item]:
     """This process's share comes back as it was read."""
+    import ray.data  # It takes a second or two, for which the first window need not wait.
+
     windows, failure = read.result()
     if not windows:
         return [*failure]

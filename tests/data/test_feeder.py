@@ -63,6 +63,19 @@ def test_damage_to_a_stream_after_its_survey_reaches_the_worker_as_the_users_err
     assert raised.value.param == "sources[0].path"
 
 
+def test_the_windows_before_a_fault_in_reading_all_arrive(ray_driver):
+    def cut_short():
+        for number in range(6):
+            yield Window(WindowStart(window=number), [RawRow(0, 1, {"text": "row"})], is_last=False)
+        raise UserError("cut short")
+
+    windows = cut_short()
+    blocks = encode_in_tasks(next(windows), windows, tiny_encoder(), Recipe(SourceSpec(name="cut", path="rows"), 8, 8))
+    assert [next(blocks).start.window for _ in range(6)] == list(range(6))
+    with pytest.raises(UserError, match="cut short"):
+        next(blocks)
+
+
 def test_a_stream_that_nobody_takes_from_stops_reading(ray_driver):
     source, read = SourceSpec(name="endless", path="rows"), []
 
