@@ -12,6 +12,7 @@ from mixtune.errors import UserError
 from mixtune.spec import parse_evaluation
 from mixtune_data.tokenizer import PLAIN_TEMPLATE
 from mixtune_trainers.compare.evaluate import evaluate_here
+from mixtune_trainers.compare.rows import draw
 from mixtune_trainers.compare.scores import side_by_side
 from mixtune_trainers.export.chat import LanguageModel
 from mixtune_trainers.metrics.figure import Case
@@ -44,6 +45,14 @@ def echo(monkeypatch):
 
 def scored(models, path, **settings):
     return evaluate_here(parse_evaluation({"models": [*map(str, models)], "data": path, **settings}), print)
+
+
+def test_a_split_that_is_named_is_the_one_that_is_scored(tmp_path):
+    for split, count in (("train", 3), ("validation", 4), ("test", 5)):
+        write_rows(tmp_path / f"{split}.jsonl", questions(count))
+    for named, count in (({}, 4), ({"split": "test"}, 5), ({"split": "train"}, 3)):
+        spec = parse_evaluation({"models": ["base"], "data": {"path": str(tmp_path), **named}})
+        assert draw(spec.data, None, 0, to_score=True).available == count
 
 
 def test_the_command_gives_the_answers_of_transformers_for_a_base_a_run_and_its_checkpoints(run, tiny_model, tmp_path):

@@ -3,6 +3,7 @@
 import json
 import random
 import sys
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from mixtune.spec.metrics import FIGURES
 from mixtune_trainers.metrics import labels, own
 from mixtune_trainers.metrics.catalog import score
 from mixtune_trainers.metrics.figure import Case, Mean, interval, paired_interval
+from mixtune_trainers.metrics.number import final_number
 
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo", "days": 2}}\n</tool_call>'
 REFERENCES = {
@@ -208,3 +210,11 @@ def test_a_users_function_is_a_metric_where_code_may_run(own_file, monkeypatch):
         monkeypatch.setenv(variable, value)
     with pytest.raises(UserError, match="MIXTUNE_ALLOW_CODE"):
         own.load("our_checks.py:short")
+
+
+@pytest.mark.parametrize(
+    ("text", "number"),
+    [("3,5 km", "3.5"), ("1.234,50 €", "1234.5"), ("0,125", "0.125"), ("1,250", "1250"), ("1,2,3", "3"), ("4, 5", "5")],
+)
+def test_a_decimal_comma_is_told_from_thousands_and_lists(text, number):
+    assert final_number(text) == Fraction(number)

@@ -72,7 +72,8 @@ class Drawn:
 def draw(source: SourceSpec, count: int | None, seed: int, *, to_score: bool) -> Drawn:
     """A sample of `count` rows, or all. Memory grows with what is kept, and not with the files."""
     drawn, tally = Drawn(), Tally()
-    files = (list_eval_files if to_score else list_files)(source.path, source).files
+    any_split = to_score and "split" not in source.model_fields_set
+    files = (list_eval_files if any_split else list_files)(source.path, source).files
     names = [file.name for file in files]
     source = source.model_copy(update={"ignore": [*source.ignore, *["split"] * to_score]})
 
