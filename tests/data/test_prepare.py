@@ -99,7 +99,7 @@ def test_a_source_that_cannot_train_stops_the_run_and_is_named(tmp_path, tiny_mo
 
 def test_broken_rows_up_to_max_broken_are_reported_with_their_lines(tmp_path, tiny_model):
     run = Run(tmp_path, tiny_model, source(tmp_path, [*questions(8), {}, 7], max_broken=0.2))
-    assert [problem.line for problem in run.plan.problems] == [9, 10]
+    assert [problem.line for problem in run.plan.problems if problem.line] == [9, 10]
     assert run.batches()[0].info.skipped == {"rows": {"unknown_columns": 1, "not_an_object": 1}}
 
 
@@ -110,7 +110,7 @@ def test_every_broken_line_of_a_small_file_is_named(tmp_path, tiny_model):
     ]
     problems = Run(tmp_path, tiny_model, source(tmp_path, rows + questions(1), max_broken=1)).plan.problems
     listed = [line for one in problems for line in re.findall(r"\d+", one.message.partition("at line")[2])]
-    assert sorted([one.line for one in problems] + [int(line) for line in listed]) == list(range(1, 121))
+    assert sorted([one.line for one in problems if one.line] + [int(line) for line in listed]) == list(range(1, 121))
 
 
 def test_the_plan_has_the_system_prompt_that_every_trained_conversation_opens_with(tmp_path, tiny_model):

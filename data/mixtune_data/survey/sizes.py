@@ -12,7 +12,7 @@ from mixtune_data.plan import SourcePlan
 
 DEFAULT_MAX_LENGTH = 2048
 MAX_BATCH_TOKENS = 4_000_000
-MIN_PIECE_TOKENS = 128
+_MIN_PIECE_TOKENS, _USUAL_EXAMPLE_TOKENS = 32, 128
 # With fewer, 66 rows of six labels taught the look of a label and not the labels.
 _LEAST_EXAMPLES_SEEN, _MOST_EPOCHS = 400, 8
 _LEAST_STEPS, _EXAMPLES_IN_A_STEP = 40, 8
@@ -60,8 +60,11 @@ def default_batch_tokens(spec: JobSpec, known: Mapping[str, Counts], piece: int)
     run = min(epoch * (spec.train.epochs or 1), spec.train.tokens or math.inf)
     if run == math.inf:
         return _REPLAY_ONLY_BATCH_TOKENS
-    example = max((sizes[name].tokens / sizes[name].examples for name in own), default=MIN_PIECE_TOKENS)
+    example = max((sizes[name].tokens / sizes[name].examples for name in own), default=_USUAL_EXAMPLE_TOKENS)
     least = max(2 * example, min(_EXAMPLES_IN_A_STEP * example, run / _LEAST_STEPS))
+    if replay := [shares[source.name] for source in spec.sources if source.replay and shares[source.name]]:
+        # Room for a piece of each beside an example, so that every step has its share.
+        least = max(least, min(_MIN_PIECE_TOKENS / min(replay) + example, 2 * run / _LEAST_STEPS))
     tokens = min(max(min(run / 100, 16 * math.sqrt(run)), least), MAX_BATCH_TOKENS)
     return max(1, int(tokens) // 64 * 64 if tokens > 640 else int(tokens))
 
@@ -77,7 +80,7 @@ def replay_piece_lengths(spec: JobSpec, known: Mapping[str, Counts], longest: in
         name, is_split = spec.sources[index].name, spec.sources[index].overflow in (None, "split")
         step = spec.train.batch_tokens or (spec.train.batch_examples or 1) * sizes[name].tokens
         if is_split and (share := next((phase[name] for phase in shares if phase[name]), None)):
-            lengths[index] = min(longest, max(MIN_PIECE_TOKENS, int(step * share)))
+            lengths[index] = min(longest, max(_MIN_PIECE_TOKENS, int(step * share)))
     return lengths
 
 

@@ -9,6 +9,7 @@ from mixtune_data.mix.schedule import watched_sources
 from mixtune_data.plan import Problem, SourcePlan
 from mixtune_data.rows.columns import ROLES, as_yaml, looks_conversational, plain_name
 from mixtune_data.rows.record import FILTERED, UNCLEAR_FLAG
+from mixtune_data.survey.holdout import MIN_ROWS
 from mixtune_data.survey.objective import preference_warnings
 from mixtune_data.survey.scan import Scan
 from mixtune_data.survey.sizes import Forecast, suitable_epochs
@@ -17,6 +18,7 @@ from mixtune_data.survey.source import SourceSurvey
 MANY_PASSES = 4
 LORA_TOKENS = 100_000_000
 _DETAILS_SHOWN = 30
+_ROWS_A_LABEL = 5
 
 _NOTES = {
     "answer_cut": "one question with its answer is longer than train.max_length, so the answer is cut off before its "
@@ -151,12 +153,27 @@ def _about_the_source(survey: SourceSurvey) -> Iterator[str]:
             f"{plan.rows_held_out:,} of {plan.rows_kept:,} rows are held out, because "
             f"rows with one {source.group_by or 'question'} stay together. Set holdout lower."
         )
+    if scan.tally.has_chat and not (source.replay or plan.streamed or source.weight == 0):
+        yield from _too_few_rows(plan, chosen=source.holdout is not None)
     if source.system and not scan.tally.has_chat:
         yield "system has no effect, since no row is a conversation or a question with its answer."
     if source.answer_markers and "text" not in formats:
         yield "answer_markers has no effect, since no row is plain text."
     if source.overlap and not scan.tally.notes["split"] and scan.tally.notes["cut"]:
         yield "overlap has no effect, since long rows are cut. Set `overflow: split`."
+
+
+def _too_few_rows(plan: SourcePlan, *, chosen: bool) -> Iterator[str]:
+    """`chosen` says that the user has set the holdout."""
+    trained = plan.rows_kept - plan.rows_held_out
+    if trained < max(MIN_ROWS, _ROWS_A_LABEL * len(plan.labels)):
+        of_labels = f" on {len(plan.labels)} labels" * bool(plan.labels)
+        yield (
+            f"Only {counted(trained)} can be trained{of_labels}. The model will learn their form and little else. "
+            + ("Give each label 10 rows or more." if plan.labels else "Give 50 rows or more.")
+        )
+    if not (plan.held_out.examples or chosen):
+        yield f"No row is held out, so nothing shows what was learned. Give {MIN_ROWS} different ones, or an eval_path."
 
 
 def run_warnings(

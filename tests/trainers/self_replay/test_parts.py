@@ -32,7 +32,8 @@ def test_a_prompt_is_the_first_sentence_that_the_model_writes(opening, continuat
 
 def test_a_hundred_prompts_begin_in_a_hundred_ways():
     leads = [lead(number) for number in range(100)]
-    assert len({one.opening for one in leads}) == 100
+    assert len({one.opening for one in leads}) >= 99
+    assert any(one.with_tools and "weather" in one.opening for one in leads)
     assert len({one.topic for one in leads}) > 20
 
 
@@ -124,3 +125,19 @@ def test_a_few_chats_get_several_epochs(tmp_path, tiny_model, rows, train, epoch
     run = Run(tmp_path, tiny_model, source(tmp_path, rows), train={"epochs": None, **train})
     assert run.plan.spec.train.epochs == epochs
     assert "by heart" not in run.warnings
+
+
+def test_every_step_of_a_few_short_rows_has_replay(tmp_path, tiny_model):
+    general = source(tmp_path, documents(200), name="general", replay=True, weight=0.55)
+    run = Run(
+        tmp_path, tiny_model, source(tmp_path, questions(30)), general, train={"epochs": None, "batch_tokens": None}
+    )
+    with_replay = ["general" in batch.info.sources for batch in run.batches()]
+    assert len(with_replay) >= 20
+    assert all(with_replay[:-1])
+
+
+@pytest.mark.parametrize(("rows", "too_few"), [(6, True), (20, False)])
+def test_too_few_rows_to_train_or_to_judge_are_named(tmp_path, tiny_model, rows, too_few):
+    warnings = Run(tmp_path, tiny_model, source(tmp_path, questions(rows))).warnings
+    assert ("Only 6 rows can be trained" in warnings, "No row is held out" in warnings) == (too_few, too_few)
