@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -76,6 +76,13 @@ class Wording:
     def of_prompt(self, prompt: str) -> Question:
         return Question(self._tokens(prompt), _LONGEST_ANSWER, prompt)
 
+    def of_conversation(self, texts: Sequence[str], tools: Sequence[Mapping[str, Any]] = ()) -> list[int]:
+        """`texts` are the user's and the model's in turn, and the last is the user's."""
+        roles = itertools.cycle(("user", "assistant"))
+        turns = [*self._opening_turns, *({"role": next(roles), "content": text} for text in texts)]
+        rendered = self._tokenizer.apply_chat_template(turns, tools=list(tools) or None, add_generation_prompt=True)
+        return list(rendered["input_ids"])
+
     def encoded(self, text: str) -> list[int]:
         return list(self._tokenizer(text, add_special_tokens=False)["input_ids"])
 
@@ -112,10 +119,7 @@ class Wording:
         )
 
     def _tokens(self, prompt: str) -> list[int]:
-        if not self._chat:
-            return list(self._tokenizer(prompt)["input_ids"])
-        turns = [*self._opening_turns, {"role": "user", "content": prompt}]
-        return list(self._tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"])
+        return self.of_conversation([prompt]) if self._chat else list(self._tokenizer(prompt)["input_ids"])
 
 
 def scored_questions(examples: Sequence[Example], wording: Wording, metrics: Sequence[str]) -> list[Question]:

@@ -16,10 +16,42 @@ PROMPT_TOKENS = 18
 _ASKING = re.compile(r"(Wh|How|Is|Are|Do|Can|Could|Should|Will|Quelle|Comment|¿|Was|Wie)")
 _WORD = re.compile(r"\w{4,}")
 
+_FOLLOW_UPS = (
+    "Why is that?",
+    "Say that more simply.",
+    "Are you sure?",
+    "Tell me more.",
+    "Can you give an example?",
+    "Make it shorter.",
+    "What did I just ask you?",
+)
+# A tool's name, what it does, its argument, and the opening of a request for it.
+_TOOLS = (
+    ("get_weather", "The weather in a city.", "city", "What is the weather like in"),
+    ("search", "Searches the web.", "query", "Search the web for"),
+    ("remind", "Sets a reminder.", "text", "Remind me to"),
+)
+TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": name,
+            "description": description,
+            "parameters": {
+                "type": "object",
+                "properties": {argument: {"type": "string", "description": f"The {argument}."}},
+                "required": [argument],
+            },
+        },
+    }
+    for name, description, argument, _ in _TOOLS
+]
+
 
 class Lead(NamedTuple):
     opening: str
     topic: str
+    with_tools: bool
 
 
 @functools.cache
@@ -28,11 +60,25 @@ def _lines(name: str) -> list[str]:
 
 
 def lead(number: int) -> Lead:
-    """Every opening is used once before any is used again."""
+    """The openings take turns."""
     openings, topics = _lines("openings.txt"), _lines("topics.txt")
     turn, place = divmod(number, len(openings))
-    opening = permutation(len(openings), 0, "openings", turn)[place]
-    return Lead(openings[opening], topics[permutation(len(openings), 0, "topics", turn)[place] % len(topics)])
+    opening = openings[permutation(len(openings), 0, "openings", turn)[place]]
+    topic = topics[permutation(len(openings), 0, "topics", turn)[place] % len(topics)]
+    if number % 32 == 3:  # Half of the prompts that come with tools ask for one.
+        opening = _TOOLS[number // 32 % len(_TOOLS)][-1]
+    return Lead(opening, topic, with_tools=number % 16 == 3)
+
+
+def follow_up(number: int) -> str | None:
+    """Some prompts go on from the exchange before them."""
+    return _FOLLOW_UPS[number // 8 % len(_FOLLOW_UPS)] if number % 8 == 5 else None
+
+
+def whole_sentences(answer: str) -> str:
+    """Of an answer that was cut off, as the earlier turn of a conversation."""
+    whole = re.match(r"(?s).*[.!?。](?=\s|$)", answer)
+    return (whole[0] if whole else answer).strip()
 
 
 def finished(opening: str, continuation: str) -> str:

@@ -8,8 +8,10 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+from jinja2 import TemplateError
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from mixtune.errors import RunError
@@ -18,7 +20,7 @@ from mixtune.runs.storage import Location
 from mixtune_data.batch import Example
 from mixtune_data.plan import DataPlan
 from mixtune_trainers.answers.questions import Wording
-from mixtune_trainers.self_replay.prompts import PROMPT_TOKENS, finished, lead
+from mixtune_trainers.self_replay.prompts import PROMPT_TOKENS, TOOLS, finished, follow_up, lead, whole_sentences
 from mixtune_trainers.self_replay.state import HELD_OUT, OPENING_TOKENS, SelfReplayState
 from mixtune_trainers.step.generation import Request
 from mixtune_trainers.training.generator import Generator
@@ -29,7 +31,7 @@ PART_PROMPTS = 128
 LONG_TOKENS = 32
 _USERS_TOKENS = 128
 _TEMPERATURE = 0.8
-_VERSION = 1
+_VERSION = 2
 
 
 class OwnAnswer(BaseModel):
@@ -43,7 +45,18 @@ class OwnAnswer(BaseModel):
         return Example("", ids, np.arange(len(ids)) >= len(self.prompt_ids), "self-replay")
 
 
+class _Asked(NamedTuple):
+    texts: Sequence[str]
+    """The turns so far."""
+    most_tokens: int
+    with_tools: bool = False
+
+
 _PART = TypeAdapter(list[OwnAnswer])
+
+
+def _answer_tokens(number: int) -> int:
+    return LONG_TOKENS if number < HELD_OUT or number % 4 == 0 or lead(number).with_tools else OPENING_TOKENS
 
 
 def answers_key(assignment: Assignment, plan: DataPlan, wording: Wording) -> str:
@@ -83,11 +96,24 @@ class Writer:
         """The user's own requests."""
         name = f"{state.key}-{hashlib.sha256(repr(prompts).encode()).hexdigest()[:16]}.json"
         if (part := self._load(name, cached=False) if prompts else []) is None:
-            part = list(self._answer(prompts, [_USERS_TOKENS] * len(prompts)))
+            part = list(self._answer([_Asked([prompt], _USERS_TOKENS) for prompt in prompts]))
             self._store(name, part, cached=False)
         return part
 
     def _write(self, numbers: Sequence[int]) -> Iterator[OwnAnswer]:
+        first = [number for number in numbers if not follow_up(number)]
+        prompts = zip(first, self._prompts(first), strict=True)
+        asked = [_Asked([prompt], _answer_tokens(number), lead(number).with_tools) for number, prompt in prompts]
+        answers = dict(zip(first, self._answer(asked), strict=True))
+        later = {
+            number: _Asked([*self._exchange(answers[number - 1]), prompt], _answer_tokens(number))
+            for number in numbers
+            if (prompt := follow_up(number))
+        }
+        answers.update(zip(later, self._answer(list(later.values())), strict=True))
+        return (answers[number] for number in numbers)
+
+    def _prompts(self, numbers: Sequence[int]) -> list[str]:
         leads = [lead(number) for number in numbers]
         begun = [
             self._wording.begun_prompt(one.opening, f"The user asks one short question about {one.topic}.")
@@ -98,19 +124,28 @@ class Writer:
             for ids, seed in zip(begun, numbers, strict=True)
         ]
         made = self._generator.answers(requests, self._wording, may_stop=True)
-        prompts = [
+        return [
             finished(one.opening, self._wording.text(tokens, after=ids))
             for one, ids, tokens in zip(leads, begun, made, strict=True)
         ]
-        return self._answer(prompts, [LONG_TOKENS if n < HELD_OUT or n % 4 == 0 else OPENING_TOKENS for n in numbers])
 
-    def _answer(self, prompts: Sequence[str], lengths: Sequence[int]) -> Iterator[OwnAnswer]:
-        asked = [self._wording.of_prompt(prompt).tokens for prompt in prompts]
-        requests = [Request(ids, self._room(ids, length)) for ids, length in zip(asked, lengths, strict=True)]
+    def _exchange(self, answer: OwnAnswer) -> tuple[str, str]:
+        return answer.prompt, whole_sentences(self._wording.text(answer.answer_ids, after=answer.prompt_ids))
+
+    def _answer(self, asked: Sequence[_Asked]) -> Iterator[OwnAnswer]:
+        requests = [self._request(one) for one in asked]
         made = self._generator.answers(requests, self._wording, may_stop=True)
-        for prompt, request, tokens in zip(prompts, requests, made, strict=True):
+        for one, request, tokens in zip(asked, requests, made, strict=True):
             ending = self._wording.stops[:1] if len(tokens) < request.max_tokens else []
+            prompt = "\n\n".join(one.texts)
             yield OwnAnswer(prompt=prompt, prompt_ids=list(request.prompt), answer_ids=[*tokens, *ending])
+
+    def _request(self, asked: _Asked) -> Request:
+        try:
+            ids = self._wording.of_conversation(asked.texts, TOOLS if asked.with_tools else ())
+        except TemplateError:  # A template may refuse tools or an earlier turn.
+            ids = self._wording.of_conversation(asked.texts[:1])
+        return Request(ids, self._room(ids, asked.most_tokens))
 
     def _room(self, prompt: Sequence[int], wanted: int) -> int:
         return max(min(wanted, self._limit - len(prompt)), 0)
