@@ -70,6 +70,16 @@ class SelfReplaySummary(BaseModel):
     """That drift is measured on."""
 
 
+class ScaledBack(BaseModel):
+    """No checkpoint was inside the limits on forgetting, so the delivered model lies between the base and this one."""
+
+    step: int
+    share: float
+    """Of the way from the base to that checkpoint."""
+    loss: float | None
+    """That checkpoint's held-out loss over the client's sources."""
+
+
 class ExactMatch(BaseModel):
     """The share of held-out rows with a short reference that each model answers with exactly that."""
 
@@ -88,6 +98,7 @@ class Summary(BaseModel):
     """What was learned, what was forgotten and whether the budget held, in words."""
     forgetting_budget: BudgetSummary | None = None
     self_replay: SelfReplaySummary | None = None
+    scaled_back: ScaledBack | None = None
     exact_match: ExactMatch | None = None
     steps: int = 0
     selected_step: int | None = None

@@ -172,9 +172,9 @@ class LocalRun:
     def digests(self):
         return [event.batch_digest for event in self.steps]
 
-    def weights(self):
-        """Of the latest checkpoint."""
-        place = self.folder.checkpoint(self.checkpointer.latest.step)
+    def weights(self, step=None):
+        """Of the latest checkpoint, unless another is named."""
+        place = self.folder.checkpoint(step or self.checkpointer.latest.step)
         manifest = read_manifest(place)
         reader = ShardReader(place, manifest)
         return {name: reader.whole(name) for name in manifest.parameters}

@@ -95,10 +95,22 @@ def test_a_watched_source_cuts_the_rate_and_is_never_trained_on_two_workers(spec
     run = LocalRun(spec.changed({"sources.general.weight": 0}), tmp_path).train(layout(2))
     assert all(set(event.sources) == {"client"} for event in run.events("step"))
     assert min(event.learning_rate_factor for event in run.events("mix")) < 0.2
-    # At this rate and with no replay to repair it, no checkpoint is inside. The closest is delivered, not the best.
+    # At this rate and with no replay to repair it, no checkpoint is inside. The closest comes first, not the best.
     selected, saved = run.checkpointer.selected("best"), saved_states(run.folder).values()
     assert selected.standing[0] == min(state.standing[0] for state in saved) > 0
     assert selected.score > run.checkpointer.latest.score
+
+
+def test_a_run_that_misses_its_budget_is_scaled_back_into_it_or_says_that_it_missed(spec, tmp_path):
+    watched = spec.changed({"sources.general.weight": 0, "train.steps": 8, "train.warmup": 0, "eval.every": 4})
+    scaled = LocalRun(watched, tmp_path / "scaled").train(deliver=True)
+    assert scaled.checkpointer.latest.is_outside
+    assert (scaled.summary.selected_step, scaled.summary.forgetting_budget.held) == (9, True)
+
+    missed = LocalRun(watched.changed({"mix.forgetting_budget": 1e-5}), tmp_path / "missed").train(deliver=True)
+    assert (missed.summary.scaled_back, missed.summary.forgetting_budget.held) == (None, False)
+    assert "was missed" in missed.events("status")[-1].reason
+    assert "was missed" in missed.folder.report_file.read_bytes().decode()
 
 
 def test_more_replay_makes_an_epoch_longer_and_cuts_no_row(spec, tmp_path):

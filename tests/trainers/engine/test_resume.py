@@ -106,3 +106,17 @@ def test_a_checkpoint_of_other_tune_settings_is_refused(model_folder, tmp_path):
     start = train(job(model_folder(), tune={"rank": 2}), layout(), [], tmp_path).checkpoint
     with pytest.raises(UserError, match=r"lora_A.default.weight is \(2, 64\) there and \(4, 64\) here"):
         train(job(model_folder(), tune={"rank": 4}), layout(), [], tmp_path / "next", start=start)
+
+
+def test_partitioned_weights_move_a_share_of_the_way_to_a_checkpoint(model_folder, tmp_path):
+    spec, base = job(model_folder(), tune={"method": "full"}), dict(tiny_model().named_parameters())
+    tuned = train(spec, layout(), BATCHES[:1], tmp_path / "tuned").checkpoint
+
+    def on_each_rank():
+        engine = Engine(spec, layout(2, 3))
+        for share in (0.5, -0.5):
+            engine.restore(tuned.location, tuned.manifest, share)
+        return save(engine, tmp_path / "quarter")
+
+    expected = {name: base[name] + (weight - base[name]) / 4 for name, weight in tuned.tensors().items()}
+    torch.testing.assert_close(on_ranks(2, on_each_rank)[0].tensors(), expected)

@@ -12,8 +12,9 @@ import torch.distributed as dist
 from mixtune.spec import parse_spec
 from mixtune_data.batch import Example
 from mixtune_trainers.self_replay import writing
-from mixtune_trainers.self_replay.prompts import lead
+from mixtune_trainers.self_replay.prompts import follow_up, lead
 from mixtune_trainers.self_replay.replay import _EXCHANGES
+from mixtune_trainers.training.selection import saved_states
 from tests.data.jobs import assistant, source, user, words
 from tests.support.local_run import LocalRun
 from tests.support.models import tiny_model, tiny_tokenizer
@@ -22,15 +23,17 @@ from tests.support.training import layout
 from tests.trainers.step.reference import plain_log_probs
 
 OWN_ANSWER = "There are three apples."
+TRAIN = {"steps": 12, "batch_examples": 8, "learning_rate": 1e-2}
 
 
 def save_chat_model(folder):
     model, tokenizer, chance = tiny_model(), tiny_tokenizer(), random.Random(0)
     optimizer = torch.optim.Adam(model.parameters(), 1e-2)
     for step in range(100):
-        exchanges = [(f"{lead(step).opening} {words(chance, 2)}?", OWN_ANSWER), ("Hello!", _EXCHANGES["Hello!"])]
-        for asked, answer in exchanges[: 1 + (step % 4 == 0)]:
-            ids = tokenizer.apply_chat_template([user(asked), assistant(answer)])["input_ids"]
+        first = [user(f"{lead(step).opening} {words(chance, 2)}?"), assistant(OWN_ANSWER)]
+        chats = [[user("Hello!"), assistant(_EXCHANGES["Hello!"])]] * (step % 4 == 0)
+        for chat in [*chats, first + [user(follow_up(8 * step + 5)), assistant(OWN_ANSWER)] * (step % 2)]:
+            ids = tokenizer.apply_chat_template(chat)["input_ids"]
             (-plain_log_probs(model, Example("", np.array(ids), np.arange(len(ids)) > 0)).mean()).backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -48,10 +51,9 @@ def chat_model(tmp_path_factory):
 def start(tmp_path, chat_model, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HOME", str(tmp_path / "cache"))
     rows = [{"question": f"#{n * 37}-{n}", "answer": "OK"} for n in range(60)]
-    train = {"steps": 12, "batch_examples": 8, "learning_rate": 1e-2}
 
     def starter(name, **settings):
-        spec = {"model": str(chat_model), "sources": [source(tmp_path, rows)], "train": train, "eval": {"every": 6}}
+        spec = {"model": str(chat_model), "sources": [source(tmp_path, rows)], "train": TRAIN, "eval": {"every": 6}}
         return LocalRun(parse_spec(spec | {"compute": {"precision": "fp32"}} | settings), tmp_path / name)
 
     return starter
@@ -67,7 +69,7 @@ def own_answers(run):
 
 def test_by_default_the_model_learns_its_task_and_keeps_its_other_answers(start):
     kept = start("kept").train(deliver=True)
-    lost = start("lost", self_replay={"share": 1e-9}).train(deliver=True)
+    lost = start("lost", self_replay={"share": 1e-9, "max_drift": 1}).train(deliver=True)
     off = start("off", self_replay=False).train()
     assert kept.digests == lost.digests == off.digests
     assert [event.loss for event in lost.steps] == pytest.approx([event.loss for event in off.steps], abs=1e-3)
@@ -77,9 +79,27 @@ def test_by_default_the_model_learns_its_task_and_keeps_its_other_answers(start)
     assert task.eval_loss_after < task.eval_loss_before / 2
     assert kept.events("eval")[0].drift == 0
     assert kept.summary.self_replay.drift <= 0.1 < 0.5 < lost.summary.self_replay.drift
+    assert kept.summary.scaled_back is None
     assert "self_replay: false" in kept.summary.verdict
-    assert "self_replay.max_drift" in lost.events("status")[-1].reason
     assert OWN_ANSWER in lost.folder.report_file.read_bytes().decode().partition('id="drift"')[2]
+
+
+def test_with_no_checkpoint_inside_the_limit_the_change_is_scaled_back(start):
+    settings = {"self_replay": {"share": 1e-9}, "checkpoints": {"keep": 1}}
+    run = start("run", **settings).train(deliver=True)
+    summary, scaled = run.summary, run.summary.scaled_back
+    assert min(event.drift for event in run.events("eval")[1:-1]) > 0.1 >= summary.self_replay.drift
+    assert (summary.steps, summary.selected_step, run.events("status")[-1].reason) == (12, 13, None)
+    assert scaled.loss < summary.sources["rows"].eval_loss_after < summary.sources["rows"].eval_loss_before
+    assert f"{scaled.share:.0%} of the change of step {scaled.step}" in summary.verdict
+
+    whole, delivered = run.weights(scaled.step), run.weights(13)
+    for name in (name for name in whole if "lora_B" in name):  # They start at zero.
+        torch.testing.assert_close(delivered[name], scaled.share * whole[name])
+
+    longer = start("run", **settings, train=TRAIN | {"steps": 14}).train()
+    assert [event.step for event in longer.events("step")][-3:] == [12, 13, 14]
+    assert not any(state.scaled_back for state in saved_states(longer.folder).values())
 
 
 def test_killed_while_writing_and_stopped_in_training_it_goes_on_with_the_same_batches(start, tmp_path, monkeypatch):
@@ -102,6 +122,8 @@ def test_killed_while_writing_and_stopped_in_training_it_goes_on_with_the_same_b
     monkeypatch.setattr(writing.Writer, "_write", die_in_the_second_part)
     moved = start("moved", **settings).train(stop_at=5).train(layout(2, 2))
     assert log.read_text().split() == ["0", "60", "60", "120"]
+    written = b"".join(own_answers(whole).values()).decode()
+    assert "\\n\\nWhy is that?" in written, "a follow-up comes behind the exchange that it follows"
     assert own_answers(moved) == own_answers(whole)
     assert moved.digests == whole.digests
     torch.testing.assert_close(moved.weights(), whole.weights(), atol=1e-3, rtol=0)

@@ -58,6 +58,11 @@ class Steering:
         standing = self._standing(state, rises) if evaluated else None
         return state.model_copy(update={"budget": budget, "standing": standing}), event
 
+    def holds(self, state: TrainerState) -> bool:
+        """With room for the noise, since other rows than these will judge."""
+        assert state.budget
+        return all(one.rise + 2 * one.noise <= self._budget for one in self._rises(state.budget, math.inf).values())
+
     def _losses(self, examples: Examples) -> dict[str, list[float]]:
         return {name: [one["loss"] for one in values] for name, values in self._measure(examples).items()}
 

@@ -110,7 +110,7 @@ class Attempt:
             case Failure():
                 self._failures.append(message)
         # Answers wait for their checkpoint, whose last part may come after them.
-        if self._answers and self._answers.step <= self._checkpointer.latest.step:
+        if self._answers and self._answers.step <= self._checkpointer.last_saved_step:
             write_answers(self._assignment.folder, self._answers)
             self._answers = None
 

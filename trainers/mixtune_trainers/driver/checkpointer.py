@@ -11,13 +11,13 @@ from mixtune.runs.checkpoints import Manifest
 from mixtune.runs.events import CheckpointEvent
 from mixtune.runs.folder import RunFolder
 from mixtune_trainers.training.messages import ShardSaved
-from mixtune_trainers.training.selection import States, candidates, ranking, saved_states
+from mixtune_trainers.training.selection import States, candidates, ranking, saved_states, trained_steps
 from mixtune_trainers.training.state import TrainerState
 
 
 def surplus(states: States, keep: int | Literal["all"]) -> list[int]:
-    """The steps to delete, so that the best and the newest `keep` others remain."""
-    best = ranking(states)[:1]
+    """The steps to delete, so that the best and the newest `keep` others remain, and one that was scaled back."""
+    best = [*ranking(states)[:1], *(state.scaled_back.step for state in states.values() if state.scaled_back)]
     return [] if keep == "all" else sorted(step for step in states if step not in best)[:-keep]
 
 
@@ -33,12 +33,16 @@ class Checkpointer:
 
     @property
     def latest(self) -> TrainerState:
-        return self._states[max(self._states)] if self._states else TrainerState()
+        return next((self._states[step] for step in trained_steps(self._states)), TrainerState())
+
+    @property
+    def last_saved_step(self) -> int:
+        return max(self._states, default=0)
 
     def resume_point(self) -> TrainerState:
         """The state of the newest whole checkpoint. What lies beyond it is deleted, since those steps are redone."""
         self._shards.clear()
-        step = next(self._sound(sorted(self._states, reverse=True)), 0)
+        step = next(self._sound(trained_steps(self._states)), 0)
         if self._states and not step:
             raise UserError(
                 f"No checkpoint in {self._folder.checkpoints} is whole. Restore one from a copy, "

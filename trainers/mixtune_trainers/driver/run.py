@@ -206,12 +206,17 @@ class Run:
                 restarts = self._restart(restarts, outcome, layout, progressed=state.step > began)
 
     def _complete_answers(self, plan: DataPlan, launcher: Launcher, model: "nn.Module") -> None:
-        """The workers that trained give them too, unless they were stopped or lost first."""
-        restarts, step = Restarts(), self._checkpointer.selected(self._spec.eval.select).step
-        while not self._folder.answers(step).exists():
+        """The workers that trained give them too, unless they were stopped or lost first, or left it to scale back."""
+
+        def unanswered() -> int | None:
+            step = self._checkpointer.selected(self._spec.eval.select).step
+            return None if self._folder.answers(step).exists() else step
+
+        restarts = Restarts()
+        while step := unanswered():
             try:
                 outcome, layout = self._attempt(plan, launcher, model, restarts, answer_step=step)
-                if not self._signals.received and not self._folder.answers(step).exists():
+                if not self._signals.received and unanswered():
                     restarts = self._restart(restarts, outcome, layout, progressed=False)
             except (RunError, UserError) as error:
                 self._journal.warn(f"The model is delivered without answers and metrics of them. {error}")

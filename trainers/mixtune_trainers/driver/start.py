@@ -12,7 +12,7 @@ from mixtune.runs.summary import Summary
 from mixtune.spec import JobSpec
 from mixtune_data.prepare import check_unchanged
 from mixtune_trainers.driver.resume import Origin, continued, read_origin
-from mixtune_trainers.training.selection import saved_states
+from mixtune_trainers.training.selection import saved_states, trained_steps
 from mixtune_trainers.training.state import TrainerState, limits_of
 
 Resume = Literal["auto", "never", "must"]
@@ -61,8 +61,8 @@ def _decided(given: JobSpec, folder: RunFolder) -> Start:
         return _new(given)
     states, summary = saved_states(folder), folder.read_summary()
     succeeded = summary if summary and summary.status == "succeeded" else None
-    if states:
-        return _continued(given, folder, origin, states[max(states)], succeeded)
+    if steps := trained_steps(states):
+        return _continued(given, folder, origin, states[steps[0]], succeeded)
     if succeeded:
         start = _continued(given, folder, origin, TrainerState(stop_reason=succeeded.stop_reason), succeeded)
         if not start.finished:

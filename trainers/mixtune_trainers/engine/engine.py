@@ -140,10 +140,10 @@ class Engine:
         self._state_in_use = None if self._layout.checkpoint_copy else shard.written
         return shard
 
-    def restore(self, location: Location, manifest: Manifest) -> None:
-        """Continue from a checkpoint that was written under any layout."""
+    def restore(self, location: Location, manifest: Manifest, share: float = 1) -> None:
+        """Continue from a checkpoint of any layout, or move the weights a `share` of the way to it."""
         scalars = _Scalars.model_validate(manifest.engine)
-        self._state.load(location, manifest, scalars.updates)
+        self._state.load(location, manifest, scalars.updates, share)
         self._loss_scale = scalars.loss_scale
 
     def peak_memory_bytes(self) -> int:

@@ -39,12 +39,17 @@ class OptimizerState:
             pieces = [_share(piece, dist.get_rank(), dist.get_world_size()) for piece in pieces]
         return [_copied(piece) if copy else piece for piece in pieces if piece.start < piece.stop]
 
-    def load(self, location: Location, manifest: Manifest, updates: int) -> None:
+    def load(self, location: Location, manifest: Manifest, updates: int, share: float) -> None:
         """Read what this worker holds, and nothing else. A collective."""
         self._require_same_parameters(location, manifest)
         reader = ShardReader(location, manifest)
         for piece in self._held():
-            reader.fill(piece)
+            if share == 1:
+                reader.fill(piece)
+            else:
+                stored = torch.empty_like(piece.tensors["weight"])
+                reader.fill(replace(piece, tensors={"weight": stored}))
+                piece.tensors["weight"].lerp_(stored, share)
         for state in self._adam.state.values():
             state["step"].fill_(updates)
         zero.publish(self._optimizer)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from mixtune.runs.summary import BudgetSummary, SelfReplaySummary, SourceSummary, Summary
+from mixtune.runs.summary import BudgetSummary, ScaledBack, SelfReplaySummary, SourceSummary, Summary
 from mixtune.spec import JobSpec, SelfReplaySpec
 from mixtune_data.mix.schedule import watched_sources
 from mixtune_data.plan import DataPlan, SourcePlan
@@ -33,8 +33,10 @@ def with_verdict(
         verdict += f" {_drift_in_words(kept)}"
     elif misses_chat(spec, plan.sources, chat_model=plan.tokenizer.has_template):
         verdict += f" {CHAT_NOT_MEASURED}"
+    if selected.scaled_back:
+        verdict += f" {_scaling_in_words(selected.scaled_back, selected.loss)}"
     judged = {"sources": sources, "forgetting_budget": budget, "self_replay": kept, "verdict": verdict}
-    return summary.model_copy(update=judged)
+    return summary.model_copy(update=judged | {"scaled_back": selected.scaled_back})
 
 
 def _judged(
@@ -92,6 +94,18 @@ def _drift_in_words(kept: SelfReplaySummary) -> str:
     if kept.drift > kept.max_drift:
         return f"Self-replay did not hold the model: {drift}, and {kept.max_drift:.0%} are allowed."
     return f"With self-replay, {drift}; for a new voice or format in every answer, set `self_replay: false`."
+
+
+def _scaling_in_words(scaled: ScaledBack, loss: float | None) -> str:
+    cost = (
+        ""
+        if loss is None or scaled.loss is None
+        else f", which took held-out loss from {scaled.loss:.3g} to {loss:.3g}"
+    )
+    return (
+        f"No checkpoint was inside the limits on forgetting, so this model has {scaled.share:.0%} of the change of "
+        f"step {scaled.step}{cost}. That checkpoint is kept as it was."
+    )
 
 
 def sentence(

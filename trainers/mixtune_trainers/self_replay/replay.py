@@ -16,7 +16,7 @@ from mixtune_trainers.answers.questions import Wording
 from mixtune_trainers.phases import RunPhase
 from mixtune_trainers.self_replay.changes import Change, write_changes
 from mixtune_trainers.self_replay.prompts import belongs_to_task
-from mixtune_trainers.self_replay.state import HELD_OUT, OPENING_TOKENS, SelfReplayState
+from mixtune_trainers.self_replay.state import HELD_OUT, OPENING_TOKENS, SelfReplayState, drift_of
 from mixtune_trainers.self_replay.writing import LONG_TOKENS, OwnAnswer, Writer, answers_key
 from mixtune_trainers.step.generation import Request
 from mixtune_trainers.training.generator import Generator
@@ -90,6 +90,9 @@ class SelfReplay:
 
     def measured(self, state: SelfReplayState) -> SelfReplayState:
         return state.after_evaluation(self._openings(), self.settings.max_drift)
+
+    def holds(self, state: SelfReplayState) -> bool:
+        return drift_of(state.before, self._openings()) <= self.settings.max_drift
 
     def store_changes(self, state: SelfReplayState, step: int) -> None:
         """The held-out answers that changed most, as the model gives them now, which is that of `step`."""

@@ -13,6 +13,11 @@ def saved_states(folder: RunFolder) -> dict[int, TrainerState]:
     return {m.step: TrainerState.model_validate(m.loop) for m in checkpoints.list_checkpoints(folder)}
 
 
+def trained_steps(states: States) -> list[int]:
+    """Those that a run can go on from, the newest first."""
+    return sorted((step for step, state in states.items() if not state.scaled_back), reverse=True)
+
+
 def ranking(states: States) -> list[int]:
     """The evaluated steps, best first. Of equal scores the lower loss wins, and then the earlier step."""
     keys = []

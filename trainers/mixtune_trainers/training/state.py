@@ -7,7 +7,7 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, Field
 
 from mixtune.runs.events import SourceEval, SourceStep, StepEvent
-from mixtune.runs.summary import SourceSummary
+from mixtune.runs.summary import ScaledBack, SourceSummary
 from mixtune.spec import JobSpec
 from mixtune_data.batch import BatchInfo
 from mixtune_data.mix.schedule import WeightChanges
@@ -62,6 +62,8 @@ class TrainerState(BaseModel):
     """If this very step was evaluated under a budget or self-replay: how far over the budget it is, then its score."""
     excess_drift: float = 0
     """At the latest evaluation."""
+    scaled_back: ScaledBack | None = None
+    """Such a step was never trained, and no run goes on from it."""
 
     stop_reason: str | None = None
     """Set once the run has ended under `limits`."""
@@ -131,6 +133,11 @@ class TrainerState(BaseModel):
     @property
     def weight_changes(self) -> WeightChanges:
         return self.budget.weight_changes if self.budget else ()
+
+    @property
+    def is_outside(self) -> bool:
+        """Of the forgetting budget or of `max_drift`."""
+        return self.standing is not None and (self.standing[0] > 0 or self.excess_drift > 0)
 
     @property
     def is_best(self) -> bool:

@@ -10,6 +10,7 @@ from contextlib import suppress
 from mixtune.errors import RunError
 from mixtune.runs.checkpoints import read_manifest
 from mixtune.runs.events import EvalEvent, MixEvent, NoticeEvent
+from mixtune.runs.summary import ScaledBack
 from mixtune_data.balance import balance
 from mixtune_data.batch import BatchInfo, RankBatch
 from mixtune_data.batches import local_batches
@@ -33,6 +34,7 @@ from mixtune_trainers.training.loss import StepLoss
 from mixtune_trainers.training.messages import Assignment, Evaluated, Pulse
 from mixtune_trainers.training.messenger import Messenger
 from mixtune_trainers.training.saver import Saver
+from mixtune_trainers.training.scale_back import largest_share
 from mixtune_trainers.training.schedule import is_due, learning_rate
 from mixtune_trainers.training.scoring import Scorer
 from mixtune_trainers.training.selection import candidates, saved_states
@@ -69,14 +71,15 @@ class Trainer:
         self.self_replay = settings and SelfReplay(settings, *parts)
         self.saver = Saver(assignment.folder, messenger)
         self._saved = saved_states(assignment.folder)
+        self._scales_back = assignment.answer_step is not None and self._saved[assignment.answer_step].is_outside
         self._weights: dict[str, float] | None = None
 
     def run(self, feed: Feed | None = None) -> None:
         """Without a `feed`, each rank makes the batches itself."""
         with suppress(StopRequested):
             self._begin()
-            if self.assignment.answer_step is not None:
-                self._answer(self.assignment.answer_step)
+            if (step := self.assignment.answer_step) is not None:
+                self._answer(self._scale_back(step) if self._scales_back else step)
                 return
             self._train(feed)
             if self.state.stop_reason:
@@ -116,7 +119,7 @@ class Trainer:
             self.messenger.enter(RunPhase.RESTORING)
             if not all(self.ranks.gather(self.assignment.folder.answers(0).exists())):
                 self.answering.answer_all(0)  # The model is still the base.
-            restored = self._restore(self.assignment.answer_step or self.state.step)
+            restored = self._scales_back or self._restore(self.assignment.answer_step or self.state.step)
             assert restored, "the driver has checked this checkpoint"
         if self.layout.reference == "stored":
             self.messenger.enter(RunPhase.SCORING)
@@ -133,20 +136,40 @@ class Trainer:
             self.answering.answer_all(0)
             self.state = self.steering.begin(self.state) if self.steering else self.state
 
-    def _restore(self, step: int) -> bool:
+    def _restore(self, step: int, share: float = 1) -> bool:
         checkpoint = self.assignment.folder.checkpoint(step)
         manifest = read_manifest(checkpoint)
         if not all(self.ranks.gather(manifest is not None)) or manifest is None:
             return False
         with self.messenger.metered():
-            self.engine.restore(checkpoint, manifest)
+            self.engine.restore(checkpoint, manifest, share)
         return True
 
     def _answer_with_best(self) -> None:
-        """While the model is still loaded. If the driver then delivers another step, it starts workers for that."""
+        """While the model is still loaded. For another step, or to scale one back, the driver starts new workers."""
         step = candidates(self._saved, self.spec.eval.select)[0]
-        if step == self.state.step or self._restore(step):
+        if not self._saved[step].is_outside and (step == self.state.step or self._restore(step)):
             self._answer(step)
+
+    def _scale_back(self, step: int) -> int:
+        """Returns the step to deliver. A model that was scaled back is stored as one more step after the last."""
+        message = f"No checkpoint is inside the limits on forgetting, so the change of step {step} is scaled back."
+        self.messenger.report(NoticeEvent(level="info", message=message))
+        closest = self._saved[step]
+        if (share := largest_share(lambda part: self._restore(step, part), self._is_inside)) is None:
+            self._restore(step)
+            return step
+        scaled = ScaledBack(step=step, share=share, loss=closest.loss)
+        self.state = closest.model_copy(update={"step": self.state.step + 1, "scaled_back": scaled})
+        self._evaluate()
+        self.state = self.state.model_copy(update={"standing": (0.0, self.state.score or 0.0), "excess_drift": 0})
+        self.saver.save(self.engine, self.state, behind=False)
+        return self.state.step
+
+    def _is_inside(self) -> bool:
+        if self.self_replay and (state := self.state.self_replay) and not self.self_replay.holds(state):
+            return False
+        return self.steering is None or self.steering.holds(self.state)
 
     def _answer(self, step: int) -> None:
         if self.self_replay and self.state.self_replay:
