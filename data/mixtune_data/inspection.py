@@ -1,5 +1,6 @@
 """The dry run: what would be trained, and what is wrong. These models are the JSON of `mixtune inspect`."""
 
+import functools
 import tempfile
 from collections import Counter
 from collections.abc import Callable
@@ -12,23 +13,30 @@ from pydantic import BaseModel, Field
 from mixtune.errors import UserError
 from mixtune.runs import base_model
 from mixtune.spec import JobSpec, SourceSpec
+from mixtune.spec.synthesis import SynthesisSpec
 from mixtune_data.batch import Example, Limit
+from mixtune_data.documents.extraction import document_of
 from mixtune_data.examples.codec import Codec
 from mixtune_data.examples.tally import AnswerLengths, Tally
+from mixtune_data.files.file import DataFile, has_lines
 from mixtune_data.files.listing import Listing, list_files
 from mixtune_data.plan import DataPlan, Problem, SourceError
 from mixtune_data.rows.content import Objective
 from mixtune_data.rows.headings import column_names
 from mixtune_data.self_replay import KEPT, settings_for
 from mixtune_data.streams import local_stream
+from mixtune_data.survey.cleaning import repeated_rows
 from mixtune_data.survey.growing import complete_part
 from mixtune_data.survey.job import LongestFit, Survey, complete, locate
 from mixtune_data.survey.sizes import Forecast
 from mixtune_data.survey.source import Bench, Progress, SourceSurvey
 from mixtune_data.survey.warnings import source_warnings
+from mixtune_data.synthesis.material import BarePrompt, Excerpt, Material
+from mixtune_data.synthesis.written_rows import stand_ins
 from mixtune_data.tokenizer import encoder_of, load_tokenizer
 
 _CONTEXT_TOKENS = 8
+_DOCUMENTS_SHOWN, _CHARACTERS_SHOWN = 100, 5000
 
 
 class Segment(BaseModel):
@@ -77,6 +85,30 @@ class Overflow(BaseModel):
     tokens_cut: int
 
 
+class DocumentReport(BaseModel):
+    file: str
+    pages: int | None
+    characters: int
+    text: str
+    """Its beginning."""
+    fault: str | None
+
+
+class PassageReport(BaseModel):
+    file: str
+    headings: str
+    text: str
+
+
+class SynthesisReport(BaseModel):
+    """The rows are not written yet. The source's other figures are of stand-ins, as many as may be written."""
+
+    model: str
+    passages: int
+    prompts: int
+    samples: list[PassageReport]
+
+
 class SourceReport(BaseModel):
     """The counts include held-out rows. With `sampled` they are of a sample."""
 
@@ -105,6 +137,14 @@ class SourceReport(BaseModel):
     labels: list[str]
     skipped: dict[str, int]
     duplicates: int
+    near_duplicates: int | None
+    other_answers: int | None
+    """Rows with an earlier row's prompt and another answer. Neither kind is looked for in replay."""
+    sensitive: dict[str, int]
+    """The rows that hold `keys`, `cards`, `accounts`, `emails` or `phones`, whatever `redact` does with them."""
+    documents: list[DocumentReport]
+    """The first 100 whose text was extracted."""
+    synthesis: SynthesisReport | None
     examples: int
     tokens: int
     loss_tokens: int
@@ -173,13 +213,15 @@ def inspect_data(
     encoder = encoder_of(load_tokenizer(spec.model), spec.model)
     survey = locate(spec, _as_it_is_now)
     with tempfile.TemporaryDirectory(prefix="mixtune-") as scratch:
-        complete(
-            survey, Bench(encoder, local_stream, Path(scratch), on_progress, samples), longest_fit, stop_at_error=False
-        )
+        synthesize = functools.partial(stand_ins, Path(scratch))
+        bench = Bench(encoder, local_stream, Path(scratch), on_progress, samples, synthesize=synthesize)
+        complete(survey, bench, longest_fit, stop_at_error=False)
+        duplicates = [problem for one in survey.sources for problem in _duplicates(one, encoder.codec)]
+        sources = [_source_report(one, spec.sources[one.index], encoder.codec, samples) for one in survey.sources]
     inspection = InspectionReport(
-        sources=[_source_report(one, encoder.codec) for one in survey.sources],
+        sources=sources,
         plan=_plan_report(survey.plan, survey.forecast) if survey.plan and survey.forecast else PlanReport(),
-        problems=[*map(as_problem, survey.errors), *_warnings(survey)],
+        problems=[*map(as_problem, survey.errors), *_warnings(survey), *duplicates],
     )
     return inspection, survey.plan
 
@@ -193,35 +235,48 @@ def _as_it_is_now(source: SourceSpec) -> Listing:
 
 
 def _warnings(survey: Survey) -> list[Problem]:
-    return (
-        survey.plan.problems if survey.plan else [problem for one in survey.sources for problem in source_warnings(one)]
-    )
+    """What is said about the lines of stand-ins would only mislead."""
+    found = survey.plan.problems if survey.plan else [each for one in survey.sources for each in source_warnings(one)]
+    stood_in = {(one.source.name, file.name) for one in survey.sources if one.material for file in one.listing.files}
+    return [problem for problem in found if (problem.source, problem.file) not in stood_in]
 
 
-def _source_report(survey: SourceSurvey, codec: Codec) -> SourceReport:
-    scan = survey.scan
+def _duplicates(survey: SourceSurvey, codec: Codec) -> list[Problem]:
+    survey.look_for_duplicates(codec)
+    return [*repeated_rows(survey.source, survey.scan, survey.alike)] if survey.scan and survey.alike else []
+
+
+def _source_report(survey: SourceSurvey, given: SourceSpec, codec: Codec, samples: int) -> SourceReport:
+    scan, material, alike = survey.scan, survey.material, survey.alike
     tally = scan.tally if scan else Tally()
+    files = survey.own_files or survey.listing.files
+    documents = [file for file in survey.own_files if file.kind == "extracted"][:_DOCUMENTS_SHOWN]
     return SourceReport(
         name=survey.source.name,
         format=max(tally.formats, key=tally.formats.__getitem__, default=None),
         formats=tally.formats,
         objective=survey.plan.objective if survey.plan else survey.source.objective or "sft",
         preference=_preference_report(tally.answers) if tally.answers.good or tally.answers.bad else None,
-        unused=tally.unused,
-        columns=[] if survey.streamed and survey.plan else column_names(survey.listing.files, survey.source),
-        files=len(survey.listing.files),
-        stored_bytes=sum(file.size for file in survey.listing.files),
+        unused={} if material else tally.unused,
+        columns=[] if survey.streamed and survey.plan else column_names(files, given),
+        files=len(files),
+        stored_bytes=sum(file.size for file in files),
         sampled=survey.streamed,
         estimated_rows=round(survey.total_rows),
         rows_read=tally.rows_read,
         rows_kept=tally.rows_kept,
         rows_held_out=_rows_held_out(survey),
         eval_rows=survey.eval_scan.tally.rows_kept if survey.eval_scan else None,
-        repeated_rows=survey.plan.repeated_rows if survey.plan else 0,
-        metrics=survey.plan.metrics if survey.plan else [],
-        labels=survey.plan.labels if survey.plan else [],
-        skipped=tally.skipped,
+        repeated_rows=survey.plan.repeated_rows if survey.plan and not material else 0,
+        metrics=survey.plan.metrics if survey.plan and not material else given.metrics or [],
+        labels=survey.plan.labels if survey.plan and not material else [],
+        skipped=(material.tally if material else tally).skipped,
         duplicates=survey.duplicates,
+        near_duplicates=int(np.count_nonzero(alike.near >= 0)) if alike else None,
+        other_answers=int(np.count_nonzero(alike.prompt >= 0)) if alike else None,
+        sensitive=(material.tally if material else tally).sensitive,
+        documents=[report for file in documents if (report := _document_report(file, given))],
+        synthesis=_synthesis_report(material, given.synthesize, samples) if material and given.synthesize else None,
         examples=scan.counts.examples if scan else 0,
         tokens=scan.counts.tokens if scan else 0,
         loss_tokens=scan.counts.loss_tokens if scan else 0,
@@ -232,7 +287,31 @@ def _source_report(survey: SourceSurvey, codec: Codec) -> SourceReport:
             answers_cut=tally.notes["answer_cut"],
             tokens_cut=tally.tokens_cut,
         ),
-        samples=[_sample(example, codec) for example in (scan.samples if scan else [])],
+        samples=[_sample(example, codec) for example in (scan.samples if scan and not material else [])],
+    )
+
+
+def _document_report(file: DataFile, source: SourceSpec) -> DocumentReport | None:
+    try:
+        text, pages, _, fault = document_of(file, source.encoding)
+    except UserError:  # It cannot be opened, which is among the problems.
+        return None
+    return DocumentReport(
+        file=file.name,
+        pages=pages or None,
+        characters=len(text),
+        text=text[:_CHARACTERS_SHOWN],
+        fault=fault and fault[1],
+    )
+
+
+def _synthesis_report(material: Material, settings: SynthesisSpec, samples: int) -> SynthesisReport:
+    excerpts = [item for item in material.items if isinstance(item, Excerpt)]
+    return SynthesisReport(
+        model=settings.model,
+        passages=len(excerpts),
+        prompts=sum(isinstance(item, BarePrompt) for item in material.items),
+        samples=[PassageReport(file=one.file, headings=one.headings, text=one.text) for one in excerpts[:samples]],
     )
 
 
@@ -266,7 +345,7 @@ def _sample(example: Example, codec: Codec) -> RowSample:
     ]
     return RowSample(
         file=file,
-        line=int(line),
+        line=int(line) if has_lines(file) else 0,
         input_ids=example.input_ids.tolist(),
         loss_mask=example.loss_mask.astype(int).tolist(),
         segments=_segments(sequences[0], 0, prompt_end, codec),

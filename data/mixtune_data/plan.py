@@ -78,6 +78,10 @@ class SourcePlan(_Stored):
     """Held-out rows that repeat a trained row, exactly or nearly. `held_out` has them only if it has no others."""
     repeats: Counts = Counts()
     """Those of them that are stored apart, so that a test file can also be scored whole."""
+    screened: bool = False
+    """Whether its rows are searched for keys and personal details."""
+    written_from: list[DataFile] = []
+    """With `synthesize`, the source's own files. `files` then holds the written rows."""
 
     @property
     def file_names(self) -> list[str]:
@@ -105,7 +109,7 @@ class DataPlan(_Stored):
         """What the source was surveyed with, so that its stream gives the same examples."""
         settings = self.spec.sources[source.index].model_copy(update={"objective": source.objective})
         max_length = source.max_length or self.spec.train.max_length or source.longest
-        return Recipe(settings, max_length, source.piece_length, self.format_version)
+        return Recipe(settings, max_length, source.piece_length, self.format_version, source.screened)
 
     @property
     def sizes(self) -> dict[str, Counts]:

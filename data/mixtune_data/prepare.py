@@ -18,6 +18,7 @@ from mixtune_data.survey.growing import as_pinned, wait_for_rows
 from mixtune_data.survey.job import LongestFit, complete, locate
 from mixtune_data.survey.sizes import forecast
 from mixtune_data.survey.source import Bench, Progress, SourceSurvey
+from mixtune_data.synthesis.written_rows import Synthesize
 from mixtune_data.tokenizer import encoder_of, load_tokenizer
 
 __all__ = ["DataPlan", "check_unchanged", "load_held_out", "load_plan", "prepare"]
@@ -32,11 +33,12 @@ def prepare(
     stream: Stream | None = None,
     *,
     longest_fit: LongestFit | None = None,
+    synthesize: Synthesize | None = None,
 ) -> DataPlan:
     """Tokenises the counted sources, picks the held-out rows and stores the plan. Raises what `inspect` calls errors.
 
     For a run that has started (it has its `spec.json`) nothing is tokenised again: the data is only checked.
-    `longest_fit` bounds the default of `train.max_length`.
+    `longest_fit` bounds the default of `train.max_length`. `synthesize` is needed if a source asks for it.
     """
     if folder.holds_run() and is_prepared(folder):
         on_progress("Checking that the data is unchanged")
@@ -45,18 +47,17 @@ def prepare(
             save_plan(plan, folder)
         return plan
     with tempfile.TemporaryDirectory(prefix="mixtune-") as scratch:
-        return _prepare(
-            spec, folder, on_progress, stream or ray_stream_above(_SMALL_SOURCE_BYTES), Path(scratch), longest_fit
-        )
+        return _prepare(spec, folder, on_progress, stream, Path(scratch), longest_fit, synthesize)
 
 
 def _prepare(
     spec: JobSpec,
     folder: RunFolder,
     on_progress: Callable[[str], None],
-    stream: Stream,
+    stream: Stream | None,
     scratch: Path,
     longest_fit: LongestFit | None,
+    synthesize: Synthesize | None,
 ) -> DataPlan:
     def find(source: SourceSpec) -> Listing:
         return (
@@ -70,7 +71,9 @@ def _prepare(
 
     tokenizer = load_tokenizer(spec.model)
     survey = locate(spec, find)
-    complete(survey, Bench(encoder_of(tokenizer, spec.model), stream, scratch, show), longest_fit, stop_at_error=True)
+    encoder, tokenise = encoder_of(tokenizer, spec.model), stream or ray_stream_above(_SMALL_SOURCE_BYTES)
+    bench = Bench(encoder, tokenise, scratch, show, on_ray=stream is None, synthesize=synthesize)
+    complete(survey, bench, longest_fit, stop_at_error=True)
     if survey.plan is None:
         raise survey.errors[0]
     on_progress("Storing the data")
@@ -97,8 +100,14 @@ def _store(survey: SourceSurvey, plan: SourcePlan, folder: RunFolder, scratch: P
             table.entries.tofile(scratch / "eval.index")
             save_table(folder, plan.index, part, scratch / "eval.tokens", scratch / "eval.index")
     with blaming(plan.name, plan.index):
-        files = fingerprinted(plan.files, streamed=plan.streamed)
-        return plan.model_copy(update={"files": files, "eval_files": fingerprinted(plan.eval_files, streamed=False)})
+        digested = {key: fingerprinted(getattr(plan, key), streamed=False) for key in ("eval_files", "written_from")}
+        digested["files"] = fingerprinted(plan.files, streamed=plan.streamed or _is_sample(survey.source))
+        return plan.model_copy(update=digested)
+
+
+def _is_sample(source: SourceSpec) -> bool:
+    """Its files may be far too large to hash, and the run has its rows."""
+    return source.limit is not None and source.synthesize is None
 
 
 def check_unchanged(spec: JobSpec, folder: RunFolder) -> DataPlan:
@@ -122,14 +131,14 @@ def check_unchanged(spec: JobSpec, folder: RunFolder) -> DataPlan:
 
 def _found_again(plan: SourcePlan, source: SourceSpec, before: SourceSpec) -> SourcePlan:
     """Files on the Hub are pinned to a commit, so they need no check."""
-    files, eval_files = plan.files, plan.eval_files
+    files, eval_files = plan.written_from or plan.files, plan.eval_files
     if source.path != before.path or not source.path.startswith("hf://"):
         with blaming(plan.name, plan.index):
             found = with_earlier(list_files(source.path, source), files)
             found = as_pinned(found, files) if source.wait_for_rows else found
-            files = relocated(files, fingerprinted(found, streamed=plan.streamed))
+            files = relocated(files, fingerprinted(found, streamed=plan.streamed or _is_sample(source)))
     if (path := source.eval_path) and (path != before.eval_path or not path.startswith("hf://")):
         with blaming(plan.name, plan.index, "eval_path"):
             found = with_earlier(list_eval_files(path, source), eval_files)
             eval_files = relocated(eval_files, fingerprinted(found, streamed=False))
-    return plan.model_copy(update={"files": files, "eval_files": eval_files})
+    return plan.model_copy(update={"written_from" if plan.written_from else "files": files, "eval_files": eval_files})

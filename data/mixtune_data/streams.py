@@ -14,6 +14,7 @@ class Block(NamedTuple):
     start: WindowStart
     table: ExampleTable
     tally: Tally
+    kept: list[int]
 
 
 Blocks = Generator[Block, None, None]

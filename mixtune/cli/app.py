@@ -7,13 +7,14 @@ from typing import Annotated
 import typer
 
 from mixtune import __version__
-from mixtune.cli import chat, doctor, eval, export, inspect, jobs, keys, secrets, serve, submit, train
+from mixtune.cli import chat, doctor, eval, export, inspect, jobs, keys, secrets, serve, submit, synthesize, train
 from mixtune.errors import RunError, UserError
 from mixtune.terminal import printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(train.train)
 app.command()(inspect.inspect)
+app.command()(synthesize.synthesize)
 app.command("eval")(eval.evaluate)
 app.command("eval-job", hidden=True)(eval.evaluate_on_cluster)
 app.command()(export.export)

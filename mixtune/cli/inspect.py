@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -22,6 +23,9 @@ def inspect(
     hardware: Annotated[
         str | None, typer.Option(metavar="16x80GB", help="Size the job for these GPUs instead of this machine.")
     ] = None,
+    save_text: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Also save the text of each document there, as Markdown.")
+    ] = None,
     overrides: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, such as train.epochs=3.")
     ] = None,
@@ -31,7 +35,12 @@ def inspect(
     from mixtune_data.inspection import InspectionReport, as_problem
 
     try:
-        inspection = _inspected(load_spec(spec, overrides or []), samples, hardware, as_json=as_json)
+        job = load_spec(spec, overrides or [])
+        if save_text:
+            from mixtune_data.documents.saving import save_texts
+
+            save_texts(job, save_text)
+        inspection = _inspected(job, samples, hardware, as_json=as_json)
     except UserError as error:
         if not as_json:
             raise

@@ -10,13 +10,16 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeRemaining
 from rich.table import Table
 from rich.text import Text
 
+from mixtune.spec.synthesis import BASE
 from mixtune.terminal import printable
 from mixtune_data.examples.tally import place
-from mixtune_data.inspection import Compute, InspectionReport, PlanReport, Segment, SourceReport
+from mixtune_data.inspection import Compute, DocumentReport, InspectionReport, PlanReport, Segment, SourceReport
+from mixtune_data.rows.record import CHOSEN_AWAY
 from mixtune_data.survey.source import Progress as Reading
 from mixtune_data.survey.warnings import counted
 
 _BAR_WIDTH = 30
+_DOCUMENTS_SHOWN = 10
 _SEGMENT_CHARACTERS = 600
 
 
@@ -39,9 +42,14 @@ def reading_progress() -> Iterator[Callable[[Reading], None]]:
 def show_inspection(inspection: InspectionReport) -> None:
     console = Console(highlight=False, markup=False, emoji=False)
     in_colour = console.color_system is not None and not console.no_color
-    for source in (source for source in inspection.sources if source.rows_read):
+    for source in (source for source in inspection.sources if source.rows_read or source.documents):
         console.print(_text(source.name, "bold"), _text(_headline(source), "dim"))
         console.print(_indented(_facts(source)))
+        for passage in source.synthesis.samples if source.synthesis else ():
+            console.print(
+                _indented(_text(f"\n{passage.file}, a passage under {passage.headings or 'no heading'}", "dim"))
+            )
+            console.print(_indented(_text(passage.text), 4))
         for sample in source.samples:
             legend = "green is trained" if in_colour else "⟦this⟧ is trained"
             console.print(_indented(_text(f"\n{place(sample.file, sample.line)} ({legend})", "dim")))
@@ -93,21 +101,58 @@ def _facts(source: SourceReport) -> Table:
         f"{counted(over.answers_cut, 'answer')} left unfinished" * bool(over.answers_cut),
     ]
     facts = {
-        "Rows": ", ".join([*rows, counted(source.duplicates, "duplicate")]),
+        "Documents": _documents(source),
+        "Synthesis": _synthesis(source),
+        "Rows": ", ".join([*rows, counted(source.duplicates, "duplicate")]) * (source.synthesis is None),
+        "Alike": _alike(source),
+        "Sensitive": ", ".join(f"{kind} in {counted(rows)}" for kind, rows in source.sensitive.items()),
+        "Left out": ", ".join(f"{source.skipped[key]:,} by {key}" for key in CHOSEN_AWAY if key in source.skipped),
         "Objective": _objective(source),
         "Metrics": ", ".join(source.metrics) + f", over {counted(len(source.labels), 'label')}" * bool(source.labels),
         "Repeats": f"{counted(source.repeated_rows, 'held-out row')}, of trained ones" * bool(source.repeated_rows),
         "Unused": ", ".join(source.unused),
-        "Skipped": ", ".join(f"{count:,} {reason}" for reason, count in source.skipped.items()),
+        "Skipped": ", ".join(
+            f"{count:,} {reason}" for reason, count in source.skipped.items() if reason not in CHOSEN_AWAY
+        ),
         "Tokens": f"{source.tokens:,} in {counted(source.examples, 'example')}, {source.loss_tokens:,} of them trained",
         "Too long": ", ".join(filter(None, cuts)),
         "Row length": _histogram(source),
     }
+    if source.synthesis or not source.rows_kept:
+        del facts["Objective"], facts["Tokens"], facts["Too long"], facts["Row length"]
     table = Table.grid(padding=(0, 2))
     for label, value in facts.items():
         if value:
             table.add_row(_text(label, "dim"), _text(value))
     return table
+
+
+def _documents(source: SourceReport) -> str:
+    def line(document: DocumentReport) -> str:
+        size = [counted(document.pages, "page")] if document.pages else []
+        about = "not read" if document.fault else ", ".join([*size, counted(document.characters, "character")])
+        return f"{document.file}: {about}"
+
+    more = ["..."] * (len(source.documents) > _DOCUMENTS_SHOWN)
+    return "\n".join([*map(line, source.documents[:_DOCUMENTS_SHOWN]), *more])
+
+
+def _synthesis(source: SourceReport) -> str:
+    if (synthesis := source.synthesis) is None:
+        return ""
+    parts = {"passage": synthesis.passages, "prompt": synthesis.prompts}
+    material = " and ".join(counted(count, noun) for noun, count in parts.items() if count)
+    model = "the base model" if synthesis.model == BASE else synthesis.model
+    return (
+        f"{model} will write from {material}: up to {counted(source.rows_read)}, which the run's figures assume.\n"
+        "`mixtune synthesize` writes them, to be read before training."
+    )
+
+
+def _alike(source: SourceReport) -> str:
+    near, other = source.near_duplicates or 0, source.other_answers or 0
+    parts = [counted(near, "near duplicate") * bool(near), f"{other:,} with another answer to a prompt" * bool(other)]
+    return ", ".join(filter(None, parts))
 
 
 def _objective(source: SourceReport) -> str:

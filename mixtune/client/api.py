@@ -1,6 +1,7 @@
 """Internal: the client's methods, one for each thing that the API does."""
 
 import os
+import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
@@ -29,12 +30,13 @@ from mixtune.client.objects import (
     PendingExport,
     Secret,
 )
+from mixtune.client.tables import is_table, saved, with_saved_tables
 from mixtune.errors import UserError
 from mixtune.runs.evaluation import AnsweredRow, EvaluationResult
 from mixtune.runs.events import EVENT, Event
 from mixtune.runs.summary import Summary
 from mixtune.runs.team_secrets import SecretName
-from mixtune.spec import EvaluationSpec, JobSpec, load_spec, parse_evaluation
+from mixtune.spec import EvaluationSpec, JobSpec, load_spec, parse_evaluation, parse_spec
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 _POLL_SECONDS = 1.0
@@ -43,7 +45,7 @@ _RECONNECT_SECONDS = 900
 # For each silence, and not for the whole: the service itself waits out five minutes of a bucket's outage.
 _WITH_STORAGE = httpx2.Timeout(600, connect=10)
 
-SpecOrPath = JobSpec | str | os.PathLike[str]
+SpecOrPath = JobSpec | Mapping[str, Any] | str | os.PathLike[str]
 
 
 class Client:
@@ -62,8 +64,11 @@ class Client:
     def close(self) -> None:
         self._connection.close()
 
-    def upload(self, path: str | os.PathLike[str]) -> File:
-        """Uploads a file, a folder, or the files of a glob."""
+    def upload(self, path: str | os.PathLike[str] | Any) -> File:
+        """Uploads a file, a folder, the files of a glob, a `Dataset` or a `DataFrame`."""
+        if is_table(path):
+            with tempfile.TemporaryDirectory(prefix="mixtune-") as folder:
+                return self.upload(saved(path, Path(folder, "table")))
         with open_upload(os.fspath(path)) as named_content:
             response = self._connection.request("POST", "/files", files={"file": named_content}, timeout=_WITH_STORAGE)
         return File.model_validate_json(response.content)
@@ -83,7 +88,10 @@ class Client:
         self._connection.request("DELETE", _path("files", file_id), timeout=_WITH_STORAGE)
 
     def submit(self, spec: SpecOrPath, *, upload: bool = True) -> Job:
-        """Creates a job. Paths that exist on this machine are uploaded, unless `upload` is false."""
+        """Creates a job. Paths that exist on this machine are uploaded, unless `upload` is false.
+
+        In a spec given as a mapping, a source or its `path` may be a `Dataset` or a `DataFrame`.
+        """
         return self._create("/jobs", spec, upload)
 
     def evaluate(self, spec: EvaluationSpec | Mapping[str, Any], *, upload: bool = True) -> Job:
@@ -239,6 +247,12 @@ class Client:
     def _with_uploads(
         self, spec: SpecOrPath | EvaluationSpec, upload: bool, send: Callable[[dict[str, Any]], Any]
     ) -> Any:
+        if isinstance(spec, Mapping):
+            with tempfile.TemporaryDirectory(prefix="mixtune-") as folder:
+                settings = with_saved_tables(spec, Path(folder))
+                if not upload and os.listdir(folder):
+                    raise UserError("A Dataset or a DataFrame has to be uploaded. Remove upload=False.")
+                return self._with_uploads(parse_spec(settings), upload, send)
         spec = spec if isinstance(spec, JobSpec | EvaluationSpec) else load_spec(spec)
         local = local_paths(spec) if upload else {}
         ids: dict[str, str] = {}

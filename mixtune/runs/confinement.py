@@ -45,7 +45,7 @@ class Confinement:
         parts = _resolved_parts(url)
         if parts is None or re.search(r"[?#]", url) or not _longest_match(parts, self.judges):
             raise UserError(
-                f"This service may not call the judge at {url}. Ask the operator to add it to MIXTUNE_ALLOWED_JUDGES.",
+                f"This service may not call the model at {url}. Ask the operator to add it to MIXTUNE_ALLOWED_JUDGES.",
                 param=param,
             )
 

@@ -1,6 +1,7 @@
 """Where each part of a run lives."""
 
 import json
+import re
 from dataclasses import dataclass
 
 from mixtune.runs.storage import Location
@@ -90,6 +91,13 @@ class RunFolder:
     @property
     def tensorboard(self) -> Location:
         return self.location / "tensorboard"
+
+    @property
+    def synthesized(self) -> Location:
+        return self.location / "synthesized"
+
+    def synthesized_rows(self, index: int, name: str) -> Location:
+        return self.synthesized / f"{index}-{re.sub(r'[^A-Za-z0-9-]+', '_', name)[:60]}.jsonl"
 
     def checkpoint(self, step: int) -> Location:
         return self.checkpoints / f"step-{step}"

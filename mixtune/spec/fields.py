@@ -1,6 +1,7 @@
 """Internal: the base class and the value types that all sections of the spec share."""
 
 from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WrapValidator, model_validator
 from pydantic_core import PydanticCustomError, ValidationError
@@ -30,6 +31,16 @@ def one_of(forms: str) -> WrapValidator:
             raise ValueError(f"should be {forms}") from None
 
     return WrapValidator(validate)
+
+
+def api_base(url: str, key_variable: str) -> str:
+    """Of an OpenAI-compatible API, also from the URL of its chat route."""
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise ValueError("should be an http or https URL, such as http://localhost:8000/v1")
+    if "@" in parts.netloc or parts.query or parts.fragment:
+        raise ValueError(f"should have no password or query, since specs are stored. Set {key_variable}")
+    return url.rstrip("/").removesuffix("/chat/completions")
 
 
 def _not_a_flag(value: Any) -> Any:

@@ -30,6 +30,7 @@ LARGEST = {
     "sources[].weight": 10**15,
     "sources[].min_chars": 10**9,
     "sources[].wait_for_rows": 10**12,
+    "sources[].limit": 10**9,
     "sources[].holdout": 10**9,
     "sources[].beta": 100,
     "mix.schedule[].weights": 10**15,

@@ -2,11 +2,10 @@
 
 import re
 from typing import Annotated
-from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, field_validator
 
-from mixtune.spec.fields import Count, Section, Text
+from mixtune.spec.fields import Count, Section, Text, api_base
 
 FIGURES = {
     "accuracy": ("accuracy", "no_label"),
@@ -99,9 +98,4 @@ class JudgeSpec(Section):
     @field_validator("url")
     @classmethod
     def _holds_no_secret(cls, url: str) -> str:
-        parts = urlsplit(url)
-        if parts.scheme not in ("http", "https") or not parts.hostname:
-            raise ValueError("should be an http or https URL, such as http://localhost:8000/v1")
-        if "@" in parts.netloc or parts.query or parts.fragment:
-            raise ValueError(f"should have no password or query, since specs are stored. Set {JUDGE_KEY_VARIABLE}")
-        return url.rstrip("/").removesuffix("/chat/completions")
+        return api_base(url, JUDGE_KEY_VARIABLE)

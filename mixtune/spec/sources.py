@@ -3,8 +3,9 @@
 import io
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from mixtune.spec.conditions import parse_condition
 from mixtune.spec.fields import (
     AnyCase,
     Count,
@@ -22,8 +23,14 @@ from mixtune.spec.fields import (
     refusal,
 )
 from mixtune.spec.metrics import MetricName
+from mixtune.spec.redact import RedactField
+from mixtune.spec.synthesis import SynthesisField
 
 Share = Annotated[float, Field(ge=0, le=1), NotAFlag]
+Dedupe = Annotated[
+    Annotated[Literal["exact", "near", "prompt"], AnyCase] | None,
+    BeforeValidator(lambda value: ("exact" if value else None) if isinstance(value, bool) else value),
+]
 
 
 class Columns(Section):
@@ -91,6 +98,16 @@ class SourceSpec(Section):
     """What happens over `train.max_length`; unless given, plain text is split, and a chat at its turns."""
     overlap: Annotated[float, Field(ge=0, le=0.9), NotAFlag] = 0
     min_chars: Whole = 0
+    where: Annotated[Text, Field(max_length=20_000)] | None = None
+    """Keeps the rows for which it holds, such as `rating >= 4 and lang == 'en'`."""
+    dedupe: Dedupe = None
+    """Keeps the first of `exact` duplicates, also of `near` ones, or also of all rows with one `prompt`."""
+    limit: Count | None = None
+    """Keeps a sample of this many rows, drawn by the job's seed, after `where` and `dedupe`."""
+    redact: RedactField = None
+    """What happens to keys and personal details: `true` masks all, `false` keeps all, a list masks those kinds."""
+    synthesize: SynthesisField = None
+    """Trains on rows that a model writes from this source, instead of on the source itself."""
     max_broken: Share = 0.1
     """The share of broken rows that is tolerated."""
     shuffle: bool = True
@@ -118,6 +135,23 @@ class SourceSpec(Section):
         except LookupError:
             raise ValueError("should be a text encoding such as utf-8, utf-16 or cp1252") from None
         return encoding
+
+    @field_validator("where")
+    @classmethod
+    def _is_a_condition(cls, where: str | None) -> str | None:
+        if where is not None:
+            parse_condition(where)
+        return where
+
+    @model_validator(mode="after")
+    def _rows_can_be_written(self) -> Self:
+        if self.synthesize and self.objective in ("dpo", "kto"):
+            raise refusal(
+                f"writes one answer to a question, which objective: {self.objective} cannot use", "synthesize"
+            )
+        if self.synthesize and self.wait_for_rows:
+            raise refusal("cannot be combined with wait_for_rows. Remove one of them", "synthesize")
+        return self
 
     @model_validator(mode="after")
     def _one_way_to_evaluate(self) -> Self:

@@ -12,6 +12,7 @@ from mixtune.spec import EvaluationSpec, JobSpec, ModelSpec
 from mixtune.spec.benchmarks import is_task_file
 from mixtune.spec.job import stored_spec
 from mixtune.spec.metrics import own_file
+from mixtune.spec.synthesis import SynthesisSpec
 from mixtune_service.refusals import NotFound
 from mixtune_service.settings import ServiceSettings
 from mixtune_service.store.records import Caller, JobRecord
@@ -41,6 +42,9 @@ def admit(spec: JobSpec | EvaluationSpec, caller: Caller, store: Store) -> list[
     key, judge = ("eval.judge.url", spec.eval.judge) if isinstance(spec, JobSpec) else ("judge.url", spec.judge)
     if judge:
         _confinement(store.settings).require_judge(judge.url, key)
+    for index, source in enumerate(spec.sources if isinstance(spec, JobSpec) else ()):
+        if source.synthesize:
+            _admit_writer(source.synthesize, f"sources[{index}].synthesize", store.settings)
     needed = []
     for key, path in spec.paths().items():
         try:
@@ -56,6 +60,13 @@ def admit(spec: JobSpec | EvaluationSpec, caller: Caller, store: Store) -> list[
             # The route exists, so an id that does not is a wrong spec and no 404.
             raise UserError(f"{key}: {error.message}", key) from None
     return needed
+
+
+def _admit_writer(writer: SynthesisSpec, key: str, settings: ServiceSettings) -> None:
+    if writer.url:
+        _confinement(settings).require_judge(writer.url, f"{key}.url")
+    elif not _HUB_ID.fullmatch(writer.model):
+        _confinement(settings).require(writer.model, f"{key}.model")
 
 
 def located(spec: Spec, store: Store) -> Spec:

@@ -328,11 +328,11 @@ def test_a_folder_gives_every_row_and_names_a_file_that_is_cut_short(tmp_path):
 
 
 def test_files_of_a_folder_that_are_not_read_are_named(tmp_path):
-    for name in ("train.jsonl", "test.jsonl", "manual.pdf"):
+    for name in ("train.jsonl", "test.jsonl", "photo.png"):
         write_rows(tmp_path / name, ROWS)
     listing = list_files(str(tmp_path), SourceSpec(name="s", path="."))
     assert [file.name for file in listing.files] == ["train.jsonl"]
-    assert "manual.pdf" in listing.warnings[0]
+    assert "photo.png" in listing.warnings[0]
     assert "test.jsonl" in listing.warnings[1]
     assert read(tmp_path / "**").tally.rows_kept == 6
 
@@ -372,7 +372,7 @@ def test_documents_are_all_read_though_one_has_training_in_its_name(tmp_path):
         ("rows.arrow", "nonsense", "rows.arrow is damaged"),
         ("rows.xlsx", "a,b", "rows.xlsx is damaged"),
         ("rows.jsonl.gz", jsonl(ROWS), "rows.jsonl.gz is damaged, cut short or not gzip"),
-        ("rows.docx", "", "rows.docx is in no format"),
+        ("rows.pages", "", "rows.pages is in no format"),
         ("rows.json", json.dumps({"a": ROWS, "b": ROWS}), "several lists of rows: 'a', 'b'"),
         *((f"rows.{suffix}", POINTER, "is a Git LFS pointer") for suffix in ("txt", "csv", "parquet", "jsonl.gz")),
         ("rows.jsonl", "<!DOCTYPE html><html>", "is a web page"),

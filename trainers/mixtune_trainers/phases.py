@@ -26,6 +26,7 @@ class RunPhase(Enum):
     CHECKING = "checking the model", "The model's own code may hang, or the Hub may not be answering", 1
     READING = "reading the data", "A source's server may not be answering, or Ray may have no room for tasks", 3
     AWAITING_ROWS = "waiting for rows", "Whatever writes the file for wait_for_rows may have stopped", 144
+    SYNTHESIZING = "writing rows", "The writer's server may not be answering, or other jobs may hold every device", 18
     VERIFYING = "checking the last checkpoint", _STORAGE, 1
     QUEUEING = "waiting for workers", "Other jobs may hold the cluster, or it may be unable to start nodes", 144
     SIZING = "measuring the devices", "A node's GPU driver may hang, or another job may have taken the GPU", 6

@@ -9,6 +9,7 @@ import numpy as np
 
 from mixtune.errors import UserError
 from mixtune.spec import SourceSpec
+from mixtune_data.examples.admission import admitted
 from mixtune_data.examples.chat import ChatTemplate
 from mixtune_data.examples.codec import ESCAPE, Codec, Marked, MaskedIds, TokenizerFacts
 from mixtune_data.examples.fitting import Fitted, Fitter, Recipe
@@ -17,9 +18,8 @@ from mixtune_data.examples.table import ENTRY, TOKEN, ExampleTable, pack
 from mixtune_data.examples.tally import RowCase, Tally
 from mixtune_data.examples.turns import by_reasoned_exchange
 from mixtune_data.rows.content import Conversation, Passage, Preference, Shape, TokenIds, is_plain
-from mixtune_data.rows.reading import parse_row
 from mixtune_data.rows.record import SkippedRowError
-from mixtune_data.rows.shapes import RowContent, read_row
+from mixtune_data.rows.shapes import RowContent
 from mixtune_data.rows.windows import RawRow
 
 __all__ = ["Encoded", "Encoder", "Recipe"]
@@ -28,6 +28,8 @@ __all__ = ["Encoded", "Encoder", "Recipe"]
 class Encoded(NamedTuple):
     table: ExampleTable
     tally: Tally
+    kept: list[int]
+    """The places, among the rows that were given, of those that have examples."""
 
 
 @dataclass
@@ -58,27 +60,28 @@ class Encoder:
         return ChatTemplate(self.codec)
 
     def encode(self, rows: Sequence[RawRow], recipe: Recipe) -> Encoded:
-        tally, drafts = Tally(rows_read=len(rows)), []
-        for row in rows:
+        tally, drafts, kept = Tally(rows_read=len(rows)), {}, []
+        for index, row in enumerate(rows):
             try:
-                drafts.append(self._draft(row, recipe))
+                drafts[index] = self._draft(row, recipe, tally)
             except SkippedRowError as skipped:
                 place = "" if row.line else f"At byte {row.offset:,}: "
                 tally.skip(skipped.reason, RowCase(row.file, row.line, place + skipped.detail))
-        encoded = iter(self.codec.encode([text for draft in drafts for text in draft.texts]))
+        encoded = iter(self.codec.encode([text for draft in drafts.values() for text in draft.texts]))
         tokens, entries, start = [np.empty(0, TOKEN)], [], 0
-        for draft in drafts:
+        for index, draft in drafts.items():
             wholes = [[next(encoded) for _ in _sides(shape)] for shape in draft.shapes]
-            for number, example in enumerate(self._examples(draft, wholes, recipe, tally)):
+            if examples := self._examples(draft, wholes, recipe, tally):
+                kept.append(index)
+            for number, example in enumerate(examples):
                 length, targets = len(example.tokens.ids), np.count_nonzero(example.tokens.trained)
                 entries.append((start, *draft.hashes, length, targets, draft.case.file, draft.case.line, number))
                 tokens.append(pack(*example.tokens, example.branches, good=example.good))
                 start += length
-        return Encoded(ExampleTable(np.concatenate(tokens), np.array(entries, ENTRY)), tally)
+        return Encoded(ExampleTable(np.concatenate(tokens), np.array(entries, ENTRY)), tally, kept)
 
-    def _draft(self, row: RawRow, recipe: Recipe) -> _Draft:
-        values = parse_row(row.content, recipe.source)
-        content = read_row(values, recipe.source, has_template=self.facts.has_template, version=recipe.version)
+    def _draft(self, row: RawRow, recipe: Recipe, tally: Tally) -> _Draft:
+        content = admitted(row, recipe, tally, has_template=self.facts.has_template)
         try:
             draft = _Draft(RowCase(row.file, row.line), content, row_hashes(content.shapes))
             if (column := recipe.source.group_by) and content.group:

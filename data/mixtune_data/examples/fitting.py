@@ -25,6 +25,8 @@ class Recipe:
     """The most tokens of plain text: less than `max_length` if that grew for a chat, or in a small step."""
     version: int = 2
     """The plan's `format_version`."""
+    screened: bool = False
+    """Whether keys and personal details are looked for. A stored stream that began without goes on without."""
 
 
 class Fitted(NamedTuple):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from mixtune.errors import UserError
 from mixtune_data.examples.answers import AnswerShapes
+from mixtune_data.files.file import has_lines
 from mixtune_data.rows.content import Conversation, Preference
 from mixtune_data.rows.record import FILTERED
 from mixtune_data.rows.shapes import RowContent
@@ -24,7 +25,7 @@ class RowCase(NamedTuple):
 
 def place(file: str, line: int) -> str:
     """A row that was reached by a seek has no line."""
-    return f"{file} line {line}" if line else file
+    return f"{file} line {line}" if line and has_lines(file) else file
 
 
 @dataclass
@@ -87,6 +88,10 @@ class Tally:
     answers: AnswerLengths = field(default_factory=AnswerLengths)
     answer_shapes: AnswerShapes = field(default_factory=AnswerShapes)
     tokens_cut: int = 0
+    sensitive: Counter[str] = field(default_factory=Counter)
+    """Rows by the kinds of keys and personal details that they hold. `cases` has the first of each."""
+    tested_columns: set[str] = field(default_factory=set)
+    """Those that `where` names, and some row has."""
 
     @property
     def rows_kept(self) -> int:
@@ -99,6 +104,10 @@ class Tally:
     def skip(self, reason: str, case: RowCase) -> None:
         self.skipped[reason] += 1
         self._remember(reason, [case])
+
+    def found(self, kind: str, case: RowCase) -> None:
+        self.sensitive[kind] += 1
+        self._remember(kind, [case])
 
     def measure(self, tokens: int, *, is_plain: bool) -> None:
         self.lengths[1 << (tokens - 1).bit_length()] += 1
@@ -128,6 +137,8 @@ class Tally:
         self.objectives += later.objectives
         self.skipped += later.skipped
         self.notes += later.notes
+        self.sensitive += later.sensitive
+        self.tested_columns |= later.tested_columns
         self.lengths += later.lengths
         self.longest_exchange = max(self.longest_exchange, later.longest_exchange)
         self.answers.add(later.answers)
@@ -147,8 +158,9 @@ class Tally:
 
     def check_broken(self, max_broken: float, file_names: list[str]) -> None:
         broken = Counter({reason: rows for reason, rows in self.skipped.items() if reason not in FILTERED})
-        if broken.total() > max_broken * self.rows_read + 1e-9:
-            share = f"{broken.total():,} of {self.rows_read:,} rows are broken, more than max_broken ({max_broken:g})."
+        rows = self.rows_read - self.skipped["where"]
+        if broken.total() > max_broken * rows + 1e-9:
+            share = f"{broken.total():,} of {rows:,} rows are broken, more than max_broken ({max_broken:g})."
             raise UserError(f"{share} {self.commonest(broken, file_names)}".strip())
 
     def commonest(self, reasons: Counter[str], file_names: list[str]) -> str:

@@ -46,7 +46,8 @@ def relocated(stored: list[DataFile], found: list[DataFile]) -> list[DataFile]:
     kept, lost = [], []
     for file in stored:
         if same := candidates[file.size, file.digest]:
-            kept.append(replace(file, url=same.pop().url))
+            now = same.pop()
+            kept.append(replace(file, url=now.url, archive=now.archive, member=now.member))
         else:
             lost.append(file)
     new = [file for files in candidates.values() for file in files]

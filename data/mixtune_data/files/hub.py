@@ -181,6 +181,6 @@ def of_one_format(files: list[DataFile]) -> list[DataFile]:
         return infer_module_for_data_files_list([PurePosixPath(file.name).name for file in some])
 
     candidates = without_sidecars(files)
-    candidates = [file for file in candidates if file.kind != "document"] or candidates
+    candidates = [file for file in candidates if not file.is_prose] or candidates
     commonest, _ = module(candidates)
     return [file for file in candidates if module([file])[0] == commonest] or files

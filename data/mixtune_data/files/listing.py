@@ -14,7 +14,7 @@ from mixtune.errors import RunError, UserError
 from mixtune.runs.confinement import require_allowed
 from mixtune.runs.storage import Location
 from mixtune.spec import SourceSpec
-from mixtune_data.files.file import KINDS, READER_VERSION, DataFile
+from mixtune_data.files.file import ARCHIVES, KINDS, READER_VERSION, DataFile
 from mixtune_data.files.opening import open_stored
 from mixtune_data.files.sidecars import is_clutter, without_sidecars
 from mixtune_data.files.splits import NoSuchSplitError, are_splits, chosen_split, group_by_split, matches
@@ -33,9 +33,16 @@ class Listing:
     """The other splits' files, and those that describe the data."""
     validation: list[DataFile] = field(default_factory=list)
     """A folder's validation split, if it is small and the source names no other rows to evaluate on."""
+    glob: str | None = None
+    """The path as messages show it, if it is one."""
 
 
 def list_files(path: str, source: SourceSpec) -> Listing:
+    listing = _listed(path, source)
+    return _split_of_glob(listing, listing.glob, source) if listing.glob else listing
+
+
+def _listed(path: str, source: SourceSpec) -> Listing:
     require_allowed(path if "://" in path else str(Location(path)))
     if path.startswith("hf://"):
         listing = _on_hub(path, source)
@@ -62,14 +69,17 @@ def list_eval_files(path: str, source: SourceSpec) -> Listing:
     }
     for split in ("validation", "test"):
         with suppress(NoSuchSplitError):
-            return list_files(path, source.model_copy(update=settings | {"split": split}))
-    return list_files(path, source.model_copy(update=settings | {"split": "train"}))
+            return _listed(path, source.model_copy(update=settings | {"split": split}))
+    return _listed(path, source.model_copy(update=settings | {"split": "train"}))
 
 
 def with_earlier(listing: Listing, earlier: list[DataFile]) -> list[DataFile]:
     """A run goes on with the files that it started with, also those that a listing now leaves out."""
     names = {file.name for file in earlier}
-    return listing.files + [file for file in listing.left_out if file.name in names]
+    files = listing.files + [file for file in listing.left_out if file.name in names]
+    if any(file.reader_version < 3 for file in earlier):
+        return [file for file in files if file.kind != "extracted" and file.suffix != ".markdown"]
+    return files
 
 
 def _in_storage(path: str, source: SourceSpec) -> Listing:
@@ -170,6 +180,10 @@ def _below(files: Iterable[DataFile], folder: str) -> list[DataFile]:
 
 
 def _one_file(file: DataFile, source: SourceSpec) -> Listing:
+    if file.suffix in ARCHIVES:
+        from mixtune_data.files.archives import members
+
+        return _in_folder(members(file), file.name, source)
     if file.suffix and file.suffix not in KINDS:
         raise UserError(f"{file.name} is in no format that mixtune reads. Save it as one of: {_FORMATS}.")
     if source.subset is not None or source.split != "train":
@@ -181,7 +195,26 @@ def _matching(files: Iterable[DataFile], pattern: str, path: str) -> Listing:
     found = [file for file in files if matches(file.name, pattern)]
     if not found:
         raise UserError(f"No file matches {path}.")
-    return _readable(found, path)
+    return replace(_readable(found, path), glob=path)
+
+
+def _split_of_glob(listing: Listing, path: str, source: SourceSpec) -> Listing:
+    """A glob picks its own files, unless the source asks for a split of them."""
+    if source.subset is not None and not path.startswith("hf://"):
+        raise UserError(f"{path} is a glob, which has no subsets. Name the subset's folder in it, and remove subset.")
+    folder = PurePosixPath(_split_glob(path)[0]).name
+    names = [file.name for file in listing.files]
+    splits = group_by_split(names) or dict.fromkeys(group_by_split([folder]) or ["train"], names)
+    if source.split != "train":
+        chosen = set(chosen_split(splits, source.split, path))
+    elif "split" in source.model_fields_set and are_splits(splits, names):
+        chosen = set(names).difference(*(some for split, some in splits.items() if split != "train"))
+    else:
+        return listing
+    others = [file for file in listing.files if file.name not in chosen]
+    remark = f"Only the {source.split} split is read, so not {some_of([file.name for file in others])}."
+    files = [file for file in listing.files if file.name in chosen]
+    return replace(listing, files=files, left_out=others, warnings=listing.warnings + [remark] * bool(others))
 
 
 def _in_folder(files: list[DataFile], path: str, source: SourceSpec) -> Listing:

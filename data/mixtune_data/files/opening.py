@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any, BinaryIO, cast
 
 from isal import igzip, isal_zlib
@@ -50,10 +51,15 @@ def is_utf8(encoding: str) -> bool:
 
 def open_stored(file: DataFile) -> io.BufferedReader:
     require_allowed(file.url)
-    if file.is_on_web:
+    stream: io.BufferedReader[Any]
+    if file.archive is not None:
+        from mixtune_data.files.archives import open_member
+
+        stream = io.BufferedReader(open_member(file.archive, file.member), _BUFFER_BYTES)
+    elif file.is_on_web:
         from mixtune_data.files.web import WebFile
 
-        stream: io.BufferedReader[Any] = io.BufferedReader(WebFile(file.url, file.size), _BUFFER_BYTES)
+        stream = io.BufferedReader(WebFile(file.url, file.size), _BUFFER_BYTES)
     else:
         location = Location(file.url)
         stream = io.BufferedReader(
@@ -67,7 +73,7 @@ def open_stored(file: DataFile) -> io.BufferedReader:
 
 def can_seek(file: DataFile) -> bool:
     """Some web servers can send a file only from its start."""
-    if not file.is_on_web:
+    if not file.is_on_web or file.archive:
         return True
     from mixtune_data.files.web import honours_ranges
 
@@ -99,7 +105,7 @@ def estimated_text_bytes(file: DataFile, encoding: str) -> float:
     """The length of `open_utf8`, judged from the file's first megabyte."""
     if not file.compression and is_utf8(encoding):
         return file.size
-    head = DataFile(file.url, file.name, min(file.size, 1 << 20))
+    head = file if file.archive else replace(file, size=min(file.size, 1 << 20))
     text_bytes = 0
     # The head of a compressed file ends in mid-stream. Real damage is reported when the file is read.
     with suppress(UserError), open_utf8(head, encoding) as stream:

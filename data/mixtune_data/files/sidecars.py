@@ -23,7 +23,7 @@ def is_clutter(name: str) -> bool:
 def without_sidecars(files: list[DataFile]) -> list[DataFile]:
     """A text about a project is left out only beside rows. Among other documents it is one of them."""
     rest = [file for file in files if not _is_named(file, _ABOUT_ROWS) or file.size > 64 << 10] or files
-    if all(file.kind == "document" for file in rest):
+    if all(file.is_prose for file in rest):
         return rest
     return [file for file in rest if not _is_named(file, _ABOUT_A_PROJECT)]
 

@@ -146,6 +146,7 @@ def is_header(cells: tuple[str, ...], source: SourceSpec) -> bool:
         has["messages"]
         or has["text"]
         or has["ids"]
+        or (has["prompt"] and source.synthesize)
         or (has["prompt"] and (has["answer"] or has["class"]))
         or (has["classified"] and (has["answer"] or has["class"] or has["topic"]))
         or (has["chosen"] and has["rejected"])

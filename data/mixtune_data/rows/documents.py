@@ -1,10 +1,11 @@
-"""Text files: one document each, or several with an end-of-text mark between them."""
+"""Documents: one a file, or in a text file several with an end-of-text mark between them."""
 
 import re
 from collections.abc import Iterator
 from typing import IO
 
 from mixtune.spec import SourceSpec
+from mixtune_data.documents.extraction import document_of
 from mixtune_data.files.file import DataFile
 from mixtune_data.files.opening import open_utf8
 from mixtune_data.rows.record import MAX_ROW_BYTES, Mark, Record, Row, SkippedRowError, decoded, too_large
@@ -34,6 +35,13 @@ def document_records(file: DataFile, source: SourceSpec, start: Mark) -> Iterato
             if is_whole_file or text:
                 rows += 1
                 yield Record(line, _row(text, source), size, Mark(offset, lines, rows))
+
+
+def extracted_records(file: DataFile, source: SourceSpec, start: Mark) -> Iterator[Record]:
+    if not start.rows:
+        document = document_of(file, source.encoding)
+        row = SkippedRowError(*document.fault) if document.fault else {source.columns.text or "text": document.text}
+        yield Record(1, row, len(document.text), Mark(rows=1))
 
 
 def _between_separators(stream: IO[bytes]) -> Iterator[tuple[bytes, int, int]]:

@@ -28,7 +28,7 @@ class Fields:
         first, *steps = path_steps(wanted)
         if (root := find_column(first, self.row)) is None:
             return None
-        self.row[wanted] = _at(self.row[root], steps, wanted)
+        self.row[wanted] = value_at(self.row[root], steps, wanted)
         self.used.add(root)
         return wanted
 
@@ -65,7 +65,7 @@ class Fields:
                 self.roles = column_roles(self.names, self.source.columns, self.version)
 
 
-def _at(value: Any, steps: list[str], path: str) -> Any:
+def value_at(value: Any, steps: list[str], path: str) -> Any:
     for step in steps:
         value = structured(value)
         if isinstance(value, list) and step.removeprefix("-").isdecimal():

@@ -10,6 +10,7 @@ from mixtune_data.rows.fields import Fields
 from mixtune_data.rows.flags import Verdict, flag_kind, refuse_media, verdict_of
 from mixtune_data.rows.json_values import as_text
 from mixtune_data.rows.record import Row, SkippedRowError
+from mixtune_data.rows.where import decides_on
 
 _ANSWER_NAMES = {*ROLES["answer"], *ROLES["class"], *ROLES["topic"]}
 
@@ -30,9 +31,9 @@ def row_verdict(shape: Shape, fields: Fields) -> bool | None:
         try:
             verdicts[name] = verdict_of(key, value, source)
         except SkippedRowError:
-            if has_answer and not source.replay:  # a corpus is full of scores
+            if has_answer and not source.replay and not decides_on(source.where, name):  # a corpus is full of scores
                 raise
-        if verdicts.get(name) == "omit":
+        if verdicts.get(name) == "omit" and not (plain_name(key) == "split" and decides_on(source.where, name)):
             undo = f"To train it all the same, set `ignore: [{as_yaml(key)}]` in the source."
             raise SkippedRowError("marked", f"{name!r} marks the row as not to be trained. {undo}")
     fields.used |= {name for name, verdict in verdicts.items() if verdict}

@@ -8,7 +8,7 @@ from mixtune_data.files.class_names import with_names
 from mixtune_data.files.file import DataFile
 from mixtune_data.files.opening import estimated_text_bytes
 from mixtune_data.rows.csv_files import csv_records, csv_slices
-from mixtune_data.rows.documents import document_records
+from mixtune_data.rows.documents import document_records, extracted_records
 from mixtune_data.rows.json_files import json_records, json_slices
 from mixtune_data.rows.json_values import parse_json
 from mixtune_data.rows.record import Mark, Record, Row, SkippedRowError, decoded
@@ -35,6 +35,8 @@ def read_records(file: DataFile, source: SourceSpec, start: Mark = _START) -> Ge
             yield from arrow_records(file, start)
         case "document":
             yield from document_records(file, source, start)
+        case "extracted":
+            yield from extracted_records(file, source, start)
 
 
 def read_slices(file: DataFile, source: SourceSpec) -> Iterator[RowSlice]:
@@ -86,6 +88,8 @@ def estimated_bytes(file: DataFile, source: SourceSpec) -> float:
             return parquet_size(file).text_bytes
         case "arrow":
             return file.size
+        case "extracted":
+            return sum(record.size for record in extracted_records(file, source, _START))
         case "workbook":
             return _WORKBOOK_EXPANSION * file.size
     return estimated_text_bytes(file, source.encoding)

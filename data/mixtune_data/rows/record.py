@@ -17,8 +17,13 @@ class SkippedRowError(Exception):
         self.detail = detail
 
 
+CHOSEN_AWAY = ("where", "dedupe", "limit", "redact")
+"""The settings that leave rows out on purpose. Such rows are counted, and need no warning."""
+SECRET = "secret"
+"""A key or a card number about which the spec says nothing. One such row stops a job before its start."""
 FILTERED = frozenset(
     {"too_short", "too_long", "no_answer_marker", "no_targets", "empty_text", "marked", "bad_answer", "unrated", "tie"}
+    | {*CHOSEN_AWAY, SECRET}
 )
 """Reasons that follow from the user's settings and marks, or lose nothing. All others count against `max_broken`."""
 UNCLEAR_FLAG = "unclear_flag"

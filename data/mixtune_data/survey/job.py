@@ -35,7 +35,7 @@ class Survey:
 
 def locate(spec: JobSpec, find: Callable[[SourceSpec], Listing]) -> Survey:
     """Finds every source's files first, so that a wrong path is reported before any long read."""
-    survey = Survey(spec, [SourceSurvey(index, source) for index, source in enumerate(spec.sources)])
+    survey = Survey(spec, [SourceSurvey(index, source, spec.seed) for index, source in enumerate(spec.sources)])
     for one in survey.sources:
         try:
             with blaming(one.source.name, one.index):
@@ -57,9 +57,10 @@ def complete(survey: Survey, bench: Bench, longest_fit: LongestFit | None, *, st
     """Replay comes last, because the size of its pieces follows from the step, and the step from the other sources."""
     spec, watched = survey.spec, watched_sources(survey.spec)
     limit = base_model.context_limit(spec.model)
+    gathered = _gather(survey, bench, stop_at_error=stop_at_error)
 
     def read(one: SourceSurvey, max_length: int, piece: int, eval_tokens: float = holdout.MAX_DEFAULT_TOKENS) -> None:
-        if one.listing.files and not (survey.errors and stop_at_error):
+        if one.index in gathered and not (survey.errors and stop_at_error):
             try:
                 with blaming(one.source.name, one.index):
                     recipe = Recipe(one.source, max_length, piece)
@@ -94,6 +95,20 @@ def complete(survey: Survey, bench: Bench, longest_fit: LongestFit | None, *, st
             _make_plan(survey, bench.encoder, limit)
         except UserError as error:
             survey.errors.append(error)
+
+
+def _gather(survey: Survey, bench: Bench, *, stop_at_error: bool) -> set[int]:
+    """The sources that can now be read."""
+    gathered = set()
+    for one in survey.sources:
+        if one.listing.files and not (survey.errors and stop_at_error):
+            try:
+                with blaming(one.source.name, one.index):
+                    one.gather(bench)
+                gathered.add(one.index)
+            except UserError as error:
+                survey.errors.append(error)
+    return gathered
 
 
 def _default_max_length(

@@ -67,17 +67,14 @@ class _Search:
         self._rare = (in_held_out > 0) & (in_held_out <= _MOST_HELD_OUT) & (in_held_out + in_sample <= common)
         rare_runs = _runs(held_out.questions, self._bits, self._rare)
         self._rows_of_run, counts = rare_runs.T.tocsr(), rare_runs.sum(axis=1)
-        some = trained_sample[:: max(len(trained_sample) // _FRAME_ROWS, 1)]
-        uses = Counter(run for text in some for run in _run_set(text))
-        self._frame = {run for run, rows in uses.items() if rows > max(4, _FRAME_SHARE * len(some))}
-        """What the template and the instructions write."""
+        self._frame = frame_of(trained_sample)
         self._needed = np.where(counts >= _LEAST_RARE_RUNS, _RARE_RUNS_FOUND * counts, np.inf)
 
     def compare(self, trained: _Texts) -> None:
         for theirs, ours in self._candidates(trained.questions):
-            if not self.found[ours] and _alike(trained.questions[theirs], self._held_out.questions[ours], self._frame):
+            if not self.found[ours] and alike(trained.questions[theirs], self._held_out.questions[ours], self._frame):
                 one, other = self._codec.words([trained.answers[theirs], self._held_out.answers[ours]])
-                self.found[ours] = _alike(plain_text(one), plain_text(other))
+                self.found[ours] = alike(plain_text(one), plain_text(other))
 
     def _candidates(self, questions: list[str]) -> Iterator[tuple[int, int]]:
         for theirs, question in enumerate(questions):
@@ -93,7 +90,14 @@ def plain_text(text: str) -> str:
     return _IGNORED.sub("", unicodedata.normalize("NFKC", text).casefold())
 
 
-def _alike(one: str, other: str, frame: Set[str] = frozenset()) -> bool:
+def frame_of(sample: Sequence[str]) -> set[str]:
+    """The runs that the template and the instructions write."""
+    some = sample[:: max(len(sample) // _FRAME_ROWS, 1)]
+    uses = Counter(run for text in some for run in _run_set(text))
+    return {run for run, rows in uses.items() if rows > max(4, _FRAME_SHARE * len(some))}
+
+
+def alike(one: str, other: str, frame: Set[str] = frozenset()) -> bool:
     if one == other:
         return True
     ours, theirs = _run_set(one) - frame, _run_set(other) - frame
@@ -104,8 +108,10 @@ def _run_set(text: str) -> set[str]:
     return {text[at : at + _RUN] for at in range(max(len(text) - _RUN, 0) + 1)}
 
 
-def _runs(texts: list[str], bits: int, wanted: NDArray[np.bool_] | None = None) -> Any:
-    """[texts, 2**bits]: 1 where a text has a run with that hash."""
+def run_hashes(
+    texts: Sequence[str], bits: int, wanted: NDArray[np.bool_] | None = None
+) -> tuple[NDArray[np.int32], NDArray[np.uint32]]:
+    """For each run, in order: the number of its text, and its hash. `wanted` says which hashes are given."""
     points = np.frombuffer(("".join(texts) + " " * _RUN).encode("utf-32-le"), "<u4")
     lengths = np.array([len(text) for text in texts], np.int64)
     rows = np.repeat(np.arange(len(texts), dtype=np.int32), lengths)
@@ -117,8 +123,13 @@ def _runs(texts: list[str], bits: int, wanted: NDArray[np.bool_] | None = None) 
     kept = np.ones(len(rows), bool) if wanted is None else wanted[hashes]
     kept[-(_RUN - 1) :] = False
     kept[: -(_RUN - 1)] &= rows[_RUN - 1 :] == rows[: -(_RUN - 1)]
-    marks = np.ones(np.count_nonzero(kept), bool)
-    return sparse.csr_array((marks, (rows[kept], hashes[kept])), shape=(len(texts), 1 << bits)).astype(np.int32)
+    return rows[kept], hashes[kept]
+
+
+def _runs(texts: list[str], bits: int, wanted: NDArray[np.bool_] | None = None) -> Any:
+    """[texts, 2**bits]: 1 where a text has a run with that hash."""
+    rows, hashes = run_hashes(texts, bits, wanted)
+    return sparse.csr_array((np.ones(len(rows), bool), (rows, hashes)), shape=(len(texts), 1 << bits)).astype(np.int32)
 
 
 def _texts(table: ExampleTable, rows: NDArray[Any], codec: Codec) -> _Texts:

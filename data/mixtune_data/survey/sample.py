@@ -41,7 +41,7 @@ class StreamSample(NamedTuple):
 
 
 def take_sample(files: list[DataFile], source: SourceSpec, at_least: int) -> StreamSample:
-    shuffle, warnings = _choose_shuffle(files, source)
+    shuffle, warnings = choose_shuffle(files, source)
     sample = _of_groups if shuffle.method == "groups" else _of_parts
     return StreamSample(*sample(files, source, shuffle, at_least), shuffle, warnings)
 
@@ -56,7 +56,7 @@ def _evenly(items: Sequence[T], count: int) -> list[T]:
     return [items[(2 * index + 1) * len(items) // (2 * count)] for index in range(count)]
 
 
-def _choose_shuffle(files: list[DataFile], source: SourceSpec) -> tuple[Shuffle, list[str]]:
+def choose_shuffle(files: list[DataFile], source: SourceSpec) -> tuple[Shuffle, list[str]]:
     some = _evenly([file for file in files if file.size], _SAMPLED_FILES)
     with ThreadPoolExecutor(_SAMPLED_FILES) as pool:
         expansion = sum(pool.map(lambda file: estimated_bytes(file, source), some)) / (sum(f.size for f in some) or 1)

@@ -28,12 +28,16 @@ class Scan:
         self.tokens_file.write_bytes(b"")
         self._all_file = stem.with_suffix(".all")
         self._all_file.write_bytes(b"")
+        self._places_file = stem.with_suffix(".places")
+        self._places_file.write_bytes(b"")
         self._source, self.file_names, self._wanted_samples = source, file_names, samples
         self.tally, self.counts, self.largest_id = Tally(), Counts(), 0
         self.samples: list[Example] = []
         """The first example of each of the first rows."""
 
-    def add(self, table: ExampleTable, tally: Tally) -> None:
+    def add(self, table: ExampleTable, tally: Tally, kept: list[int]) -> None:
+        with self._places_file.open("ab") as places:
+            places.write((np.array(kept, np.int64) + self.tally.rows_read).tobytes())
         for index in np.flatnonzero(table.entries["piece"] == 0)[: self._wanted_samples - len(self.samples)]:
             self.samples.append(table.example(int(index), self._source, self.file_names))
         entries = table.entries.copy()
@@ -52,6 +56,10 @@ class Scan:
 
     def entries(self) -> Entries:
         return np.fromfile(self._all_file, ENTRY)
+
+    def places(self) -> NDArray[np.int64]:
+        """For each kept row, how many rows were read before it."""
+        return np.fromfile(self._places_file, np.int64)
 
     def distinct(self, column: str, lowest: int = 0) -> tuple[int, NDArray[np.uint64]]:
         """How many different hashes the rows have, and the lowest of them. Takes 9 bytes a row."""

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from numpy.typing import NDArray
 
 from mixtune.errors import UserError
 from mixtune.spec import SourceSpec
+from mixtune.spec.redact import RedactSpec
+from mixtune_data.documents.extraction import extract_all
 from mixtune_data.examples.codec import Codec
 from mixtune_data.examples.encoder import Encoder, Recipe
 from mixtune_data.examples.table import Entries, count
@@ -18,13 +21,18 @@ from mixtune_data.files.listing import Listing, list_eval_files
 from mixtune_data.order import Shuffle
 from mixtune_data.plan import SourcePlan, blaming
 from mixtune_data.rows.windows import WINDOW_ROWS, Reading
+from mixtune_data.sensitive.screen import GRAVE
 from mixtune_data.streams import Stream
 from mixtune_data.survey import holdout
+from mixtune_data.survey.choice import ChosenReading, fates_of, require_choices
+from mixtune_data.survey.duplicates import Duplicates, find_duplicates
 from mixtune_data.survey.objective import found_objective, require_clear_meaning
 from mixtune_data.survey.repeats import repeats
-from mixtune_data.survey.sample import rough_row_count, take_sample
+from mixtune_data.survey.sample import choose_shuffle, rough_row_count, take_sample
 from mixtune_data.survey.scan import Partition, Scan
 from mixtune_data.survey.sizes import scaled
+from mixtune_data.synthesis.material import Material, read_material
+from mixtune_data.synthesis.written_rows import Synthesize, reading_settings
 
 STREAM_ABOVE_BYTES = 10**9
 _UNSEEN_MARGIN = 4
@@ -46,6 +54,8 @@ class Bench:
     scratch: Path
     on_progress: Callable[[Progress], None]
     samples: int = 0
+    on_ray: bool = False
+    synthesize: Synthesize | None = None
 
 
 @dataclass
@@ -54,7 +64,11 @@ class SourceSurvey:
 
     index: int
     source: SourceSpec
+    seed: int
     listing: Listing = field(default_factory=lambda: Listing([]))
+    own_files: list[DataFile] = field(default_factory=list)
+    """Those at its path. With `synthesize`, `listing` and `source` come to stand for the rows written from them."""
+    material: Material | None = None
     scan: Scan | None = None
     eval_scan: Scan | None = None
     total_rows: float = 0
@@ -63,6 +77,8 @@ class SourceSurvey:
     """The rows by the objective that their shape shows, if the spec gives none."""
     sample_warnings: list[str] = field(default_factory=list)
     duplicates: int = 0
+    alike: Duplicates | None = None
+    """Looked for only in a dry run."""
     evaluated: Entries | None = None
     repeats: Entries | None = None
     """Of held-out rows that repeat a trained row."""
@@ -72,19 +88,54 @@ class SourceSurvey:
 
     @property
     def streamed(self) -> bool:
+        return self._is_large and self.source.limit is None
+
+    @property
+    def _is_large(self) -> bool:
+        """A document's size says little about its text."""
         if self.source.stream != "auto":
             return bool(self.source.stream)
-        return self.source.replay or sum(file.size for file in self.listing.files) > STREAM_ABOVE_BYTES
+        sizes = [file.size for file in self.listing.files if file.kind != "extracted"]
+        return (self.source.replay and bool(sizes)) or sum(sizes) > STREAM_ABOVE_BYTES
+
+    def gather(self, bench: Bench) -> None:
+        """Makes what has to be made before rows can be read: the documents' text, and the rows that a model writes."""
+        source, self.own_files = self.source, self.listing.files
+        documents = sum(file.kind == "extracted" for file in self.own_files)
+
+        def show(done: int) -> None:
+            bench.on_progress(Progress(source.name, done, done / documents))
+
+        warnings = self.listing.warnings + extract_all(self.own_files, source.encoding, show, on_ray=bench.on_ray)
+        self.listing = replace(self.listing, warnings=warnings)
+        if source.synthesize is not None:
+            assert bench.synthesize is not None
+            self.material = read_material(self.own_files, source, self.index, self.seed)
+            written = bench.synthesize(self.index, source, self.material)
+            self.listing = replace(
+                self.listing, files=written.files, validation=[], warnings=warnings + written.warnings
+            )
+            self.source = reading_settings(source)
 
     def run(self, bench: Bench, recipe: Recipe, eval_tokens: float, *, watched: bool, steers: bool) -> None:
         """`eval_tokens` is what evaluating this source may cost, unless the user says how many rows."""
         source, files = self.source, self.listing.files
+        recipe = replace(recipe, screened=source.redact is not None or not (source.replay or watched))
+        if source.dedupe and self.streamed:
+            raise UserError(
+                "dedupe compares all rows, and this source is streamed. Set `stream: false`, or a `limit`.",
+                f"sources[{self.index}].dedupe",
+            )
         scan = self._read(bench, recipe)
         objective = source.objective or found_objective(source, scan.tally)
         recipe = replace(recipe, source=source.model_copy(update={"objective": objective}))
         self.own_objectives = scan.tally.objectives
         if scan.tally.objectives.keys() != {objective}:
             scan = self._read(bench, recipe)
+        if source.dedupe or source.limit:
+            with blaming(source.name, self.index, "dedupe"):
+                fates = fates_of(scan, source, bench.encoder.codec, self.seed, compares_answers=objective != "sft")
+            scan = self._read(bench, recipe, fates) if fates.any() else scan
         self.duplicates = scan.tally.rows_kept - scan.distinct("content")[0]
         _require_groups(scan, source)
         with blaming(source.name, self.index, "metrics"):
@@ -102,7 +153,8 @@ class SourceSurvey:
         if source.eval_path is not None:
             with blaming(source.name, self.index, "eval_path"):
                 eval_files = list_eval_files(source.eval_path, source).files
-                self.evaluated = self._read_evaluated(eval_files, bench, recipe)
+                whole = replace(recipe, source=recipe.source.model_copy(update={"where": None}))
+                self.evaluated = self._read_evaluated(eval_files, bench, whole)
         elif validation:
             eval_files = validation
             entries = self._read_evaluated(validation, bench, recipe)
@@ -138,7 +190,15 @@ class SourceSurvey:
             good_share=_good_share(scan, parts) if objective == "kto" else 1.0,
             metrics=metrics,
             labels=labels,
+            screened=recipe.screened,
+            written_from=self.own_files if self.material else [],
         )
+
+    def look_for_duplicates(self, codec: Codec) -> None:
+        if self.plan and self.scan and not (self.source.replay or self.material):
+            found = find_duplicates(self.scan.everything(), codec)
+            compares_answers = self.plan.objective != "sft"
+            self.alike = found._replace(prompt=np.full_like(found.prompt, -1)) if compares_answers else found
 
     def leave_out(self, is_repeat: NDArray[np.bool_]) -> None:
         """If all held-out rows are repeats they stay, since the run would else have no evaluation."""
@@ -175,17 +235,28 @@ class SourceSurvey:
             self.plan = self.plan.model_copy(update={"longest": _longest_possible(max_length, self.plan.objective)})
         return self.plan.longest if self.plan else 0
 
-    def _read(self, bench: Bench, recipe: Recipe) -> Scan:
+    def _read(self, bench: Bench, recipe: Recipe, fates: NDArray[np.uint8] | None = None) -> Scan:
         files, self.plan = self.listing.files, None
         names = [file.name for file in files]
         self.scan = scan = Scan(bench.scratch / f"{self.index}", self.source.name, names, bench.samples)
         if self.streamed:
             self._read_sample(scan, bench, recipe)
         else:
-            _read_all(scan, files, bench, recipe)
-            self.total_rows = scan.tally.rows_read
+            self._read_counted(scan, bench, recipe, fates)
+        require_choices(self.source, self.index, scan.tally, files)
         _require_usable(scan, self.source)
         return scan
+
+    def _read_counted(self, scan: Scan, bench: Bench, recipe: Recipe, fates: NDArray[np.uint8] | None) -> None:
+        """For a `limit`, a source that would be streamed is read in a shuffled order, and only as far as needed."""
+        source, reading, enough = recipe.source, Reading(self.listing.files, recipe.source), None
+        if source.limit and self._is_large:
+            reading = replace(reading, seed=self.seed, shuffle=choose_shuffle(self.listing.files, source)[0])
+            enough = source.limit * (2 if source.dedupe else 1)
+        if fates is not None:
+            reading, enough = ChosenReading(**vars(reading), fates=fates), None
+        _read_all(scan, reading, bench, recipe, enough)
+        self.total_rows = scan.tally.rows_read
 
     def _read_sample(self, scan: Scan, bench: Bench, recipe: Recipe) -> None:
         files, asked = self.listing.files, self.source.holdout or 0
@@ -216,7 +287,13 @@ class SourceSurvey:
         self.eval_scan = Scan(bench.scratch / f"{self.index}-eval", self.source.name, [file.name for file in files], 0)
         # These rows may say that they belong to another split.
         source = recipe.source.model_copy(update={"ignore": [*recipe.source.ignore, "split"]})
-        _read_all(self.eval_scan, files, bench, replace(recipe, source=source))
+        # They are masked as the trained rows are, but nothing is learned from them, so none is refused.
+        choices = source.redact and RedactSpec(
+            **dict.fromkeys(GRAVE, "keep") | source.redact.model_dump(exclude_none=True)
+        )
+        source = source.model_copy(update={"redact": choices})
+        recipe = replace(recipe, source=source, screened=choices is not None)
+        _read_all(self.eval_scan, Reading(files, source), bench, recipe)
         _require_usable(self.eval_scan, self.source)
         return self.eval_scan.entries()
 
@@ -274,15 +351,18 @@ def _good_share(scan: Scan, parts: Partition) -> float:
     return 1 - bad / max(parts.train.examples, 1)
 
 
-def _read_all(scan: Scan, files: list[DataFile], bench: Bench, recipe: Recipe) -> None:
-    source, expected_rows = recipe.source, 0.0
-    for block in bench.stream(Reading(files, source), bench.encoder, recipe):
-        scan.add(block.table, block.tally)
-        if block.start.window > 0:  # long enough to be worth an estimate
-            expected_rows = expected_rows or max(rough_row_count(files, source), 1)
-            bench.on_progress(
-                Progress(source.name, scan.tally.rows_read, min(scan.tally.rows_read / expected_rows, 0.99))
-            )
+def _read_all(scan: Scan, reading: Reading, bench: Bench, recipe: Recipe, enough: int | None = None) -> None:
+    source, expected_rows = recipe.source, float(enough or 0)
+    with closing(bench.stream(reading, bench.encoder, recipe)) as blocks:
+        for block in blocks:
+            scan.add(block.table, block.tally, block.kept)
+            if enough and scan.tally.rows_kept >= enough:
+                break
+            if block.start.window > 0:  # long enough to be worth an estimate
+                expected_rows = expected_rows or max(rough_row_count(list(reading.files), source), 1)
+                bench.on_progress(
+                    Progress(source.name, scan.tally.rows_read, min(scan.tally.rows_read / expected_rows, 0.99))
+                )
     bench.on_progress(Progress(source.name, scan.tally.rows_read, 1.0))
 
 

@@ -5,15 +5,18 @@ from collections.abc import Iterator, Sequence
 from mixtune.spec import JobSpec, SourceSpec
 from mixtune_data.examples.encoder import Encoder
 from mixtune_data.examples.tally import RowCase
+from mixtune_data.files.file import has_lines
 from mixtune_data.mix.schedule import watched_sources
 from mixtune_data.plan import Problem, SourcePlan
 from mixtune_data.rows.columns import ROLES, as_yaml, looks_conversational, plain_name
-from mixtune_data.rows.record import FILTERED, UNCLEAR_FLAG
+from mixtune_data.rows.record import CHOSEN_AWAY, FILTERED, SECRET, UNCLEAR_FLAG
+from mixtune_data.survey.cleaning import personal_details
 from mixtune_data.survey.holdout import MIN_ROWS
 from mixtune_data.survey.objective import preference_warnings
 from mixtune_data.survey.scan import Scan
 from mixtune_data.survey.sizes import Forecast, suitable_epochs
 from mixtune_data.survey.source import SourceSurvey
+from mixtune_data.synthesis.material import Material
 
 MANY_PASSES = 4
 LORA_TOKENS = 100_000_000
@@ -44,6 +47,10 @@ def counted(number: int, noun: str = "row") -> str:
 
 def source_warnings(survey: SourceSurvey) -> Iterator[Problem]:
     name = survey.source.name
+    if survey.material:
+        yield from material_warnings(survey.source, survey.material)
+    elif survey.scan:
+        yield from personal_details(survey.source, survey.scan.tally, survey.scan.file_names)
     for scan in filter(None, (survey.scan, survey.eval_scan)):
         yield from _skipped_rows(name, scan)
         yield from _noted_rows(name, scan)
@@ -53,13 +60,21 @@ def source_warnings(survey: SourceSurvey) -> Iterator[Problem]:
         yield Problem(source=name, message=message)
 
 
-def _at(name: str, scan: Scan, case: RowCase, message: str) -> Problem:
-    return Problem(source=name, file=scan.file_names[case.file], line=case.line or None, message=message)
+def material_warnings(source: SourceSpec, material: Material) -> Iterator[Problem]:
+    yield from personal_details(source, material.tally, material.file_names)
+    yield from _skipped_rows(source.name, material)
 
 
-def _skipped_rows(name: str, scan: Scan) -> Iterator[Problem]:
+def _at(name: str, scan: Scan | Material, case: RowCase, message: str) -> Problem:
+    file = scan.file_names[case.file]
+    return Problem(source=name, file=file, line=case.line if case.line and has_lines(file) else None, message=message)
+
+
+def _skipped_rows(name: str, scan: Scan | Material) -> Iterator[Problem]:
     """Broken rows by what is wrong with them, with their lines. Rows that a setting or mark filters go together."""
     for reason, rows in scan.tally.skipped.most_common():
+        if reason in (*CHOSEN_AWAY, SECRET):
+            continue
         groups: dict[str, list[RowCase]] = {}
         for case in scan.tally.cases[reason]:
             is_new = not groups or (reason not in (*FILTERED, UNCLEAR_FLAG) and len(groups) < _DETAILS_SHOWN)
@@ -79,7 +94,10 @@ def _skipped_rows(name: str, scan: Scan) -> Iterator[Problem]:
             )
 
 
-def _lines(scan: Scan, first: RowCase, cases: Sequence[RowCase], rows: int) -> str:
+def _lines(scan: Scan | Material, first: RowCase, cases: Sequence[RowCase], rows: int) -> str:
+    names = [scan.file_names[case.file] for case in cases]
+    if names and not any(map(has_lines, names)):
+        return f": {', '.join(names)}{', ...' * (rows > len(names))}"
     places = [
         f"{scan.file_names[case.file]}:" * (case.file != first.file) + str(case.line) for case in cases if case.line
     ]
@@ -141,7 +159,7 @@ def _about_the_source(survey: SourceSurvey) -> Iterator[str]:
     if survey.duplicates > 0.1 * plan.rows_kept:
         yield (
             f"{survey.duplicates:,} of {plan.rows_kept:,} rows repeat an earlier row, and "
-            "are trained that much more often."
+            "are trained that much more often. `dedupe: exact` keeps the first of each."
         )
     if (
         source.holdout is None

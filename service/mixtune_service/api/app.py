@@ -25,6 +25,7 @@ from mixtune_service.api import (
     runs,
     secrets,
     specs,
+    synthesized,
 )
 from mixtune_service.api.context import Service
 from mixtune_service.api.errors import DOCUMENTED, handle_errors
@@ -88,7 +89,7 @@ def create_app(service: Service) -> FastAPI:
     app.state.meters = operations.PrometheusMetrics(service, poller)
     app.state.histories = Histories(service.store.events)
     app.include_router(events.streams)  # First, since it has the same path as the list of events.
-    work = (files, jobs, runs, events, results, evaluations, inspections, fine_tuning)
+    work = (files, jobs, runs, events, results, synthesized, evaluations, inspections, fine_tuning)
     for part in (*work, secrets, operations, specs, docs, pages):
         app.include_router(part.router)
     handle_errors(app)

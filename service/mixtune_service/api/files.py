@@ -45,6 +45,7 @@ async def upload_file(request: Request, caller: TheCaller, store: TheStore) -> F
     """Stores a file, for a spec to name by its id. The name's ending tells the format; with none, it is JSON Lines.
 
     A `.tar` archive is unpacked and stands for a folder: several data files, a saved dataset, or a model.
+    A `.zip` or `.tar.gz` of data files or documents is stored as it is, and read as a folder.
     """
     limit = store.settings.max_upload_size + _FORM_OVERHEAD_BYTES
     chunks = body_chunks(request, limit, uploads.upload_too_large(store))

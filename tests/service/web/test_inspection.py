@@ -8,6 +8,7 @@ from playwright.sync_api import expect
 
 from mixtune.spec import parse_spec
 from mixtune_service.inputs import located
+from tests.data import made_documents as made
 from tests.service.web.visit import Visit
 from tests.support.programs import wait_until
 
@@ -15,7 +16,8 @@ pytestmark = pytest.mark.timeout(300)
 
 
 @pytest.fixture
-def site(make_site, tiny_model):
+def site(make_site, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HOME", str(tmp_path / "cache"))
     return make_site(allowed_paths=[tiny_model])
 
 
@@ -74,7 +76,7 @@ def test_pairs_and_rated_answers_are_shown_as_what_they_are_and_become_a_job(bro
         check(visit, site)
         for role, column in [("Question", "Asked"), ("better answer", "Ours"), ("worse answer", "Theirs")]:
             page.get_by_label(f"{role}: column of pairs").select_option(column)
-        cards.last.locator("details").evaluate("details => details.open = true")
+        cards.last.locator("details.columns").evaluate("details => details.open = true")
         page.get_by_label("label or rating: column of rated").select_option("Stars")
         page.get_by_label("Lowest good rating of rated").fill("3")
         check(visit, site)
@@ -86,3 +88,35 @@ def test_pairs_and_rated_answers_are_shown_as_what_they_are_and_become_a_job(bro
         expect(cards.last.locator(".answers .hint")).to_have_text(["Good answer", "Bad answer"])
         columns = site.job(visit.start()).spec["sources"][0]["columns"]
         assert (columns, visit.troubles) == ({"prompt": "Asked", "chosen": "Ours", "rejected": "Theirs"}, [])
+
+
+def test_a_folder_of_pdfs_becomes_a_job_on_questions_with_its_card_numbers_masked(browser, site, tiny_model, tmp_path):
+    folder = tmp_path / "Handbücher"
+    (folder / "2026").mkdir(parents=True)
+    (folder / "2026" / f"{'Bootsverleih ' * 9}.pdf").write_bytes(made.manual_pdf(count=3))
+    (folder / "pay.html").write_text("<p>Pay for &lt;b&gt;boats&lt;/b&gt; with the card 4111 1111 1111 1111.</p>")
+    (folder / ".DS_Store").write_text("hidden")
+    with site.listening() as url, Visit(browser, url, "/new") as visit:
+        page = visit.page
+        page.locator("#folder").set_input_files(folder)
+        expect(page.locator("#sources")).to_contain_text("Handbücher.tar")
+        page.get_by_label("Model to start from").fill(str(tiny_model))
+        check(visit, site)
+        expect(page.locator(".remarks")).to_contain_text("pay.html: The row holds a card number")
+        texts = ["# Boats for hire", "Pay for <b>boats</b>"]
+        expect(page.locator(".documents pre")).to_contain_text(texts)
+        page.get_by_label("Keys and personal details, of Handbücher").select_option("Mask them")
+        page.get_by_label("Train on, of Handbücher").select_option("base")
+        check(visit, site)
+        expect(page.locator(".finding")).to_contain_text("will write up to 30 rows from 2 passages")
+        expect(page.locator(".finding > .sample").last).to_contain_text("with the card [CARD].")
+        job = site.job(visit.start())
+        assert job.spec["sources"][0]["synthesize"] == {"model": "base"}
+        site.run(job.id).synthesized_rows(0, "Handbücher").write_bytes(b"{}\n")
+        with page.expect_download() as download:
+            visit.press("Written rows")
+        assert (download.value.path().read_text(), visit.troubles) == ("{}\n", [])
+
+        visit.go("/new")
+        visit.drop("#drop", ("a.md", "# A"), ("rows.csv", "text\nx"), ("b.html", "<p>B</p>"))
+        expect(page.locator("#sources li")).to_contain_text(["a and 1 more.tar", "rows.csv"])

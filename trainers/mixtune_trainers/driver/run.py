@@ -4,6 +4,7 @@ However it ends, it leaves a true last event and summary. Ray and torch are impo
 sooner, and Ray reads its settings as it is imported.
 """
 
+import functools
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -41,6 +42,7 @@ from mixtune_trainers.imports import heavy_imports
 from mixtune_trainers.phases import RunPhase
 from mixtune_trainers.sizing.layout import Devices, Layout
 from mixtune_trainers.sizing.reference import reference_for
+from mixtune_trainers.synthesis.synthesize import Synthesizer
 from mixtune_trainers.trackers.feed import Trackers, require_installed
 from mixtune_trainers.training.messages import Assignment
 from mixtune_trainers.training.state import TrainerState, limits_of
@@ -176,6 +178,11 @@ class Run:
             self._watchdog.hear(RunPhase.AWAITING_ROWS if news.startswith("Waiting") else RunPhase.READING, news)
             on_progress(news)
 
+        @functools.lru_cache(maxsize=1)  # The same news again makes no event.
+        def writing(news: str) -> None:
+            self._watchdog.hear(RunPhase.SYNTHESIZING, news)
+            self._journal.emit(StatusEvent(status="preparing", reason=f"{news[0].lower()}{news[1:]}."))
+
         def longest_fit(spec: JobSpec, tokens: int) -> int:
             if tokens <= _SURELY_SHORT:
                 return tokens
@@ -187,7 +194,10 @@ class Run:
         self._watchdog.enter(RunPhase.READING)
         if self._start.new:
             written.forget_start(self._folder)
-        plan = prepare(self._spec, self._folder, progressed, launcher.stream, longest_fit=longest_fit)
+        synthesize = Synthesizer(self._spec, self._folder, writing, on_ray=launcher.stream is None)
+        plan = prepare(
+            self._spec, self._folder, progressed, launcher.stream, longest_fit=longest_fit, synthesize=synthesize
+        )
         for problem in plan.problems:
             self._journal.warn(str(problem))
         self._spec = with_defaults(plan, [name for name, examples in load_held_out(self._folder).items() if examples])

@@ -5,23 +5,19 @@ Each pair is shown in both orders, since judges favour a position. A judge that 
 
 import asyncio
 import json
-import os
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import httpx2 as httpx
-
 from mixtune.errors import UserError
 from mixtune.runs.confinement import require_judge
 from mixtune.spec.metrics import JUDGE_KEY_VARIABLE, JudgeSpec
+from mixtune_trainers.chat_server import ChatServer, NoReply
 from mixtune_trainers.metrics.figure import Case, Mean
 from mixtune_trainers.metrics.text import without_reasoning
 
 _AT_ONCE, _TRIES, _FAILURES_IN_A_ROW = 8, 3, 16
-_FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 1.0, 60.0
-_MOST_BYTES = 1 << 20
 _CRITERIA = "The better answer is correct and does what the prompt asks. Length is no merit."
 _INSTRUCTION = (
     "You compare two answers to one prompt. The user's message is JSON with the prompt, a reference answer if there "
@@ -50,13 +46,6 @@ class Judgement:
         return f"The judge left {self.failed.total():,} of {len(self.scores):,} rows out: {causes}." if causes else None
 
 
-class _NoVerdict(Exception):
-    def __init__(self, cause: str, wait: float | None = None) -> None:
-        super().__init__(cause)
-        self.wait = wait
-        """The seconds after which another try may help."""
-
-
 def judge(
     spec: JudgeSpec, first: Sequence[Case], second: Sequence[Case], on_row: Callable[[], None] = lambda: None
 ) -> Judgement:
@@ -82,14 +71,12 @@ def check(spec: JudgeSpec) -> None:
 class _Session:
     def __init__(self, spec: JudgeSpec, on_row: Callable[[], None]) -> None:
         self._spec, self._on_row = spec, on_row
-        key = os.environ.get(JUDGE_KEY_VARIABLE, "").strip()
-        headers = {"Authorization": f"Bearer {key}"} if key else {}
-        self._client = httpx.AsyncClient(headers=headers, timeout=None, follow_redirects=False)
+        self._server = ChatServer(spec.url, spec.model, JUDGE_KEY_VARIABLE, spec.timeout, _TRIES)
         self._places = asyncio.Semaphore(_AT_ONCE)
         self._failures_in_a_row = 0
 
     async def outcomes(self, pairs: Sequence[tuple[Case, Case]]) -> list[float | str]:
-        async with self._client:
+        async with self._server.client:
             return await asyncio.gather(*(self._outcome(*pair) for pair in pairs))
 
     async def _outcome(self, first: Case, second: Case) -> float | str:
@@ -100,7 +87,7 @@ class _Session:
                 return "it was no longer asked, after failing again and again"
             try:
                 points = await self._verdict(first, second), 1 - await self._verdict(second, first)
-            except _NoVerdict as error:
+            except NoReply as error:
                 self._failures_in_a_row += 1
                 return str(error)
             finally:
@@ -115,43 +102,12 @@ class _Session:
             {"role": "system", "content": _INSTRUCTION.format(criteria=self._spec.criteria or _CRITERIA)},
             {"role": "user", "content": json.dumps(shown, ensure_ascii=False, indent=1)},
         ]
-        for tries in range(1, _TRIES):
-            try:
-                return _points_of_b(await self._reply(messages))
-            except _NoVerdict as error:
-                if error.wait is None:
-                    raise
-                await asyncio.sleep(min(error.wait * tries, _LONGEST_WAIT_SECONDS))
-        return _points_of_b(await self._reply(messages))
-
-    async def _reply(self, messages: list[dict[str, str]]) -> bytes:
-        """No temperature is sent: reasoning models refuse any but their own."""
-        body = {"model": self._spec.model, "messages": messages}
-        try:
-            # One deadline for all of it, since a server that trickles bytes never trips a timeout on reading.
-            async with (
-                asyncio.timeout(self._spec.timeout),
-                self._client.stream("POST", f"{self._spec.url}/chat/completions", json=body) as response,
-            ):
-                if (status := response.status_code) != 200:
-                    asked = response.headers.get("Retry-After", "")
-                    wait = float(asked) if asked.isdecimal() else _FIRST_WAIT_SECONDS
-                    passing = status in (408, 429) or status >= 500
-                    raise _NoVerdict(f"it answered with status {status}", wait if passing else None)
-                content = b""
-                async for part in response.aiter_bytes():
-                    if len(content := content + part) > _MOST_BYTES:
-                        raise _NoVerdict("its reply was over 1 MB")
-                return content
-        except TimeoutError:
-            raise _NoVerdict(f"it took over {self._spec.timeout:g} s", 0) from None
-        except (httpx.HTTPError, httpx.InvalidURL) as error:
-            raise _NoVerdict(f"it could not be reached ({type(error).__name__})", _FIRST_WAIT_SECONDS) from None
+        return _points_of_b(await self._server.reply(messages))
 
 
 def _points_of_b(reply: bytes) -> float:
     try:
         *_, verdict = _VERDICT.finditer(without_reasoning(json.loads(reply)["choices"][0]["message"]["content"]))
     except (ValueError, LookupError, TypeError, RecursionError):
-        raise _NoVerdict("its reply held no verdict") from None
+        raise NoReply("its reply held no verdict") from None
     return _POINTS_OF_B[(verdict[1] or verdict[2]).upper()]

@@ -3,6 +3,7 @@
 import { el, remarks, tile } from "./dom.js";
 import * as format from "./format.js";
 import { measureLabel } from "./measures.js";
+import { cleaningFacts, documents, isLeftOut, passages, rowChoices, settingField, synthesisChoice, synthesisFacts } from "./preparation.js";
 import { asNumber, read } from "./settings.js";
 import { sentence } from "./status.js";
 
@@ -33,14 +34,19 @@ export const errorsOf = (result) => result.problems.filter((problem) => problem.
 
 /** `onPick(name, key, value)` changes a setting of a source. */
 export function findings(result, onPick) {
-  const failing = new Set(errorsOf(result).map((problem) => problem.source));
-  const needsColumns = (source) => failing.has(source.name) && source.columns.length > 0;
-  const card = (source) => sourceCard(source, result.plan.sources[source.name], result.plan.unit, picker(source, needsColumns(source), onPick));
+  const isAboutChoices = ({ param }) => /\.(where|dedupe|redact)$/.test(param);
+  const fails = (source, aboutChoices) => errorsOf(result).some((error) => error.source === source.name && isAboutChoices(error) === aboutChoices);
+  const controls = (source) => [
+    synthesisChoice(source, onPick),
+    picker(source, fails(source, false) && source.columns.length > 0 && !source.documents?.length, onPick),
+    rowChoices(source, fails(source, true), onPick),
+  ];
+  const card = (source) => sourceCard(source, result.plan.sources[source.name], result.plan.unit, controls(source));
   return [
     result.plan.steps > 0 && planTiles(result),
     result.plan.self_replay && el("p.note", result.plan.self_replay),
     result.problems.length ? el("div.card.flush", remarks(result.problems.map(problemItem))) : el("p.note.good", "No problems were found."),
-    result.sources.filter((source) => source.rows_read || source.columns.length).map(card),
+    result.sources.filter((source) => source.rows_read || source.columns.length || source.documents?.length).map(card),
   ];
 }
 
@@ -62,12 +68,13 @@ function planTiles({ plan, sources }) {
   );
 }
 
-function sourceCard(source, part, unit, columnPicker) {
-  const skipped = Object.entries(source.skipped).map(([reason, rows]) => `${reason.replaceAll("_", " ")} (${format.count(rows)})`);
+function sourceCard(source, part, unit, controls) {
+  const skipped = Object.entries(source.skipped).filter(([reason]) => !isLeftOut(reason)).map(([reason, rows]) => `${reason.replaceAll("_", " ")} (${format.count(rows)})`);
   const facts = format.listed(
-    KINDS[source.format],
-    source.rows_read > 0 && `${format.count(source.rows_kept)} of ${format.counted(source.rows_read, source.sampled ? "sampled row" : "row")} kept`,
+    source.synthesis ? synthesisFacts(source) : KINDS[source.format],
+    source.rows_read > 0 && !source.synthesis && `${format.count(source.rows_kept)} of ${format.counted(source.rows_read, source.sampled ? "sampled row" : "row")} kept`,
     skipped.length > 0 && `skipped: ${skipped.join(", ")}`,
+    ...cleaningFacts(source),
     source.metrics?.length > 0 && `scored by: ${source.metrics.map((name) => (name === "json" ? "JSON fields" : measureLabel(name))).join(", ")}`,
     source.labels?.length > 0 && format.counted(source.labels.length, "label"),
     source.repeated_rows > 0 && `held-out rows that repeat a trained one: ${format.count(source.repeated_rows)}`,
@@ -85,7 +92,9 @@ function sourceCard(source, part, unit, columnPicker) {
     ),
     source.samples.length > 0 && el("p.hint", ...howItLearns(source)),
     source.samples.map(sample),
-    columnPicker,
+    passages(source),
+    documents(source),
+    controls,
   );
 }
 
@@ -126,24 +135,21 @@ function sample({ file, line, segments, loss_mask, answers = [] }) {
 
 function picker(source, isNeeded, onPick) {
   if (source.columns.length < 2 && !isNeeded) return null;
-  const field = (label, key, control, parse) => {
-    Object.assign(control.dataset, { source: source.name, key });
-    control.addEventListener("change", () => onPick(source.name, key, parse(control.value)));
-    return el("div.field", el("label", { onclick: () => control.focus() }, label), control);
-  };
+  const field = (...parts) => settingField(source, onPick, ...parts);
   const column = ([role, label]) => {
     const options = ["", ...source.columns].map((name) => el("option", { value: name }, name || "–"));
     return field(label, `columns.${role}`, el("select", { "aria-label": `${label}: column of ${source.name}` }, options), (name) => name || undefined);
   };
   const rating = el("input", { inputmode: "decimal", "aria-label": `Lowest good rating of ${source.name}` });
   const fields = Object.entries(ROLES).map(column).toSpliced(3, 0, field("Lowest good rating", "min_rating", rating, asNumber));
-  return el("details", { open: isNeeded }, el("summary", isNeeded ? "Say which column is which" : "Choose other columns"), el("div.fields", fields));
+  return el("details.columns", { open: isNeeded }, el("summary", isNeeded ? "Say which column is which" : "Choose other columns"), el("div.fields", fields));
 }
 
 /** Brings the pickers in `findings` up to date. `sourceNamed(name)` gives a source's settings. */
 export function showPicks(findings, sourceNamed) {
   for (const control of findings.querySelectorAll("[data-key]")) {
-    const value = String(read(sourceNamed(control.dataset.source), control.dataset.key) ?? "");
+    const setting = read(sourceNamed(control.dataset.source), control.dataset.key) ?? "";
+    const value = typeof setting === "object" ? JSON.stringify(setting) : String(setting);
     if (control.options && ![...control.options].some((option) => option.value === value)) control.append(el("option", { value }, value));
     if (control !== document.activeElement) control.value = value;
   }

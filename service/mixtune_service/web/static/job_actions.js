@@ -40,6 +40,17 @@ export function downloadModel(button, id, { merged = false, step = null } = {}) 
   });
 }
 
+let writtenSources = [];
+
+function downloadWrittenRows(button, id) {
+  return act(button, "Downloading the rows that the model wrote…", async () => {
+    for (const source of writtenSources) {
+      const response = await request(`${jobPath(id)}/synthesized?${new URLSearchParams({ source })}`);
+      save(await response.blob(), `${source}.jsonl`);
+    }
+  });
+}
+
 export function connectActions(id, onChange) {
   // The first click changes which buttons there are, so the second of a double click would press another one.
   const ignoreRepeat = (event) => event.detail > 1 && (event.stopPropagation(), event.preventDefault());
@@ -56,6 +67,7 @@ export function connectActions(id, onChange) {
   });
   on("download", (button) => downloadModel(button, id));
   on("download-merged", (button) => downloadModel(button, id, { merged: true }));
+  on("written-rows", (button) => downloadWrittenRows(button, id));
   byId("again").href = `/new?from=${encodeURIComponent(id)}`;
   byId("evaluate").href = `/evaluations?job=${encodeURIComponent(id)}`;
 }
@@ -63,11 +75,13 @@ export function connectActions(id, onChange) {
 export function showActions(job) {
   const isOurs = !job.output; // A run that was started elsewhere is resumed there, and keeps its own files.
   const hasModel = isOurs && job.status === "succeeded";
+  writtenSources = (job.spec.sources ?? []).filter((source) => source.synthesize).map((source) => source.name);
   const offered = {
     pause: !isFinished(job) && job.status !== "paused" && !job.stopping,
     resume: isOurs && (job.status === "paused" || job.status === "failed"),
     cancel: !isFinished(job) && job.stopping !== "cancel",
     evaluate: hasModel,
+    "written-rows": isOurs && writtenSources.length > 0,
     download: hasModel,
     "download-merged": hasModel && job.spec.tune?.method !== "full" && !job.spec.model.factory,
   };

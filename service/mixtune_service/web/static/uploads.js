@@ -4,6 +4,7 @@ import { upload } from "./api.js";
 import { byId, el, fill } from "./dom.js";
 import { currentSpec, draft, edit, update } from "./draft.js";
 import { filenameOf, remember } from "./files.js";
+import { chosenFolder, dropped, withDocumentsJoined } from "./folders.js";
 import { corpusOf, sourcesOf } from "./settings.js";
 
 const USES = {
@@ -32,16 +33,16 @@ function addData(file, together) {
   const note = notesOf("data").appendChild(el("p.hint", `${file.filename} has replaced the earlier file of that name.`, keepBoth));
 }
 
-async function receive(files, use) {
-  const [notes, together] = [notesOf(use), []];
+async function receive(given, use) {
+  const [files, notes, together] = [withDocumentsJoined(given), notesOf(use), []];
   for (const old of notes.querySelectorAll(":scope > p")) old.remove();
-  if (use !== "data" && files.length > 1) return notes.append(el("p.field-error", "This takes one file. Pack several into a .tar archive."));
+  if (use !== "data" && files.length > 1) return notes.append(el("p.field-error", "This takes one file. Drop a folder to give several."));
   update({ uploading: [...draft.uploading, ...files.map((file) => file.name)] });
   for (const file of files) {
     const bar = el("progress", { value: 0, "aria-label": "Uploaded" });
     const line = notes.appendChild(el("div.hint", `Uploading ${file.name}`, bar));
     const stored = await upload(file, (fraction) => (bar.value = fraction)).catch((error) => {
-      const cause = error.status ? error.message : "It may be a folder, or the service does not answer.";
+      const cause = error.status ? error.message : "It cannot be read, or the service does not answer.";
       line.before(el("p.field-error", `${file.name} was not uploaded. ${cause}`));
     });
     line.remove();
@@ -64,10 +65,12 @@ export function connectUploads() {
 
   const zones = [...document.querySelectorAll("[data-takes]")];
   for (const zone of zones) {
-    zone.querySelector("[type=file]").addEventListener("change", ({ target }) => {
-      receive([...target.files], zone.dataset.takes);
-      target.value = "";
-    });
+    for (const input of zone.querySelectorAll("[type=file]")) {
+      input.addEventListener("change", () => {
+        receive(input.webkitdirectory ? chosenFolder([...input.files]) : [...input.files], zone.dataset.takes);
+        input.value = "";
+      });
+    }
   }
   // The whole page takes a drop: the browser would answer a near miss by leaving it.
   for (const type of ["dragover", "dragleave", "drop"]) {
@@ -77,8 +80,9 @@ export function connectUploads() {
       const zone = zones.find((one) => one.contains(event.target));
       for (const one of zones) one.classList.toggle("awaiting", type === "dragover" && one === zone);
       if (type !== "drop") return;
-      if (zone) return receive([...event.dataTransfer.files], zone.dataset.takes);
-      notesOf("data").appendChild(el("p.field-error", NO_PLACE)).scrollIntoView({ block: "nearest" });
+      const refuse = (message) => notesOf("data").appendChild(el("p.field-error", message)).scrollIntoView({ block: "nearest" });
+      if (!zone) return refuse(NO_PLACE);
+      dropped(event.dataTransfer).then((files) => receive(files, zone.dataset.takes), (error) => refuse(`The folder cannot be read. ${error.message}`));
     });
   }
 }

@@ -1,0 +1,1 @@
+"""The text of PDF, Word, PowerPoint, HTML and EPUB files, as Markdown."""
