@@ -183,7 +183,7 @@ def _about_the_source(survey: SourceSurvey) -> Iterator[str]:
 
 def _too_few_rows(plan: SourcePlan, *, chosen: bool) -> Iterator[str]:
     """`chosen` says that the user has set the holdout."""
-    trained = plan.rows_kept - plan.rows_held_out
+    trained = max(plan.rows_kept - plan.rows_held_out, plan.train.examples * (not plan.chat))  # A document is many.
     if trained < max(MIN_ROWS, _ROWS_A_LABEL * len(plan.labels)):
         of_labels = f" on {len(plan.labels)} labels" * bool(plan.labels)
         yield (
