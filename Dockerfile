@@ -24,7 +24,8 @@ RUN pip install --constraint constraints.txt --extra-index-url "$TORCH_INDEX/$TO
 
 COPY pyproject.toml ./
 RUN python -c "import tomllib; p = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
-e = p['optional-dependencies']; print(*p['dependencies'], *e['postgres'], *e['quantize'], sep='\n')" > requirements.txt \
+e = p['optional-dependencies']; extras = 'postgres quantize mlflow tensorboard wandb'.split(); \
+print(*p['dependencies'], *(line for extra in extras for line in e[extra]), sep='\n')" > requirements.txt \
     && pip install --constraint constraints.txt --requirement requirements.txt
 
 COPY README.md LICENSE ./

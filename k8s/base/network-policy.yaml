@@ -1,4 +1,5 @@
-# Whoever reaches Ray can run code on it. Only its own pods may, and the API on the Jobs port.
+# Whoever reaches Ray can run code on it. Only its own pods may, and the API: on the Jobs port, and on the
+# port that each chat replica picks.
 # `kubectl port-forward` is not subject to this.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -15,5 +16,3 @@ spec:
     - from:
         - podSelector:
             matchLabels: {app.kubernetes.io/name: mixtune, app.kubernetes.io/component: api}
-      ports:
-        - port: 8265

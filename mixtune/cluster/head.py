@@ -13,6 +13,8 @@ from typing import Any, NoReturn
 
 import psutil
 
+from mixtune.cluster.gpus import offer_amd_gpus
+
 _SETTINGS = {
     # A worker that Ray starts ahead by itself has no job's environment, so none of ours could use it.
     "enable_worker_prestart": False,
@@ -34,6 +36,7 @@ def main(folder: str, cpus: int, api: bool) -> None:
     context: Any = ray.init(
         address="local",
         num_cpus=cpus,
+        num_gpus=offer_amd_gpus(),
         include_dashboard=api,
         dashboard_host="127.0.0.1",
         dashboard_port=0,

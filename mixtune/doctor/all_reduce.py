@@ -15,6 +15,7 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from mixtune.cluster.capacity import DeviceKind
+from mixtune.cluster.network import name_gloo_interface
 from mixtune.doctor.facts import AllReduce
 from mixtune_service.reasons import cause_in
 
@@ -64,10 +65,14 @@ class _Rank:
     def _join(self, kind: DeviceKind, address: tuple[str, int], rank: int, nodes: int) -> None:
         from torch.distributed import TCPStore, init_process_group  # type: ignore[attr-defined]
 
+        from mixtune_trainers.training.group import Ranks
+
+        name_gloo_interface(ray.util.get_node_ip_address())
         timeout, listener = timedelta(seconds=_SECONDS), self._listener.detach() if rank == 0 else None
         store = TCPStore(*address, nodes, is_master=rank == 0, timeout=timeout, master_listen_fd=listener)
         backend = "nccl" if kind == "gpu" else "gloo"
         init_process_group(backend, store=store, rank=rank, world_size=nodes, timeout=timeout)
+        Ranks(timeout).gather(rank)  # Over the gloo group that a run's workers have beside NCCL's.
 
 
 def _time_one_round(kind: DeviceKind) -> float:

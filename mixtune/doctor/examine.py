@@ -8,6 +8,7 @@ from pathlib import Path
 
 from sqlalchemy.exc import DBAPIError
 
+from mixtune.cluster.gpus import unused_gpu
 from mixtune.doctor import probes, verdicts
 from mixtune.doctor.facts import MARKER, PHASE_MARKER, ClusterSurvey, Finding, Machine
 from mixtune.errors import UserError
@@ -18,6 +19,7 @@ from mixtune_service.scheduler.ray_http import Address, RayHttp, token_from_envi
 from mixtune_service.settings import ServiceSettings
 from mixtune_service.store.database import Database
 from mixtune_service.store.records import new_id
+from mixtune_trainers.sizing.devices import KERNEL_ADVICE, kernel_fault
 
 _SURVEY_SECONDS = 600
 
@@ -139,10 +141,12 @@ def _run_survey(cluster: RayHttp, test_file: Location, wait: float, say: Say) ->
 
 def _own_devices() -> Finding:
     usable, build = probes.gpus()
+    if usable and (fault := kernel_fault()):
+        return Finding(check="devices", level="failed", message=f"{fault}.", fix=KERNEL_ADVICE)
     if usable:
-        return Finding(check="devices", level="ok", message=f"{usable} x GPU, with {build}.")
-    if Path("/dev/nvidiactl").exists() or Path("/dev/kfd").exists():
+        return Finding(check="devices", level="ok", message=f"{usable} x GPU, with {build}.", fix=verdicts.GPU_CHECK)
+    if unused_gpu():
         message = f"This machine has a GPU, but PyTorch, built for {build or 'CPUs only'}, cannot use it."
-        fix = "Install the CUDA or ROCm build of torch that the driver supports."
+        fix = "Install the GPU's driver, and a CUDA or ROCm build of torch that it supports."
         return Finding(check="devices", level="failed", message=message, fix=fix)
     return Finding(check="devices", level="ok", message="No GPU: jobs train on the CPU.")

@@ -26,6 +26,10 @@ class Machine(BaseModel):
     """By PyTorch."""
     torch_build: str | None = None
     """Such as `CUDA 13.0`; None for a build without GPU support."""
+    kernel_fault: str | None = None
+    """Why PyTorch cannot compute on the GPUs that it sees."""
+    unused_gpu: str | None = None
+    """What it has although Ray offers none, with the fix."""
     storage_error: str | None = None
     hub: Hub | None = None
 

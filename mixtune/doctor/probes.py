@@ -11,8 +11,10 @@ from pathlib import Path
 import httpx2
 
 import mixtune
+from mixtune.cluster.gpus import unused_gpu
 from mixtune.doctor.facts import Hub, Machine
 from mixtune.runs.storage import Location
+from mixtune_trainers.sizing.devices import kernel_fault
 
 _LIBRARIES = ("ray", "torch", "transformers", "deepspeed", "peft")
 _HUB_SECONDS = 10
@@ -26,6 +28,8 @@ def this_machine(test_file: str, *, with_gpus: bool) -> Machine:
         versions=versions(),
         gpus_usable=usable,
         torch_build=build,
+        kernel_fault=kernel_fault() if usable else None,
+        unused_gpu=None if with_gpus else unused_gpu(),
         storage_error=storage_error(Location(test_file)),
         hub=hub(),
     )

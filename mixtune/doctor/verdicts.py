@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 from mixtune.cluster.capacity import UNLIMITED
 from mixtune.doctor.facts import AllReduce, Finding, Machine, Pool
+from mixtune_trainers.sizing.devices import KERNEL_ADVICE
 
+GPU_CHECK = "On a new kind of GPU, first run `make gpu-check` in a checkout: it checks gradients, memory and speed."
 _NAMES_SHOWN = 3
 
 
@@ -38,8 +40,13 @@ def on_devices(nodes: Sequence[Machine], pools: Sequence[Pool]) -> Iterator[Find
     for problem, names in _grouped(nodes, fault):
         fix = "Build the image with the TORCH_BUILD for these GPUs, and check that the node's driver is new enough."
         yield Finding(check="devices", level="failed", message=f"{names}: {problem}.", fix=fix)
+    for problem, names in _grouped(nodes, lambda node: node.kernel_fault):
+        yield Finding(check="devices", level="failed", message=f"{names}: {problem}.", fix=KERNEL_ADVICE)
+    for problem, names in _grouped(nodes, lambda node: node.unused_gpu):
+        yield Finding(check="devices", level="warning", message=f"{names} has {problem}.")
     if pools:
-        yield Finding(check="devices", level="ok", message="; ".join(map(_described, pools)) + ".")
+        advice = GPU_CHECK if any("GPU" in pool.name for pool in pools) else None
+        yield Finding(check="devices", level="ok", message="; ".join(map(_described, pools)) + ".", fix=advice)
     else:
         fix = "Add worker nodes, or on Kubernetes a worker group with maxReplicas above 0."
         yield Finding(check="devices", level="failed", message="No node takes work, and none can start.", fix=fix)

@@ -75,7 +75,8 @@ def main():
         mixed_spec(root, root / "tiny", train={"steps": 3})
         for command in (
             "pip check",
-            "python -c 'import bitsandbytes, psycopg; from pyarrow.fs import GcsFileSystem, S3FileSystem'",
+            "python -c 'import bitsandbytes, mlflow, psycopg, tensorboard, wandb'",
+            "python -c 'from pyarrow.fs import GcsFileSystem, S3FileSystem'",
             "RAY_ADDRESS=local mixtune train job.json --output run",
             "test -s run/model/adapter_model.safetensors",
         ):

@@ -104,7 +104,7 @@ def test_addresses_and_ports_meet(name, monkeypatch):
     assert policy["podSelector"] == ray_pods
     assert policy["ingress"] == [
         {"from": [{"podSelector": ray_pods}]},
-        {"from": [{"podSelector": api_pods}], "ports": [{"port": dashboard}]},
+        {"from": [{"podSelector": api_pods}]},
     ]
     if settings.database_url:
         assert build.one("Service", urlsplit(settings.database).hostname)

@@ -95,6 +95,15 @@ def test_gpus_that_pytorch_cannot_use_fail_and_so_does_a_cluster_without_workers
     assert [finding.level for finding in verdicts.on_devices([], [])] == ["failed"]
 
 
+def test_a_gpu_without_kernels_fails_and_one_that_ray_does_not_offer_warns():
+    old = Machine(name="old", gpus_offered=1, gpus_usable=1, kernel_fault="no kernel image")
+    nodes = [old, Machine(name="amd", unused_gpu="an AMD GPU")]
+    kernels, unused, pools = verdicts.on_devices(nodes, [Pool(name="V100 GPU", up=1, ceiling=1)])
+    assert (kernels.level, kernels.message, unused.level) == ("failed", "old: no kernel image.", "warning")
+    assert "cu126" in kernels.fix
+    assert "make gpu-check" in pools.fix
+
+
 @pytest.mark.parametrize(
     ("network", "has_rdma", "level", "words"),
     [("IB", True, "ok", "400.0 Gbit/s"), ("Socket", True, "warning", "fell back"), ("Socket", False, "warning", "TCP")],

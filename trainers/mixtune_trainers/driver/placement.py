@@ -2,6 +2,7 @@
 
 import functools
 import math
+import platform
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,21 +10,30 @@ from dataclasses import replace
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import RayError, RayTaskError
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from mixtune.cluster import state
 from mixtune.cluster.capacity import need_of, never_fits
+from mixtune.cluster.gpus import unused_gpu
 from mixtune.errors import UserError
 from mixtune.spec import ComputeSpec
 from mixtune_trainers.sizing.devices import local_devices
-from mixtune_trainers.sizing.layout import Devices
+from mixtune_trainers.sizing.layout import DeviceKind, Devices
 
 _POLL_SECONDS = 0.2
 # Ray's count of free resources lags behind a release by a moment.
 _SETTLE_SECONDS = 2.0
 _NODE_ANSWER_SECONDS = 60
+
+
+def _devices_here(kind: DeviceKind, *, chosen: bool) -> Devices:
+    if kind == "cpu" and not chosen and (gpu := unused_gpu()):
+        raise UserError(
+            f"{platform.node()} has {gpu}. To train on its CPU instead, set compute.device: cpu.", "compute.device"
+        )
+    return local_devices(kind)
 
 
 class Placement:
@@ -70,12 +80,18 @@ class Placement:
     @functools.cached_property
     def _one_device(self) -> Devices:
         """The driver's own node may have no GPU, so a free one is asked."""
+        found = functools.partial(_devices_here, self.need.kind, chosen=self._compute.device != "auto")
         if len(state.total_resources()) == 1 and self.need.kind == "cpu":
-            return local_devices("cpu")
+            return found()
         bundle = self.need.bundle
         options: dict[str, Any] = {"num_cpus": bundle.pop("CPU", 0), "num_gpus": bundle.pop("GPU", 0)}
-        probe = ray.remote(max_calls=1)(local_devices).options(resources=bundle, **options)
-        devices: Devices = ray.get(probe.remote(self.need.kind))
+        probe = ray.remote(max_calls=1)(lambda: found()).options(resources=bundle, **options)
+        try:
+            devices: Devices = ray.get(probe.remote())
+        except RayTaskError as error:
+            if isinstance(error.cause, UserError):
+                raise error.cause from None  # Without the traceback that Ray adds to its message.
+            raise
         return devices
 
     def await_verdict_on_nodes(self) -> None:

@@ -27,6 +27,7 @@ from mixtune_trainers.driver.code import install_sources
 from mixtune_trainers.driver.link import Link
 from mixtune_trainers.driver.other_nodes import SHARED_FOLDER_ADVICE, require_shared, stopping_with_node
 from mixtune_trainers.driver.placement import Placement
+from mixtune_trainers.driver.worker_process import prepare_process
 from mixtune_trainers.imports import heavy_imports
 from mixtune_trainers.phases import RunPhase
 from mixtune_trainers.training.messages import Assignment, Joined
@@ -49,6 +50,7 @@ def work(assignment: Assignment, feeder: Feeder, link: Link) -> None:
     link.post(Joined(ray.get_runtime_context().get_node_id()))
     with Messenger(link, context.get_world_rank()) as messenger:
         _require_storage(assignment.folder)
+        prepare_process(assignment.layout.device)
         # Imported here, so that Ray Train's controller can unpickle `work` without torch.
         with heavy_imports():
             from mixtune_trainers.driver.rendezvous import join_group

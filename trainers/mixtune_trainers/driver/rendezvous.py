@@ -12,6 +12,7 @@ from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-de
 
 from mixtune.cluster.state import session_folder
 from mixtune_trainers.driver.link import Link
+from mixtune_trainers.driver.worker_process import own_gpu
 from mixtune_trainers.training.group import TIMEOUT
 
 
@@ -19,7 +20,9 @@ def join_group(link: Link, device: str) -> None:
     """Does the work of Ray's torch backend, whose rendezvous would listen on every interface of the machine."""
     context = ray.train.get_context()
     rank, size = context.get_world_rank(), context.get_world_size()
-    local_rank = _select_gpu() if device == "gpu" else context.get_local_rank()
+    local_rank = own_gpu() if device == "gpu" else context.get_local_rank()
+    if device == "gpu":
+        torch.cuda.set_device(local_rank)
     store = _rendezvous(link, rank, size)
     os.environ.update(
         RANK=str(rank),
@@ -29,14 +32,6 @@ def join_group(link: Link, device: str) -> None:
     )
     backend = "nccl" if device == "gpu" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=TIMEOUT)
-
-
-def _select_gpu() -> int:
-    from ray.train.torch import get_device
-
-    device = get_device()
-    torch.cuda.set_device(device)
-    return int(device.index)
 
 
 def _rendezvous(link: Link, rank: int, size: int) -> Store:

@@ -29,6 +29,7 @@ def join_deepspeed(kind: DeviceKind) -> torch.device:
     deepspeed.ops.__compatible_ops__ = {}
     if kind == "gpu":
         device = torch.device("cuda", torch.cuda.current_device())
+        pin_exact_sizes()
     else:
         device = torch.device("cpu")
         os.environ.setdefault("LOCAL_SIZE", "1")  # Otherwise it starts `numactl` for every bucket of gradients.
@@ -37,6 +38,14 @@ def join_deepspeed(kind: DeviceKind) -> torch.device:
     os.environ["LOCAL_RANK"] = str(device.index or 0)  # DeepSpeed takes it for the device's index.
     deepspeed.init_distributed(dist.get_backend(), verbose=False)
     return device
+
+
+def pin_exact_sizes() -> None:
+    """torch would round each pinned block up to a power of two and never free it. Offload's blocks are gigabytes."""
+    own = torch._C._accelerator_getAllocatorSettings()
+    if "pinned_max" not in own:
+        exact = "pinned_max_round_threshold_mb:1,pinned_max_cached_size_mb:64"
+        torch._C._accelerator_setAllocatorSettings(f"{own},{exact}" if own else exact)
 
 
 class Partitioner:

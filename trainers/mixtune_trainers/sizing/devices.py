@@ -9,9 +9,13 @@ from mixtune.errors import UserError
 from mixtune_trainers.sizing.layout import DeviceKind, Devices
 
 GIB = 2**30
+KERNEL_ADVICE = (
+    "Install a build of torch that has kernels for this GPU and suits its driver. The one for CUDA 13 needs a T4 or "
+    "newer; for a V100 or P100 take cu126."
+)
 
 # Ray's accelerator types, with their memory in GiB. Where a type is sold in several sizes, the smallest.
-_WITHOUT_BF16 = {"K80": 11, "P4": 8, "P100": 16, "V100": 16, "T4": 15}
+_WITHOUT_BF16 = {"T4": 15}
 _WITH_BF16 = {
     "A10G": 22,
     "L4": 22,
@@ -30,6 +34,7 @@ _WITH_BF16 = {
     "AMD-Instinct-MI300X-OAM": 192,
     "AMD-Instinct-MI325X-OAM": 256,
 }
+_BEFORE_CUDA_13 = {"K80": 11, "P4": 8, "P100": 16, "V100": 16}
 
 
 def local_devices(kind: DeviceKind) -> Devices:
@@ -44,12 +49,29 @@ def local_devices(kind: DeviceKind) -> Devices:
     count = torch.cuda.device_count()  # ROCm answers under the same name.
     if count == 0:
         raise UserError(
-            "PyTorch sees no GPU on this node. Install a CUDA or ROCm build of torch, or set compute.device to cpu.",
+            "PyTorch sees no GPU on this node. Install a CUDA or ROCm build of torch (ROCm also needs its user to be "
+            "in the groups render and video), or set compute.device to cpu.",
             param="compute.device",
         )
+    if fault := kernel_fault():
+        raise UserError(f"{fault}. {KERNEL_ADVICE}", param="compute.device")
     gpu = torch.cuda.get_device_properties(0)
     bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
     return Devices("gpu", count, gpu.total_memory, bf16, gpu.name, memory // count)
+
+
+def kernel_fault() -> str | None:
+    """Why PyTorch cannot compute on a GPU that it sees, if it cannot. It lists GPUs that it has no kernels for."""
+    import torch
+
+    try:
+        square = torch.ones(8, 8, dtype=torch.float16, device="cuda")
+        (square @ square).sum().item()
+    except RuntimeError as error:
+        cause = str(error).strip().partition("\n")[0]
+        if "out of memory" not in cause and "ALLOC_FAILED" not in cause:  # Those come from a GPU that is at work.
+            return f"PyTorch {torch.__version__} cannot compute on this GPU ({cause})"
+    return None
 
 
 def described(text: str) -> Devices:
@@ -69,6 +91,12 @@ def described(text: str) -> Devices:
 
 def of_accelerator(accelerator: str, count: int) -> Devices | None:
     """GPUs of one of Ray's accelerator types, or None for a type whose memory is not on record here."""
+    if gibibytes := _BEFORE_CUDA_13.get(accelerator.upper()):
+        raise UserError(
+            f"PyTorch's build for CUDA 13 has no kernels for the {accelerator.upper()}. If you have installed one that "
+            f"has, set compute.precision: fp16, and describe the GPUs by their memory: {count}x{gibibytes}GB.",
+            param="hardware",
+        )
     for name, gibibytes in (_WITH_BF16 | _WITHOUT_BF16).items():
         if name.lower() == accelerator.lower():
             return Devices("gpu", count, gibibytes * GIB, name in _WITH_BF16, name)

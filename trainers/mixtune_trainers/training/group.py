@@ -12,10 +12,10 @@ TIMEOUT = timedelta(days=1)
 
 
 class Ranks:
-    def __init__(self) -> None:
+    def __init__(self, timeout: timedelta = TIMEOUT) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         # Small values go over gloo, where they need no device and stall no stream.
-        self._control = None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo", timeout=TIMEOUT)
+        self._control = None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo", timeout=timeout)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
