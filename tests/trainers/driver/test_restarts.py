@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 
 import pytest
@@ -46,6 +47,38 @@ def test_out_of_memory_first_checkpoints_the_layers_that_were_spared():
     assert restarts.capped(layout) == replace(layout, kept_layers=0)
 
 
-def test_if_one_example_cannot_fit_the_settings_that_would_help_are_named():
-    with pytest.raises(RunError, match=r"activation_checkpointing: true; compute\.zero_stage: 3.*offload.*max_length"):
-        Restarts().after(Failure("memory", "Out of memory.", 0), SPEC, LAYOUT, progressed=False)
+def tried(spec, layout):
+    """The layouts of a run in which every example goes alone and memory never suffices, and its last words."""
+    restarts, layouts = Restarts(), [layout]
+    while True:
+        try:
+            restarts = restarts.after(Failure("memory", "Out of memory.", 0), spec, layouts[-1], progressed=False)
+        except RunError as error:
+            return [(one.activation_checkpointing, one.zero_stage, one.offload) for one in layouts[1:]], str(error)
+        layouts.append(restarts.capped(layout))
+
+
+def test_if_one_example_cannot_fit_every_remedy_that_keeps_the_batches_is_tried():
+    layouts, error = tried(SPEC.changed({"tune.method": "full"}), replace(LAYOUT, zero_stage=0))
+    assert layouts == [
+        (True, 0, "none"),
+        (True, 2, "none"),
+        (True, 3, "none"),
+        (True, 3, "optimizer"),
+        (True, 3, "all"),
+    ]
+    assert "more compute.workers; compute.sequence_parallel; a lower train.max_length; tune.method: lora" in error
+
+
+def test_a_cpu_worker_gives_up_its_copy_for_checkpoints_and_offloads_nothing():
+    layout = replace(LAYOUT, device="cpu", workers=1, zero_stage=0, activation_checkpointing=True)
+    restarts = Restarts().after(Failure("memory", "Out of memory.", 0), SPEC, layout, progressed=False)
+    assert restarts.capped(layout) == replace(layout, checkpoint_copy=False)
+    assert tried(SPEC, restarts.capped(layout))[0] == []
+
+
+def test_what_the_spec_turns_off_is_named_and_not_tried():
+    fixed = {"compute.activation_checkpointing": False, "compute.zero_stage": 2, "compute.offload": False}
+    layouts, error = tried(SPEC.changed(fixed), LAYOUT)
+    assert layouts == []
+    assert re.search(r"activation_checkpointing: true; compute\.zero_stage: 3.*offload.*max_length.*4bit", error)
