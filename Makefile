@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check
 PARALLEL ?= --numprocesses 2 --dist loadfile --no-loadscope-reorder
 READY := $(VENV)/.installed
 
-.PHONY: install demo test test-slow lint format check-install check-image bench chaos constraints
+.PHONY: install demo test test-slow lint format check-install check-image bench gpu-check chaos constraints
 
 install: $(READY)
 
@@ -42,6 +42,14 @@ check-install: $(READY)
 # Beside TRL, for about 30 minutes on 2 cores. One workload: make bench ARGS=W1
 bench: $(READY)
 	$(BIN)/python -m benchmarks.peer $(ARGS)
+
+# For a new kind of GPU. Needs no `make install`: any Python with torch and transformers will do.
+gpu-check: export PYTHONPATH := .:data:trainers:.gpu-check$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu-check: PYTHON = $(firstword $(wildcard $(BIN)/python) python3)
+gpu-check:
+	@$(PYTHON) -c 'import sys, importlib.util as u; sys.exit(not u.find_spec("peft"))' \
+	  || $(PYTHON) -m pip install --quiet --no-deps --target .gpu-check -c constraints.txt peft accelerate psutil
+	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
 
 # Runs the Dockerfile's Python steps in a clean folder, without Docker, and trains with the result.
 check-image: $(READY)

@@ -132,7 +132,10 @@ class RunFolder:
 
     def read_spec(self) -> JobSpec:
         """The spec with every default as it was chosen for this run."""
-        return stored_spec(json.loads(self.spec_file.read_bytes()))
+        settings = json.loads(self.spec_file.read_bytes())
+        if (tune := settings.get("tune", {})).get("quantize") == "4bit":
+            tune.setdefault("quantize_experts", False)  # A run from before this key has trained on whole experts.
+        return stored_spec(settings)
 
     def write_spec(self, spec: JobSpec) -> None:
         self.spec_file.write_bytes(spec.model_dump_json(indent=2).encode() + b"\n")

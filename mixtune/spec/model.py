@@ -67,10 +67,12 @@ class TuneSpec(Section):
     alpha: Positive = 32
     dropout: BelowOne = 0
     targets: Annotated[Texts, Field(min_length=1)] | None = None
-    """The layers that get adapters; all linear layers unless given."""
+    """The layers that get adapters; all linear layers unless given. `[all-linear, experts]` adds routed experts."""
     dora: bool = False
     quantize: Annotated[Literal["none", "4bit"], AnyCase] | None = None
     """`4bit` keeps the frozen base in four bits (QLoRA)."""
+    quantize_experts: bool = True
+    """Whether `quantize` takes in routed experts too."""
     also_train: Texts = Field(default_factory=list)
     """With LoRA, parameters trained in full; named as in `freeze`."""
     freeze: Texts = Field(default_factory=list)

@@ -135,7 +135,7 @@ def tiny_model(arch="llama", *, seed=0, **config):
         # Only eager attention applies Gemma 2's cap on attention scores.
         attention = {"attn_implementation": "eager"} if arch == "gemma2" else {}
         model = AutoModelForCausalLM.from_config(tiny_config(arch, **config), **attention)
-        _vary_constants(model)
+        vary_constants(model)
     if arch == "bitnet" and "quantization_config" not in config:
         weights = model.state_dict()
         quantization = BitNetQuantConfig(linear_class="autobitlinear", quantization_mode="online")
@@ -145,7 +145,7 @@ def tiny_model(arch="llama", *, seed=0, **config):
 
 
 @torch.no_grad()
-def _vary_constants(model):
+def vary_constants(model):
     """Norm weights, biases and routing tables start as constants, which would hide a tensor that was never loaded."""
     for parameter in model.parameters():
         if (parameter == parameter.flatten()[0]).all():

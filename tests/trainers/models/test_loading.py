@@ -112,7 +112,6 @@ def test_a_head_that_differs_from_the_embeddings_is_not_tied_to_them(tmp_path):
     [
         ({"quantization_config": {"quant_method": "bitnet"}}, "packed for inference"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "quantised with gptq"),
-        ({"quantization_config": {"quant_method": "mxfp4"}}, "quantised with mxfp4"),
         ({"model_type": "t5"}, "t5 is no decoder-only"),
         ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "bert is no decoder-only"),
         ({"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}, "set model.trust_remote_code"),

@@ -95,7 +95,7 @@ def test_a_vision_tower_never_trains(saved, tune):
         ("llama", {"targets": ["q_proj", "v_prj"]}, "'v_prj' matches no linear layer. Did you mean 'v_proj'"),
         ("gpt2", {"targets": ["q_proj"]}, r"The model has transformer.h.\*.attn.c_attn"),
         ("llama", {"also_train": ["embedings"]}, "tune.also_train: .* Did you mean 'embeddings'"),
-        ("qwen3_moe", {"targets": ["experts"]}, "cannot take an adapter; tune.also_train"),
+        ("qwen3_moe", {"targets": ["router"]}, "cannot take an adapter; tune.also_train"),
         ("llama", {"method": "full", "freeze": ["*"]}, "nothing to train"),
         ("bitnet", {"quantize": "4bit"}, "no plain linear layer"),
         ("bitnet", {"dora": True}, "DoRA rescales"),

@@ -2,13 +2,16 @@
 
 import functools
 import re
+from unittest import mock
 
 import pytest
 from transformers import AutoConfig
 
 from mixtune.errors import UserError
+from mixtune.spec import ModelSpec, TuneSpec
+from mixtune_trainers.models.build import skeleton
 from mixtune_trainers.sizing.choose import choose_layout
-from mixtune_trainers.sizing.devices import GIB, described, local_devices, of_accelerator
+from mixtune_trainers.sizing.devices import GIB, described, kernel_fault, local_devices, of_accelerator
 from mixtune_trainers.sizing.layout import Devices
 from tests.support.models import HYBRID, tiny_config
 from tests.support.training import job
@@ -30,12 +33,16 @@ def choose(tmp_path_factory):
         (AutoConfig.for_model("llama", **sizes) if sizes else tiny_config(name)).save_pretrained(path)
         return path
 
+    @functools.cache
+    def empty(name, method):
+        return skeleton(ModelSpec(path=str(folder(name))), TuneSpec(method=method))
+
     def chosen(model, hardware, method="full", settings=None, workers=None, **compute):
         devices = described(hardware) if isinstance(hardware, str) else hardware
         workers = workers or devices.count
         spec = job(folder(model), tune={"method": method}, max_length=2048, batch_tokens=1_000_000)
         changes = {f"compute.{key}": value for key, value in compute.items()} | {"compute.workers": workers}
-        return choose_layout(spec.changed(changes | (settings or {})), devices, workers)
+        return choose_layout(spec.changed(changes | (settings or {})), devices, workers, model=empty(model, method))
 
     return chosen
 
@@ -96,11 +103,9 @@ def test_workers_on_one_cpu_node_share_its_memory(choose):
         choose("135M", cpu(8), workers=8)
 
 
-def test_four_bit_weights_are_small_and_never_divided(choose):
-    sizing = choose("70B", "2x80GB", "lora", {"tune.quantize": "4bit"})
-    assert sizing.layout.zero_stage < 3
-    with pytest.raises(UserError, match="ZeRO-3 cannot divide 4-bit weights"):
-        choose("llama", "2x80GB", "lora", {"tune.quantize": "4bit"}, zero_stage=3)
+def test_four_bit_weights_are_divided_where_they_must_be(choose):
+    large, small = (choose("70B", f"2x{size}GB", "lora", {"tune.quantize": "4bit"}).layout for size in (80, 24))
+    assert (large.zero_stage, large.offload, small.zero_stage) == (0, "none", 3)
 
 
 def test_each_remedy_in_a_refusal_works(choose):
@@ -163,6 +168,17 @@ def test_hardware_can_be_described(text, count, gibibytes):
 def test_an_unreadable_description_shows_the_form(text):
     with pytest.raises(UserError, match="16x80GB, or 8xH100"):
         described(text)
+
+
+def test_gpus_that_the_usual_build_has_no_kernels_for_are_not_offered():
+    with pytest.raises(UserError, match=r"no kernels for the V100.*8x16GB"):
+        described("8xv100")
+
+
+@pytest.mark.parametrize(("error", "refused"), [("no kernel image is available", True), ("out of memory", False)])
+def test_a_gpu_has_to_run_a_kernel_unless_it_is_full(monkeypatch, error, refused):
+    monkeypatch.setattr("torch.ones", mock.Mock(side_effect=RuntimeError(f"CUDA error: {error}\nmore")))
+    assert (kernel_fault() or "").endswith(f"(CUDA error: {error})") == refused
 
 
 def test_an_unknown_accelerator_is_not_guessed():

@@ -38,9 +38,9 @@ LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 32, "long_factor":
         (
             "llama",
             {"head_dim": 64, "rope_parameters": LONG_ROPE | {"original_max_position_embeddings": 256}},
-            {Shortcut.PACKING},
+            set(),
         ),
-        ("gpt_oss", {}, {Shortcut.PACKING}),
+        ("gpt_oss", {}, set()),
         ("olmo", {"clip_qkv": 8.0}, {Shortcut.SELF_ATTENTION}),
         ("smollm3", {}, {Shortcut.SELF_ATTENTION}),
     ],

@@ -41,8 +41,8 @@ def test_losses_and_gradients_equal_plain_transformers(arch, method, monkeypatch
     if method == "lora":
         model = with_lora(model, **({"target_modules": ["q_b_proj", "kv_proj"]} if arch == "deepseek_v4" else {}))
     step = tuned(model).eval()
-    assert len(step.notices) == (arch in (HYBRID, "deepseek_v4"))  # DeepSeek's MLP clamps, so it is not fused.
-    assert (Shortcut.PACKING in step.shortcuts) == (arch != HYBRID)
+    assert len(step.notices) == (arch in (HYBRID, "deepseek_v4"))  # Its attention is gated; DeepSeek's MLP clamps.
+    assert Shortcut.PACKING in step.shortcuts
     assert_same(step_results(step, examples()), plain_results(model, examples()))
 
 

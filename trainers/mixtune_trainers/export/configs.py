@@ -25,7 +25,7 @@ def generation_config(base: Mapping[str, Any], tokens: TrainedTokenizer) -> Json
 
 def model_config(base: Mapping[str, Any], tokens: TrainedTokenizer, changes: Json, vocabulary: int | None) -> Json:
     config = {key: value for key, value in base.items() if key not in ("_name_or_path", "transformers_weights")}
-    if (config.get("quantization_config") or {}).get("quant_method") == "fp8":
+    if (config.get("quantization_config") or {}).get("quant_method") in ("fp8", "mxfp4"):
         config = {k: v for k, v in config.items() if k not in ("quantization_config", "expert_dtype", "torch_dtype")}
         config["dtype"] = "bfloat16"
     if tokens.stops:

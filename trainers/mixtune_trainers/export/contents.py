@@ -3,14 +3,13 @@
 The config comes last, so that a folder whose export was cut off does not load.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
+from torch import nn
 
 from mixtune.runs import base_model
 from mixtune.runs.base_model import BASE_FOLDER, BASE_INDEX
@@ -22,12 +21,11 @@ from mixtune_trainers.export import configs
 from mixtune_trainers.export.rounding import Rounding, measure_rounding
 from mixtune_trainers.export.tokenizer import TrainedTokenizer
 from mixtune_trainers.export.weights import Files, index_file, weight_files, write_safetensors
-from mixtune_trainers.models import quantize
 from mixtune_trainers.models.adapters import lora_settings
 from mixtune_trainers.models.architecture import FACTORY_NOTE
-from mixtune_trainers.models.base import Base, empty_module, open_base
-from mixtune_trainers.models.build import skeleton
-from mixtune_trainers.models.naming import Group, aliases, described
+from mixtune_trainers.models.as_trained import as_seen_in_4bit
+from mixtune_trainers.models.base import empty_module, open_base
+from mixtune_trainers.models.naming import aliases
 from mixtune_trainers.models.stored import Stored
 from mixtune_trainers.models.tuned import PEFT_PREFIX, TOKEN_ROWS, Tuning, tuned_tensors
 
@@ -96,7 +94,7 @@ def adapter_contents(trained: Trained, with_base: bool | Literal["auto"]) -> Con
 def whole_contents(trained: Trained) -> Contents:
     spec, tuning = trained.spec, trained.tuning
     base = open_base(spec.model)
-    before = _as_seen_in_4bit(base, spec) if spec.tune.quantize == "4bit" else base.tensors
+    before = as_seen_in_4bit(base, spec) if spec.tune.quantize == "4bit" else base.tensors
     tensors = tuned_tensors(base.module, before, tuning)
     exact = tuned_tensors(base.module, before, tuning, exact=True)
     # Full tuning computes with a rounded copy of its weights, so in that type the copy is what was measured.
@@ -146,25 +144,6 @@ def _adapter_tensors(module: nn.Module, tuning: Tuning) -> dict[str, Stored]:
                 own_name = f"base_layer.{own_name}"
             tensors[PEFT_PREFIX + f"{layer}.{own_name}".lstrip(".")] = tensor
     return tensors
-
-
-def _as_seen_in_4bit(base: Base, spec: JobSpec) -> Mapping[str, Stored]:
-    """The adapter has learned to make up for the quantised weights, so those are what it belongs on."""
-
-    def read(group: Group, name: str) -> Tensor:
-        weight = group.to_parameters(lambda stored: base.tensors[stored].read())[name]
-        weight = weight.to(_PRECISIONS.get(spec.compute.precision, torch.float32))
-        transposed = isinstance(base.module.get_submodule(name.removesuffix(".weight")), Conv1D)
-        return quantize.through_4bit(weight.T).T if transposed else quantize.through_4bit(weight)
-
-    small = {f"{layer}.weight" for layer in quantize.quantizable(skeleton(spec.model, spec.tune))}
-    weights = {
-        name: Stored(tuple(tensor.shape), tensor.dtype, partial(read, group, name))
-        for group in base.groups
-        for name, tensor in described(group, base.tensors).items()
-        if name in small
-    }
-    return tuned_tensors(base.module, base.tensors, Tuning(weights, lora_scale=0))
 
 
 def _config(trained: Trained, module: nn.Module, *, tied: bool, wide: bool) -> configs.Json:

@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from mixtune.errors import UserError
 from mixtune.spec import TuneSpec
 from mixtune_trainers.imports import peft_without_bitsandbytes
-from mixtune_trainers.models.structure import changes_its_weight
+from mixtune_trainers.models.structure import adapted_weights, changes_its_weight, stacked_experts
 
 TokenRows = Mapping[str, Sequence[int]]
 """By layer, the tokens whose rows train."""
@@ -21,6 +21,10 @@ TokenRows = Mapping[str, Sequence[int]]
 
 def lora_settings(model: nn.Module, layers: Sequence[str], tune: TuneSpec, rows: TokenRows) -> dict[str, Any]:
     """The arguments of `peft.LoraConfig`, which are also the keys of `adapter_config.json`."""
+    experts = stacked_experts(model)
+    stacks = [stack for name in layers if name in experts for stack in adapted_weights(name, experts[name])]
+    layers = [name for name in layers if name not in experts]
+    rarely = {"trainable_token_indices": {layer: list(ids) for layer, ids in rows.items()}, "target_parameters": stacks}
     return {
         "task_type": "CAUSAL_LM" if isinstance(model, PreTrainedModel) else None,
         "r": tune.rank,
@@ -28,8 +32,8 @@ def lora_settings(model: nn.Module, layers: Sequence[str], tune: TuneSpec, rows:
         "lora_dropout": tune.dropout,
         "use_dora": tune.dora,
         "target_modules": _shortest_names(model, layers),
-        "fan_in_fan_out": all(isinstance(model.get_submodule(name), Conv1D) for name in layers),
-    } | ({"trainable_token_indices": {layer: list(ids) for layer, ids in rows.items()}} if rows else {})
+        "fan_in_fan_out": bool(layers) and all(isinstance(model.get_submodule(name), Conv1D) for name in layers),
+    } | {key: value for key, value in rarely.items() if value}
 
 
 def _shortest_names(model: nn.Module, layers: Sequence[str]) -> list[str]:
@@ -63,14 +67,18 @@ def add_adapters(model: nn.Module, layers: Sequence[str], tune: TuneSpec, rows: 
 
 
 def starting_values(layer: str, weight: Tensor, tune: TuneSpec, seed: int) -> dict[str, Tensor]:
-    """An adapter that changes nothing yet, for a `weight` of [out, in]. `A` has PEFT's distribution."""
-    outputs, inputs = weight.shape
+    """An adapter that changes nothing yet, for a `weight` of [out, in] or [experts, out, in].
+
+    `A` has PEFT's distribution.
+    """
+    outputs, inputs = weight.shape[-2:]
+    ranks = tune.rank * weight.shape[:-2].numel()
     digest = hashlib.sha256(f"{seed} {layer}".encode()).digest()
     generator = torch.Generator().manual_seed(int.from_bytes(digest[:7]))
     bound = inputs**-0.5
     values = {
-        f"{layer}.lora_A.weight": torch.empty(tune.rank, inputs).uniform_(-bound, bound, generator=generator),
-        f"{layer}.lora_B.weight": torch.zeros(outputs, tune.rank),
+        f"{layer}.lora_A.weight": torch.empty(ranks, inputs).uniform_(-bound, bound, generator=generator),
+        f"{layer}.lora_B.weight": torch.zeros(outputs, ranks),
     }
     if tune.dora:
         values[f"{layer}.lora_magnitude_vector.weight"] = weight.float().norm(dim=1)

@@ -76,7 +76,7 @@ def transformers_config(folder: Path, name: str, *, trust_remote_code: bool) -> 
     except (ValueError, OSError, ImportError) as error:
         raise _unknown(folder, name, trust_remote_code, str(error).strip().splitlines()[0]) from None
     quantization = quantization_of(config)
-    if quantization and quantization.get("quant_method") not in ("fp8", "bitnet"):
+    if quantization and quantization.get("quant_method") not in ("fp8", "mxfp4", "bitnet"):
         raise UserError(
             f"{name} is stored quantised with {quantization.get('quant_method') or 'an unnamed method'}, which cannot "
             "be trained. Use the model's unquantised release; tune.quantize: 4bit makes that small in memory.",

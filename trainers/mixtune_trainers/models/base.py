@@ -15,7 +15,7 @@ from mixtune.runs.storage import Location
 from mixtune.spec import ModelSpec
 from mixtune_data.tokenizer import token_pieces
 from mixtune_trainers.models import architecture
-from mixtune_trainers.models.dequantize import dequantized
+from mixtune_trainers.models.dequantize import dequantized, without_mxfp4
 from mixtune_trainers.models.naming import Group, aliases, described, group_tensors
 from mixtune_trainers.models.new_tokens import with_new_rows
 from mixtune_trainers.models.stored import Stored, stored_tensors, without_wrappers
@@ -80,6 +80,8 @@ def _stored(model: ModelSpec, module: nn.Module) -> tuple[Path, dict[str, Stored
     quantization = architecture.quantization_of(module.config) if model.factory is None else {}
     if quantization.get("quant_method") == "fp8":
         tensors = dequantized(tensors, quantization.get("weight_block_size"))
+    elif quantization.get("quant_method") == "mxfp4":
+        tensors = without_mxfp4(tensors)
     return folder, tensors
 
 

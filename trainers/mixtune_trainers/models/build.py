@@ -9,9 +9,7 @@ from typing import Protocol
 
 import torch
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
-from mixtune.errors import UserError
 from mixtune.runs import base_model
 from mixtune.runs.model_files import weight_files
 from mixtune.spec import ModelSpec, TuneSpec
@@ -21,7 +19,8 @@ from mixtune_trainers.models.adapters import add_adapters, starting_values
 from mixtune_trainers.models.base import empty_module, open_base
 from mixtune_trainers.models.new_tokens import layers_with_trained_rows
 from mixtune_trainers.models.selection import Selection, matches, select
-from mixtune_trainers.models.tuned import TOKEN_ROWS, check_mergeable, plain_name
+from mixtune_trainers.models.structure import adapted_weights
+from mixtune_trainers.models.tuned import TOKEN_ROWS, check_mergeable, is_transposed, plain_name
 
 
 class Sharding(Protocol):
@@ -45,25 +44,26 @@ def build_model(
     sharding: Sharding | None = None,
 ) -> nn.Module:
     """A PEFT model under LoRA, whose trainable parameters are fp32, or else the plain model in `dtype`."""
-    if tune.quantize == "4bit" and sharding is not None:
-        raise UserError("4-bit weights cannot be partitioned. Use compute.zero_stage 2 or lower.", "compute.zero_stage")
     base = open_base(model, dtype, buffers=True)
     plain = base.module
     wrapped, selection = _prepared(plain, model, tune)
-    small = set(quantize.quantizable(plain) if tune.quantize == "4bit" else [])
-    transposed = {name for name in small if quantize.swap_in_4bit(plain, name, dtype)}
+    adapters = {
+        w: own for name in selection.adapted for w, own in adapted_weights(name, plain.get_submodule(name)).items()
+    }
+    small = quantize.four_bit_weights(plain, tune) if tune.quantize == "4bit" else set()
+    linear = (name for name in small if name.endswith(".weight"))
+    transposed = {name for name in linear if quantize.swap_in_4bit(plain, name.removesuffix(".weight"), dtype)}
 
     filler = _Filler(plain, tune, dtype, torch.device(device), sharding)
     for group in base.groups:
         for name, tensor in group.to_parameters(lambda name: base.tensors[name].read()).items():
-            layer = name.removesuffix(".weight")
-            weight = filler.put(name, tensor.T if layer in transposed else tensor, four_bit=layer in small)
-            for adapted in sorted(filler.layers_of(name).intersection(selection.adapted)):
-                flipped = isinstance(plain.get_submodule(f"{adapted}.base_layer"), Conv1D)
-                for part, value in starting_values(adapted, weight.T if flipped else weight, tune, seed).items():
+            weight = filler.put(name, tensor.T if name in transposed else tensor, four_bit=name in small)
+            for alias in sorted(filler.names_of(name) & adapters.keys()):
+                matrix = weight.mT if is_transposed(plain, alias) else weight
+                for part, value in starting_values(adapters[alias], matrix, tune, seed).items():
                     filler.put(part, value)
-            for tokens in filler.layers_of(name):
-                filler.put_token_rows(tokens, weight)
+            for alias in filler.names_of(name):
+                filler.put_token_rows(alias.removesuffix(".weight"), weight)
     for module in plain.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.to(device))
@@ -104,7 +104,7 @@ def _prepared(plain: nn.Module, model: ModelSpec, tune: TuneSpec) -> tuple[nn.Mo
             adapter or plain_name(name).endswith(TOKEN_ROWS) or plain_name(name) in selection.whole
         )
     if tune.quantize == "4bit":
-        quantize.check_quantizable(plain)
+        quantize.check_quantizable(plain, tune)
     return wrapped, selection
 
 
@@ -133,8 +133,8 @@ class _Filler:
             slots = self._slots[plain_name(name)] = by_tensor.setdefault(id(tensor), [])
             slots.append(_Slot(plain_name(name), module.get_submodule(owner), attribute))
 
-    def layers_of(self, name: str) -> set[str]:
-        return {slot.name.removesuffix(".weight") for slot in self._slots[name]}
+    def names_of(self, name: str) -> set[str]:
+        return {slot.name for slot in self._slots[name]}
 
     def put(self, name: str, tensor: Tensor, *, four_bit: bool = False) -> Tensor:
         """Returns the values as the model will see them."""
@@ -144,7 +144,7 @@ class _Filler:
         self._filled.add(slots[0].name)
         empty = getattr(slots[0].module, slots[0].attribute)
         if four_bit:
-            return quantize.fill_4bit(slots[0].module, tensor.to(self._device, self._dtype))
+            return self._put_4bit(slots[0], tensor)
         value = tensor.to(self._device, self._dtype_of(name, empty)).contiguous()
         filled = nn.Parameter(value, empty.requires_grad) if isinstance(empty, nn.Parameter) else value
         for slot in slots:
@@ -152,6 +152,19 @@ class _Filler:
         if self._sharding is not None and isinstance(filled, nn.Parameter):
             self._sharding.partition(filled)
         return value
+
+    def _put_4bit(self, slot: _Slot, tensor: Tensor) -> Tensor:
+        """ZeRO-3 divides the codes as it would any parameter. Every worker keeps their scales, a 32nd as large."""
+        if tensor.ndim == 3:
+            setattr(slot.module, slot.attribute, quantize.stack_parameter(tensor, self._device, self._dtype))
+        else:
+            tensor = quantize.fill_4bit(slot.module, tensor.to(self._device, self._dtype))
+        if self._sharding is not None:
+            codes = getattr(slot.module, slot.attribute)
+            self._sharding.partition(codes)
+            # On a CPU, DoRA sets `weight = weight.to(device)`, for which bitsandbytes would make an undivided copy.
+            codes.to = lambda *_, **__: codes
+        return tensor
 
     def put_token_rows(self, layer: str, weight: Tensor) -> None:
         """If single rows of this layer train, they start as they are."""

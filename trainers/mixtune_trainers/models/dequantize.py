@@ -1,4 +1,4 @@
-"""A base that is stored in FP8, or with FP4 experts, seen as if it were stored in bf16."""
+"""A base that is stored in FP8, or with FP4 or MXFP4 experts, seen as if it were stored in bf16."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -39,6 +39,24 @@ def _read(weight: Stored, scale: Stored, block: Sequence[int] | None) -> Tensor:
         width = block[dim] if block and not fp4 and -(-size // block[dim]) == count else -(-size // count)
         scales = scales.repeat_interleave(width, dim).narrow(dim, 0, size)
     return values.mul_(scales).bfloat16()
+
+
+def without_mxfp4(tensors: dict[str, Stored]) -> dict[str, Stored]:
+    """gpt-oss stores a stack as `_blocks` [experts, out, in / 32, 16 bytes], with an exponent each in `_scales`."""
+    result = dict(tensors)
+    for stack in (name.removesuffix("_blocks") for name in tensors if name.endswith("_blocks")):
+        blocks, scales = tensors[f"{stack}_blocks"], tensors.get(f"{stack}_scales")
+        if scales and len(blocks.shape) == 4 and scales.shape == blocks.shape[:3]:  # Or it is reported as missing.
+            experts, outputs, groups, width = blocks.shape
+            read = partial(_read_mxfp4, result.pop(f"{stack}_blocks"), result.pop(f"{stack}_scales"))
+            result[stack] = Stored((experts, 2 * groups * width, outputs), torch.bfloat16, read)
+    return result
+
+
+def _read_mxfp4(blocks: Stored, scales: Stored) -> Tensor:
+    pairs = zip(blocks.read(), scales.read(), strict=True)
+    matrices = (_unpacked(codes) * torch.exp2(exponents.float() - 127)[..., None] for codes, exponents in pairs)
+    return torch.stack([matrix.bfloat16().flatten(1).T for matrix in matrices])
 
 
 def _unpacked(packed: Tensor) -> Tensor:

@@ -40,6 +40,7 @@ def select(model: nn.Module, tune: TuneSpec) -> Selection:
         whole = with_aliases(_matches(tune.also_train, text, groups, "tune.also_train", "parameter")) - frozen
         wanted = _targets(model, tune, groups, towers)
         adapted = [name.removesuffix(".weight") for name in text if name in wanted - frozen - whole]
+        adapted += _adapted_experts(model, tune, frozen | towers, whole)
     if not whole and not adapted:
         raise UserError("tune.freeze leaves nothing to train. Freeze less.", "tune.freeze")
     if tune.method == "lora" and not adapted:
@@ -54,7 +55,24 @@ def _targets(model: nn.Module, tune: TuneSpec, groups: Mapping[str, set[str]], t
     usual = {name for name in weights if layers[name] is not head and name not in groups["router"]}
     if tune.targets is None:
         return usual
-    return _matches(tune.targets, weights, {**groups, "all-linear": usual}, "tune.targets", "linear layer")
+    linear = [entry for entry in tune.targets if entry != "experts" or not structure.stacked_experts(model)]
+    return _matches(linear, weights, {**groups, "all-linear": usual}, "tune.targets", "linear layer")
+
+
+def _adapted_experts(model: nn.Module, tune: TuneSpec, frozen: set[str], whole: set[str]) -> list[str]:
+    stacked = structure.stacked_experts(model) if "experts" in (tune.targets or ()) else {}
+    adapted = [name for name, layer in stacked.items() if frozen.isdisjoint(structure.adapted_weights(name, layer))]
+    if adapted and (tune.dora or tune.dropout):
+        key = "tune.dora" if tune.dora else "tune.dropout"
+        raise UserError(
+            f"Adapters on routed experts do not work with {key}. Remove it, or experts from tune.targets.", key
+        )
+    if both := sorted(name for name in whole if name.rpartition(".")[0] in adapted):
+        raise UserError(
+            f"tune.also_train names {both[0]}, and tune.targets gives the same experts an adapter. Keep one of them.",
+            "tune.also_train",
+        )
+    return adapted
 
 
 def _matches(entries: list[str], names: list[str], groups: Mapping[str, set[str]], param: str, kind: str) -> set[str]:

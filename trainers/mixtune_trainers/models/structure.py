@@ -8,6 +8,8 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from mixtune_trainers.step.structure import stacks_of, unadapted
+
 GROUPS = ("experts", "router", "shared_experts", "embeddings")
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
@@ -53,6 +55,22 @@ def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
     return layers
 
 
+def stacked_experts(model: nn.Module) -> dict[str, nn.Module]:
+    """The routed experts that an adapter can sit beside, and that can be quantised."""
+    return {name: module for name, module in model.named_modules() if stacks_of(module) and unadapted(module) is module}
+
+
+def adapted_weights(name: str, layer: nn.Module | None) -> dict[str, str]:
+    """The weights that an adapter on this layer changes, each with the name under which PEFT keeps its A and B.
+
+    Around experts PEFT puts one wrapper for each stack, the first innermost.
+    """
+    if not stacks_of(layer):
+        return {f"{name}.weight": name}
+    first, second = (own for own, _ in unadapted(layer).named_parameters() if own in stacks_of(layer))
+    return {f"{name}.{first}": f"{name}.base_layer", f"{name}.{second}": name}
+
+
 def changes_its_weight(layer: nn.Module) -> bool:
     """Whether this linear layer may do more than multiply by its weight, as ternary layers do."""
     source = type(layer).forward.__module__
@@ -78,10 +96,10 @@ def _maps_rows_to_rows(layer: nn.Module) -> bool:
 
 def _mixture(block: nn.Module) -> tuple[list[nn.Module], list[nn.Module], list[nn.Module]]:
     """A mixture has N experts, stacked in one tensor or in a list, beside a router whose matrix has N rows."""
-    experts = [child for child in block.children() if _expert_count(child)]
-    if not experts or isinstance(block, nn.ModuleList | PreTrainedModel):
+    experts = [child for child in block.children() if _expert_count(unadapted(child))]
+    if not experts or isinstance(block, nn.ModuleList | PreTrainedModel) or unadapted(block) is not block:
         return [], [], []
-    count = _expert_count(experts[0])
+    count = _expert_count(unadapted(experts[0]))
     widths = {size for parameter in experts[0].parameters() for size in parameter.shape[-2:]}
     others = [child for child in block.children() if child not in experts and not isinstance(child, nn.Embedding)]
     routers = [

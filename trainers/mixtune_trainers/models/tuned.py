@@ -16,7 +16,8 @@ from mixtune.errors import UserError
 from mixtune.runs.model_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json
 from mixtune_trainers.models.naming import Group, aliases, described, group_tensors
 from mixtune_trainers.models.stored import Stored, stored_tensors
-from mixtune_trainers.models.structure import changes_its_weight
+from mixtune_trainers.models.structure import adapted_weights, changes_its_weight
+from mixtune_trainers.step.structure import unadapted
 
 PEFT_PREFIX = "base_model.model."
 TOKEN_ROWS = ".trainable_tokens_delta"
@@ -38,7 +39,9 @@ class Tuning:
 
     @property
     def adapted_layers(self) -> list[str]:
-        return [name.removesuffix(_A) for name in self.tensors if name.endswith(_A)]
+        """Linear layers, and routed experts."""
+        layers = (name.removesuffix(_A) for name in self.tensors if name.endswith(_A))
+        return [layer for layer in layers if not layer.endswith(".base_layer")]
 
     @property
     def whole_parameters(self) -> list[str]:
@@ -47,7 +50,8 @@ class Tuning:
 
 def plain_name(name: str) -> str:
     """A name from a PEFT model, or from its saved adapter, as `Tuning` has it."""
-    name = name.removeprefix(PEFT_PREFIX).replace(".token_adapter.", ".").replace(".base_layer.", ".")
+    name = name.removeprefix(PEFT_PREFIX).replace(".token_adapter.", ".")
+    name = re.sub(r"\.base_layer(?=\.(?!lora_))", "", name)  # Before an adapter, it tells experts' two apart.
     name = name.replace(f"{TOKEN_ROWS}.default", TOKEN_ROWS)
     name = re.sub(r"(\.lora_\w+)\.default\.weight$", r"\1.weight", name)
     return f"{name}.weight" if name.endswith(".lora_magnitude_vector") else name  # As PEFT itself saves DoRA.
@@ -55,7 +59,8 @@ def plain_name(name: str) -> str:
 
 def read_adapter(folder: Path) -> Tuning:
     config = read_json(folder / ADAPTER_CONFIG)
-    unusual = [key for key in ("rank_pattern", "alpha_pattern", "target_parameters", "lora_bias") if config.get(key)]
+    unusual = [key for key in ("rank_pattern", "alpha_pattern", "lora_bias") if config.get(key)]
+    unusual += [name for name in config.get("target_parameters") or () if not name.endswith(("up_proj", "down_proj"))]
     rows = config.get("trainable_token_indices") or []
     token_ids = {tuple(ids) for ids in (rows.values() if isinstance(rows, dict) else [rows])}
     if config.get("peft_type") != "LORA" or unusual or len(token_ids) > 1 or not (folder / ADAPTER_WEIGHTS).exists():
@@ -77,7 +82,7 @@ def check_mergeable(module: nn.Module, layers: list[str], param: str) -> None:
                 "(ternary layers round it), so the result would be another model. Train with tune.method: full.",
                 param,
             )
-        if len(tied[f"{name}.weight"]) > 1 and not isinstance(module, PreTrainedModel):
+        if len(tied.get(f"{name}.weight", ())) > 1 and not isinstance(module, PreTrainedModel):
             raise UserError(
                 f"LoRA on {name} cannot be merged, because the module ties that weight to another. "
                 "Name it in tune.also_train instead.",
@@ -93,16 +98,19 @@ def tuned_tensors(
     With `exact`, those that trained are fp32. An adapter on a tied head gives the head a tensor of its own.
     """
     tied = aliases(module)
-    adapted = {f"{layer}.weight" for layer in tuning.adapted_layers}
+    layers = dict(module.named_modules())
+    adapters = {w: own for name in tuning.adapted_layers for w, own in adapted_weights(name, layers.get(name)).items()}
+    adapted = set(adapters)
     in_place = [*tuning.whole_parameters, *(f"{layer}.weight" for layer in tuning.token_layers)]
     if unknown := sorted({*adapted, *in_place} - tied.keys()):
         raise UserError(f"The trained tensor {unknown[0]} has no place in the base model.", "model")
     check_mergeable(module, tuning.adapted_layers, "model")
+    _check_adapters_fit(module, tuning, adapters)
     changed = adapted | {alias for name in in_place for alias in tied[name]}
     base = _with_own_heads(module, base, adapted)
 
     result = {}
-    latest = _LatestGroup(partial(_tuned_group, module, base, tuning, tied))
+    latest = _LatestGroup(partial(_tuned_group, module, base, tuning, tied, adapters))
     for group in group_tensors(module, base):
         trained = not changed.isdisjoint(described(group, base))
         for name in group.stored_names:
@@ -111,6 +119,20 @@ def tuned_tensors(
                 Stored(base[name].shape, dtype, partial(latest.read, group, name, dtype)) if trained else base[name]
             )
     return result | {name: tensor for name, tensor in base.items() if name not in result}
+
+
+def _check_adapters_fit(module: nn.Module, tuning: Tuning, adapters: Mapping[str, str]) -> None:
+    """Another program's adapter may cover only one stack of the experts, or be laid out as older PEFT did it."""
+    for name, adapter in adapters.items():
+        weight, a = module.get_parameter(name), tuning.tensors.get(adapter + _A)
+        if a is None or a.shape[1] != weight.shape[-2 if is_transposed(module, name) else -1]:
+            raise UserError(f"The adapter does not fit {name}. Merge it with peft, and start from the result.", "model")
+
+
+def is_transposed(module: nn.Module, weight: str) -> bool:
+    """Whether it is stored as [in, out]. Its layer may have an adapter around it."""
+    layer = unadapted(module.get_submodule(weight.rpartition(".")[0]))
+    return isinstance(layer, Conv1D) or getattr(layer, "is_transposed", False) is True
 
 
 def _with_own_heads(module: nn.Module, base: Mapping[str, Stored], adapted: set[str]) -> dict[str, Stored]:
@@ -135,18 +157,20 @@ class _LatestGroup:
 
 
 def _tuned_group(
-    module: nn.Module, base: Mapping[str, Stored], tuning: Tuning, tied: Mapping[str, list[str]], group: Group
+    module: nn.Module,
+    base: Mapping[str, Stored],
+    tuning: Tuning,
+    tied: Mapping[str, list[str]],
+    adapters: Mapping[str, str],
+    group: Group,
 ) -> dict[str, Tensor]:
     names = list(described(group, base))
     whole = {name: tuning.tensors[alias] for name in names for alias in tied[name] if alias in tuning.tensors}
     parameters = {} if len(whole) == len(names) else group.to_parameters(lambda name: base[name].read())
     parameters |= {name: tensor.read() for name, tensor in whole.items()}
     for name in names:
-        layer = name.removesuffix(".weight")
-        if layer + _A in tuning.tensors:
-            linear = module.get_submodule(layer)  # By now it may have the next run's adapter around it.
-            transposed = isinstance(getattr(linear, "base_layer", linear), Conv1D)
-            parameters[name] = _merged(parameters[name], layer, tuning, transposed=transposed)
+        if name in adapters:
+            parameters[name] = _merged(parameters[name], adapters[name], tuning, transposed=is_transposed(module, name))
         for alias in tied[name]:
             if alias.endswith(".weight") and (rows := tuning.tensors.get(alias.removesuffix(".weight") + TOKEN_ROWS)):
                 parameters[name] = _with_rows(parameters[name], tuning.token_ids, rows.read())
@@ -163,7 +187,10 @@ def _with_rows(weight: Tensor, token_ids: tuple[int, ...], rows: Tensor) -> Tens
 
 def _merged(weight: Tensor, layer: str, tuning: Tuning, *, transposed: bool) -> Tensor:
     a, b = (tuning.tensors[layer + part].read().float() for part in (_A, _B))
-    merged = torch.addmm((weight.T if transposed else weight).float(), b, a, alpha=tuning.lora_scale)  # [out, in]
+    weight = (weight.mT if transposed else weight).float()  # [out, in], or [experts, out, in]
+    if weight.ndim == 3:  # PEFT keeps A as [experts * rank, in] and B as [out, rank * experts].
+        a, b = a.unflatten(0, (len(weight), -1)), b.unflatten(1, (-1, len(weight))).permute(2, 0, 1)
+    merged = (torch.baddbmm if weight.ndim == 3 else torch.addmm)(weight, b, a, alpha=tuning.lora_scale)
     if magnitude := tuning.tensors.get(layer + _MAGNITUDE):
         merged *= (magnitude.read().float().flatten() / merged.norm(dim=1))[:, None]
-    return merged.T if transposed else merged
+    return merged.mT if transposed else merged

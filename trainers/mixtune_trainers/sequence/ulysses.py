@@ -41,6 +41,8 @@ class Ulysses:
                 value = functional.pad(value, (0, head_size - value_size))
             if kwargs.get("position_ids") is None:  # The exchange insists on them; not every model passes them on.
                 kwargs["position_ids"] = query.new_zeros(1, tokens)
+            if kwargs.get("s_aux") is not None:  # One sink a head.
+                kwargs["s_aux"] = kwargs["s_aux"].chunk(self.size)[self.rank]
             output, _ = exchange(heads, key.shape[1], head_size)(module, query, key, value, attention_mask, **kwargs)
             return output.view(1, tokens, heads, head_size)[..., :value_size].contiguous(), None
 

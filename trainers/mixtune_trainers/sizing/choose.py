@@ -1,5 +1,6 @@
 """Choose a run's layout from the model's config and the devices, without loading weights."""
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -9,9 +10,16 @@ from mixtune.errors import UserError
 from mixtune.spec import JobSpec
 from mixtune_trainers.models.build import skeleton
 from mixtune_trainers.sequence.obstacles import split_obstacle
+from mixtune_trainers.sizing.activations import Activations
+from mixtune_trainers.sizing.count import count_activations
 from mixtune_trainers.sizing.layout import Devices, ReferenceKind, Sizing
-from mixtune_trainers.sizing.search import Workload, fastest_fit, longest_fit
+from mixtune_trainers.sizing.search import Workload, fastest_fit, fits_easily, longest_fit
 from mixtune_trainers.sizing.sizes import measure, text_config
+
+_SMALL_MODEL = 10**9
+_GUESS_TOO_LOW_BY = 4
+_IN_4BIT = {"quantize", "quantize_experts"}  # These change no activation.
+_counts: dict[tuple[object, ...], Activations | None] = {}
 
 
 def choose_layout(
@@ -57,7 +65,23 @@ def _workload(spec: JobSpec, devices: Devices, workers: int, longest: int, model
         return not split_obstacle(model, text_config(model), degree)
 
     batch_tokens = spec.train.batch_tokens or (spec.train.batch_examples or 1) * longest
-    return Workload(measure(model, spec.tune), spec.compute, devices, workers, longest, batch_tokens, can_split)
+    sizes = measure(model, spec.tune, devices.kind)
+    job = Workload(sizes, spec.compute, devices, workers, longest, batch_tokens, can_split)
+    # A count takes seconds, which a small job with memory to spare should not wait for.
+    if sizes.own_module or (sizes.trainable + sizes.frozen < _SMALL_MODEL and fits_easily(job, _GUESS_TOO_LOW_BY)):
+        return job
+    return replace(job, model=replace(sizes, activations=_counted(spec, devices, model) or sizes.activations))
+
+
+def _counted(spec: JobSpec, devices: Devices, model: nn.Module) -> Activations | None:
+    """None for a model whose code depends on its tensors' values."""
+    flash = devices.kind == "gpu" and devices.bf16 and spec.compute.precision != "fp32"  # Both came with Ampere.
+    key = (text_config(model).to_json_string(), spec.tune.model_dump_json(exclude=_IN_4BIT), devices.kind, flash)
+    if key not in _counts:
+        _counts[key] = None
+        with suppress(Exception):  # Any model's code runs here, and the guess is behind it.
+            _counts[key] = count_activations(model, devices.kind, flash=flash)
+    return _counts[key]
 
 
 def _without_split(job: Workload) -> str:

@@ -2,40 +2,39 @@
 
 from dataclasses import dataclass
 
+from mixtune_trainers.sizing.activations import Activations
 from mixtune_trainers.sizing.layout import DeviceKind, Layout
 
 MIB = 2**20
 _FP32 = 4
 _RUNTIME_BYTES = {"cpu": 600 * MIB, "gpu": 1024 * MIB}
 """The Python process with its libraries; on a GPU, the driver's context and the collectives' buffers."""
-_QUANTIZED_BYTES = 0.57
-"""Four bits, and a scale for each block of weights."""
-_CHUNK_LOGITS = {"cpu": 2**24, "gpu": 2**27}
+_CODE_BYTES = 0.5
+_SCALE_BYTES = 0.016
+"""Of a weight in four bits: a byte for each block of 64, and an fp32 for each 256 of those."""
 
 
 @dataclass(frozen=True)
 class ModelSizes:
-    """What memory depends on. Counts of parameters, and of the values that one token leaves for the backward pass."""
+    """What memory depends on. Sizes are in parameters."""
 
     trainable: int
     frozen: int
     quantizable: int
     """Of the frozen parameters, those that can be kept in four bits."""
+    largest_quantizable: int
     quantized: bool
     trainable_in_fp32: bool
     """Adapters are; under full tuning, the model's own weights are in the run's precision."""
     largest_gather: int
     """The most parameters that ZeRO-3 gathers at once: a layer, or the embeddings."""
     largest_trainable_gather: int
-    fused_experts: int
-    """Parameters of experts that share one tensor."""
+    trainable_head: int
+    viewed_experts: int
+    """Of experts that share one tensor and run their own code, which saves views of it for the backward pass."""
     layers: int
-    layer_activations: int
-    layer_input: int
-    attention_heads: int
-    vocabulary: int
+    activations: Activations
     own_module: bool
-    """A user's own module makes the logits of every token at once."""
 
 
 @dataclass(frozen=True)
@@ -58,15 +57,17 @@ class Memory:
     host: int
 
 
-def estimate(model: ModelSizes, layout: Layout, tokens: int) -> Memory:
-    """`tokens` is the size of the largest micro-batch."""
+def estimate(model: ModelSizes, layout: Layout, tokens: int, longest: int) -> Memory:
+    """`tokens` is the size of the largest micro-batch, and `longest` that of its longest example."""
     state = _optimizer_state(model, layout) + _summed_gradients(model, layout)
-    weights = _weights(model, layout) * (2 if layout.reference == "copy" else 1)
+    copies = 2 if layout.reference == "copy" else 1
+    weights = copies * _weights(model, layout)
+    scales = copies * _SCALE_BYTES * model.quantizable * model.quantized  # They are never divided or offloaded.
     checkpoint = 3 * _FP32 * model.trainable / layout.workers if layout.checkpoint_copy else 0
-    working = _working_memory(model, layout) + _activations(model, layout, tokens / layout.sequence_parallel)
+    working = _working_memory(model, layout) + _activations(model, layout, tokens, longest)
 
     offloaded = {"none": 0.0, "optimizer": state, "all": state + weights}[layout.offload]
-    device = _RUNTIME_BYTES[layout.device] + weights + state + working
+    device = _RUNTIME_BYTES[layout.device] + weights + scales + state + working
     if layout.device == "cpu":
         return Memory(round(device + checkpoint), 0)
     return Memory(round(device - offloaded), round(_RUNTIME_BYTES["cpu"] + offloaded + checkpoint))
@@ -82,7 +83,7 @@ def _trainable_width(model: ModelSizes, layout: Layout) -> int:
 
 def _weights(model: ModelSizes, layout: Layout) -> float:
     quantized = model.quantizable if model.quantized else 0
-    frozen = (model.frozen - quantized) * _width(layout) + quantized * _QUANTIZED_BYTES
+    frozen = (model.frozen - quantized) * _width(layout) + quantized * _CODE_BYTES
     whole = frozen + model.trainable * _trainable_width(model, layout)
     return whole / layout.workers if layout.zero_stage == 3 else whole
 
@@ -113,20 +114,14 @@ def _working_memory(model: ModelSizes, layout: Layout) -> float:
     if layout.zero_stage == 2:  # The worker's share passes through one more buffer.
         return fresh_gradients + in_transit + share
     gathered = 2 * model.largest_gather + min(buffers.prefetch, model.trainable + model.frozen)
-    # The backward pass saves views of fused experts, which keep every layer's gathered copy alive.
     kept = layout.kept_layers if layout.activation_checkpointing else model.layers
-    gathered += model.fused_experts * kept // max(model.layers, 1)
+    gathered += model.viewed_experts * kept // max(model.layers, 1)
     return fresh_gradients + in_transit + gathered * _width(layout)
 
 
-def _activations(model: ModelSizes, layout: Layout, tokens: float) -> float:
-    layer: float = model.layer_activations
-    if layout.device == "cpu":  # There the attention weights of short examples are kept; on a GPU none are.
-        layer += model.attention_heads * min(tokens, 1024) / 2
-    values = (model.layers + 1) * layer
-    if layout.activation_checkpointing:
-        values = model.layers * model.layer_input + (2 + layout.kept_layers) * layer
-    logits = model.vocabulary * tokens
-    if not model.own_module:
-        logits = min(logits, _CHUNK_LOGITS[layout.device])
-    return tokens * values * _width(layout) + 3 * _FP32 * logits
+def _activations(model: ModelSizes, layout: Layout, tokens: int, longest: int) -> float:
+    checkpointed = model.layers - layout.kept_layers if layout.activation_checkpointing else 0
+    own = tokens / layout.sequence_parallel
+    peak = model.activations.peak(layout.device, own, longest, checkpointed=checkpointed, width=_width(layout))
+    dequantized = model.largest_quantizable * model.quantized * _width(layout)
+    return peak + dequantized + _FP32 * model.trainable_head

@@ -63,6 +63,13 @@ def fastest_fit(job: Workload) -> Sizing:
     return _keeping_layers(job, best)
 
 
+def fits_easily(job: Workload, factor: int) -> bool:
+    """Whether the fastest layout would still fit with `factor` times the activations."""
+    own = job.model.activations
+    more = replace(job, model=replace(job.model, activations=replace(own, saved=own.saved * factor)))
+    return any(_load(job, sizing) <= HEADROOM for sizing in _sizings(more)[:1])
+
+
 def longest_fit(job: Workload) -> int:
     """The longest example, up to the job's own, that fits; 0 if none does."""
     return _last(range(job.longest + 1), lambda length: length < 2 or _fits(replace(job, longest=length)), least=2)
@@ -88,11 +95,6 @@ def _refuse_contradictions(job: Workload) -> None:
         raise UserError(
             "compute.offload needs ZeRO stage 1 or higher. Remove compute.zero_stage: 0.", param="compute.offload"
         )
-    if job.model.quantized and job.compute.zero_stage == 3:
-        raise UserError(
-            "ZeRO-3 cannot divide 4-bit weights. Remove compute.zero_stage: 3, or tune.quantize.",
-            param="compute.zero_stage",
-        )
 
 
 def _precision(job: Workload) -> Precision:
@@ -112,7 +114,6 @@ def _rungs(job: Workload) -> Iterator[tuple[int, Offload, bool]]:
             compute.zero_stage in ("auto", stage)
             and offloading in ("auto", offload != "none")
             and compute.activation_checkpointing in ("auto", checkpointing)
-            and not (stage == 3 and job.model.quantized)
             and not (offload == "all" and job.devices.kind == "cpu")
         ):
             yield stage, offload, checkpointing
@@ -162,7 +163,7 @@ def _sizing(job: Workload, rung: tuple[int, Offload, bool], micro_batch_tokens: 
 
 def _estimated(job: Workload, layout: Layout) -> Sizing:
     share = job.batch_tokens // layout.data_ranks + (job.longest if layout.data_ranks > 1 else 0)
-    memory = estimate(job.model, layout, max(job.longest, min(layout.micro_batch_tokens, share)))
+    memory = estimate(job.model, layout, max(job.longest, min(layout.micro_batch_tokens, share)), job.longest)
     return Sizing(layout, memory.device, job.model.trainable, job.model.frozen, memory.host)
 
 
@@ -208,6 +209,7 @@ def _what_would_fit(job: Workload) -> str:
             frozen=model.trainable + model.frozen,
             trainable=adapters,
             trainable_in_fp32=True,
+            trainable_head=0,
             largest_trainable_gather=adapters // model.layers,
         )
         if _fits(replace(job, model=lora)):

@@ -8,9 +8,13 @@ from torch import nn
 
 from mixtune.spec import TuneSpec
 from mixtune_trainers.models.build import count_parameters
-from mixtune_trainers.models.quantize import quantizable
+from mixtune_trainers.models.quantize import four_bit_weights
+from mixtune_trainers.models.structure import find_head, stacked_experts
 from mixtune_trainers.models.tuned import plain_name
+from mixtune_trainers.sizing.activations import Activations, Growth
+from mixtune_trainers.sizing.layout import DeviceKind
 from mixtune_trainers.sizing.memory import ModelSizes
+from mixtune_trainers.step.blocked_attention import KEEP_UP_TO
 from mixtune_trainers.step.mlp import activation_of
 from mixtune_trainers.step.self_attention import is_rotary_attention
 from mixtune_trainers.step.structure import layers_of, transformers_model
@@ -27,31 +31,43 @@ def text_config(model: nn.Module) -> Any:
     return None if base is None else base.config.get_text_config()
 
 
-def measure(model: nn.Module, tune: TuneSpec) -> ModelSizes:
+def measure(model: nn.Module, tune: TuneSpec, device: DeviceKind) -> ModelSizes:
+    """Its activations are a guess, which can be three times too low. `count_activations` does better."""
     config = text_config(model)
     trainable, frozen = count_parameters(model)
     layers = layers_of(model) or [model]
     in_layers = {parameter for layer in layers for parameter in layer.parameters()}
     gathers = [list(layer.parameters()) for layer in layers] + [[p] for p in model.parameters() if p not in in_layers]
-    embeddings = [module.weight.shape for module in model.modules() if isinstance(module, nn.Embedding)]
-    vocabulary, hidden = max(embeddings, default=(0, 0))
     shapes = {plain_name(name): parameter.shape for name, parameter in model.named_parameters(remove_duplicate=False)}
+    small = [math.prod(shapes[name]) for name in four_bit_weights(model, tune)]
+    head = find_head(transformers_model(model) or model)
+    grouped = {parameter for experts in stacked_experts(model).values() for parameter in experts.parameters()}
     return ModelSizes(
         trainable=trainable,
         frozen=frozen,
-        quantizable=sum(math.prod(shapes[f"{layer}.weight"]) for layer in quantizable(model)),
+        quantizable=sum(small),
+        largest_quantizable=max(small, default=0),
         quantized=tune.quantize == "4bit",
         trainable_in_fp32=tune.method == "lora",
         largest_gather=max(map(_count, gathers)),
         largest_trainable_gather=max(_count(p for p in gather if p.requires_grad) for gather in gathers),
-        fused_experts=_count(parameter for parameter in in_layers if _is_fused_experts(parameter)),
+        trainable_head=_count(p for p in head.parameters() if p.requires_grad) if head and config else 0,
+        viewed_experts=_count(parameter for parameter in in_layers - grouped if _is_fused_experts(parameter)),
         layers=len(layers),
-        layer_activations=max(_activations(layer, config) for layer in layers),
-        layer_input=hidden * getattr(config, "hc_mult", 1),  # Hyper-connections carry several residual streams.
-        attention_heads=getattr(config, "num_attention_heads", 0),
-        vocabulary=vocabulary,
+        activations=_guessed(model, layers, config, device),
         own_module=config is None,
     )
+
+
+def _guessed(model: nn.Module, layers: list[nn.Module], config: Any, device: DeviceKind) -> Activations:
+    embeddings = [module.weight.shape for module in model.modules() if isinstance(module, nn.Embedding)]
+    vocabulary, hidden = max(embeddings, default=(0, 0))
+    values = max(_activations(layer, config) for layer in layers)
+    if device == "cpu":  # There the attention weights of short examples are kept.
+        values += getattr(config, "num_attention_heads", 0) * KEEP_UP_TO // 2
+    layer = Growth(2 * values)
+    layer_input = Growth(2 * hidden * getattr(config, "hc_mult", 1))  # Hyper-connections carry several streams.
+    return Activations((layer,) * len(layers), (layer,), layer_input, layer_input, vocabulary, config is None)
 
 
 def _count(parameters: Iterable[nn.Parameter]) -> int:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from mixtune_trainers.step.batched_attention import batched_attention, suits_batching
 from mixtune_trainers.step.blocked_attention import KEEP_UP_TO, Scoring, blocked_attention
 from mixtune_trainers.step.packing import Segments
 from mixtune_trainers.step.precision import compute_dtype, without_autocast
@@ -20,7 +21,7 @@ Attend = Callable[..., tuple[Tensor, None]]
 
 IMPLEMENTATION = "mixtune_packed"
 
-_NOT_IMPLEMENTED = ("s_aux", "position_bias", "head_mask", "indices")
+_NOT_IMPLEMENTED = ("position_bias", "head_mask", "indices")
 _FLASH_MAX_HEAD_DIM = 256
 
 
@@ -58,11 +59,14 @@ class PackedAttention:
         scaling: float | None = None,
         sliding_window: int | None = None,
         softcap: float | None = None,
+        s_aux: Tensor | None = None,
         **kwargs: Any,
     ) -> tuple[Tensor, None]:
         _refuse_unknown({name: kwargs.get(name) for name in _NOT_IMPLEMENTED} | {"attention_mask": attention_mask})
+        if s_aux is not None and getattr(module, "attention_dropout", False):
+            raise NotImplementedError("the model's attention has both sinks and dropout")
         window = sliding_window if sliding_window and sliding_window < max(self.segments.keys) else None
-        scoring = Scoring(scaling or query.shape[-1] ** -0.5, window, softcap)
+        scoring = Scoring(scaling or query.shape[-1] ** -0.5, window, softcap, s_aux)
         dtype = compute_dtype(query)
         with without_autocast(query):
             query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
@@ -76,8 +80,10 @@ class PackedAttention:
             return sdpa_by_example(query, key, value, self.segments, scoring, dropout)
         if self.flash and not scoring.softcap and value.shape[-1] <= query.shape[-1] <= _FLASH_MAX_HEAD_DIM:
             return flash_attention(query, key, value, self.segments, scoring)
+        if query.is_cpu and scoring == Scoring(scoring.scale) and suits_batching(self.segments):
+            return batched_attention(query, key, value, self.segments, scoring.scale)
         # torch's CPU kernel works in tiles of 512 keys: wasteful on short examples, good for the cache on long ones.
-        long = query.is_cpu and max(self.segments.keys) > KEEP_UP_TO
+        long = query.is_cpu and max(self.segments.keys) > KEEP_UP_TO and scoring.sinks is None
         if long and not scoring.softcap and not scoring.window and value.shape[-1] == query.shape[-1]:
             return sdpa_by_example(query, key, value, self.segments, scoring)
         return blocked_attention(query, key, value, self.segments, scoring)
@@ -91,23 +97,81 @@ def _refuse_unknown(arguments: dict[str, object]) -> None:
 
 def flash_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scoring: Scoring) -> Tensor:
     """One kernel for the whole pack. It aligns the last query of a segment with the last key, as `Segments` does."""
-    from torch.nn.attention.varlen import varlen_attn  # Importing it registers operators, which takes a while.
-
     width = value.shape[-1]
-    output = varlen_attn(
-        query.contiguous(),
-        key.contiguous(),
-        (F.pad(value, (0, query.shape[-1] - width)) if width < query.shape[-1] else value).contiguous(),
+    value = F.pad(value, (0, query.shape[-1] - width)) if width < query.shape[-1] else value
+    inputs = query.contiguous(), key.contiguous(), value.contiguous()
+    if scoring.sinks is not None:
+        output = _FlashWithSinks.apply(*inputs, scoring.sinks, segments, scoring)  # type: ignore[no-untyped-call]
+    else:
+        output = _varlen(*inputs, segments, scoring)
+    assert isinstance(output, Tensor)
+    return output[..., :width]
+
+
+def _window(scoring: Scoring) -> tuple[int, int]:
+    return scoring.window - 1 if scoring.window else -1, 0
+
+
+def _varlen(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scoring: Scoring, lse: bool = False) -> Any:
+    from torch.nn.attention import varlen  # Importing it registers operators, which takes a while.
+
+    return varlen.varlen_attn(
+        query,
+        key,
+        value,
         segments.query_offsets,
         segments.key_offsets,
         max(segments.queries),
         max(segments.keys),
+        return_aux=varlen.AuxRequest(lse=lse),
         scale=scoring.scale,
-        window_size=(scoring.window - 1 if scoring.window else -1, 0),
+        window_size=_window(scoring),
         enable_gqa=query.shape[1] != key.shape[1],
     )
-    assert isinstance(output, Tensor)
-    return output[..., :width]
+
+
+class _FlashWithSinks(torch.autograd.Function):
+    """A sink only adds to each softmax's denominator.
+
+    The backward kernel makes the probabilities again as exp(score - lse). Given the lse and the output with the sink
+    in them, it computes the gradients with the sink.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor, segments: Segments, scoring: Scoring
+    ) -> Tensor:
+        made: tuple[Tensor, Tensor] = _varlen(query, key, value, segments, scoring, lse=True)
+        output, without = made  # The lse is [heads, queries].
+        lse = torch.logaddexp(without, sinks.float()[:, None])
+        output.mul_((without - lse).exp().T[..., None])
+        ctx.save_for_backward(query, key, value, output, lse, sinks)
+        ctx.segments, ctx.scoring = segments, scoring
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, output, lse, sinks = ctx.saved_tensors
+        grad, segments, scoring = grads[0].contiguous(), ctx.segments, ctx.scoring
+        bounds = (segments.query_offsets, segments.key_offsets, max(segments.queries), max(segments.keys))
+        no_dropout = query.new_zeros(2, dtype=torch.uint64)
+        of_inputs = torch.ops.torch_attn._varlen_attn_backward(
+            grad,
+            query,
+            key,
+            value,
+            output,
+            lse,
+            *bounds,
+            not scoring.window,
+            no_dropout,
+            scoring.scale,
+            _window(scoring),
+        )
+        grad_sinks = None
+        if ctx.needs_input_grad[3]:
+            grad_sinks = -((sinks.float()[:, None] - lse).exp() * (grad.float() * output).sum(-1).T).sum(1)
+        return *of_inputs, grad_sinks, None, None
 
 
 def sdpa_by_example(

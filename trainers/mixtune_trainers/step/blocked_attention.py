@@ -2,10 +2,9 @@
 
 A block meets only the keys that it can see, so little of the masked triangle is computed. For short examples the
 probabilities are kept for the backward pass; for long ones they are made again, and memory stays linear in the length.
-It runs on any device, and supports sliding windows and capped scores.
+It runs on any device, and supports sliding windows, capped scores and sinks.
 """
 
-import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -27,6 +26,7 @@ class Scoring:
     scale: float
     window: int | None = None  # how many keys a query sees, its own included
     softcap: float | None = None
+    sinks: Tensor | None = None  # [heads]: one more score in each softmax, which has no value
 
 
 def blocked_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scoring: Scoring) -> Tensor:
@@ -34,7 +34,7 @@ def blocked_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segme
     size = (CPU_BLOCK if query.dtype == torch.float32 else CPU_HALF_BLOCK) if query.is_cpu else GPU_BLOCK
     blocks = list(_blocks(segments, size, scoring.window))
     keep = torch.is_grad_enabled() and query.is_cpu and scoring.softcap is None
-    output: Tensor = _BlockedAttention.apply(query, key, value, blocks, scoring, keep)  # type: ignore[no-untyped-call]
+    output: Tensor = _BlockedAttention.apply(query, key, value, scoring.sinks, blocks, scoring, keep)  # type: ignore[no-untyped-call]
     return output
 
 
@@ -60,13 +60,13 @@ def _blocks(segments: Segments, size: int, window: int | None) -> Iterator[_Bloc
         key_start += keys
 
 
-@functools.cache
-def _future(size: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+def _future(blocks: list[_Block], like: Tensor) -> Tensor:
     """[query, 1, key]: minus infinity where the key comes after the query."""
-    return torch.full((size, size), -torch.inf, device=device, dtype=dtype).triu(1)[:, None]
+    size = max(block.queries.stop - block.queries.start for block in blocks)
+    return like.new_full((size, size), -torch.inf).triu_(1)[:, None]
 
 
-def _probabilities(query: Tensor, key: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor | None]:
+def _probabilities(query: Tensor, key: Tensor, scoring: Scoring, future: Tensor) -> tuple[Tensor, Tensor | None]:
     """query: [kv_heads, queries, group, dim], scaled. Also returns the tanh of capped scores, for their gradient."""
     kv_heads, queries, group, _ = query.shape
     keys = key.shape[1]
@@ -76,13 +76,15 @@ def _probabilities(query: Tensor, key: Tensor, scoring: Scoring) -> tuple[Tensor
         tanh = scores.div_(scoring.softcap).tanh_()
         scores = tanh * scoring.softcap
     by_query = scores.view(kv_heads, queries, group, keys)
-    future = _future(GPU_BLOCK, scores.device, scores.dtype)
     by_query[..., -queries:].add_(future[:queries, :, :queries])
     if scoring.window and (expired := keys - scoring.window) > 0:
         # The last query has lost sight of `expired` keys, and each query before it of one fewer.
         past = torch.ones(expired, expired, dtype=torch.bool, device=scores.device).tril()
         by_query[:, -expired:, :, :expired].masked_fill_(past[:, None], -torch.inf)
-    return scores.softmax(-1), tanh
+    if scoring.sinks is None:
+        return scores.softmax(-1), tanh
+    sinks = scoring.sinks.to(scores.dtype).view(kv_heads, 1, group, 1).expand(-1, queries, -1, -1)
+    return torch.cat([by_query, sinks], dim=-1).softmax(-1)[..., :-1].flatten(1, 2).contiguous(), tanh
 
 
 def _by_kv_head(tensor: Tensor, kv_heads: int) -> Tensor:
@@ -93,7 +95,14 @@ def _by_kv_head(tensor: Tensor, kv_heads: int) -> Tensor:
 class _BlockedAttention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, blocks: list[_Block], scoring: Scoring, keep: bool
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        _sinks: Tensor | None,
+        blocks: list[_Block],
+        scoring: Scoring,
+        keep: bool,
     ) -> Tensor:
         kv_heads = key.shape[1]
         output = query.new_empty(*query.shape[:2], value.shape[2])
@@ -101,8 +110,9 @@ class _BlockedAttention(torch.autograd.Function):
         query = torch.mul(grouped, scoring.scale, out=query.new_empty(grouped.shape))
         key, value = key.transpose(0, 1).contiguous(), value.transpose(0, 1).contiguous()
         kept: list[Tensor | None] = []
+        future = _future(blocks, query)
         for block in blocks:
-            probabilities, _ = _probabilities(query[:, block.queries], key[:, block.keys], scoring)
+            probabilities, _ = _probabilities(query[:, block.queries], key[:, block.keys], scoring, future)
             attended = torch.bmm(probabilities, value[:, block.keys])
             outputs[:, block.queries] = attended.unflatten(1, (-1, query.shape[2]))
             kept.append(probabilities if keep and block.short else None)
@@ -118,17 +128,22 @@ class _BlockedAttention(torch.autograd.Function):
         grad_query = query.new_empty(rows, kv_heads * group, dim)
         grad_queries = _by_kv_head(grad_query, kv_heads)
         grad_key, grad_value = (torch.zeros_like(tensor, dtype=torch.float32) for tensor in (key, value))
+        grad_sinks = grad_key.new_zeros(kv_heads, group) if ctx.needs_input_grad[3] else None
+        future = _future(ctx.blocks, query)
         for block, probabilities in zip(ctx.blocks, kept, strict=True):
             queries, keys, tanh = query[:, block.queries], key[:, block.keys], None
             if probabilities is None:
-                probabilities, tanh = _probabilities(queries, keys, ctx.scoring)
+                probabilities, tanh = _probabilities(queries, keys, ctx.scoring, future)
             grad_block = grad[:, block.queries].flatten(1, 2)
             grad_value[:, block.keys].add_(torch.bmm(probabilities.mT, grad_block))
             grad_probabilities = torch.bmm(grad_block, value[:, block.keys].mT)
             grad_scores = torch._softmax_backward_data(grad_probabilities, probabilities, -1, probabilities.dtype)
+            if grad_sinks is not None:  # The gradients of one softmax's scores add up to zero.
+                grad_sinks -= grad_scores.unflatten(1, (-1, group)).sum((1, 3), dtype=torch.float32)
             if tanh is not None:
                 grad_scores = torch.ops.aten.tanh_backward(grad_scores, tanh)
             grad_key[:, block.keys].add_(torch.bmm(grad_scores.mT, queries.flatten(1, 2)))
             unscaled = torch.bmm(grad_scores, keys).unflatten(1, (-1, group))
             torch.mul(unscaled, ctx.scoring.scale, out=grad_queries[:, block.queries])
-        return grad_query, grad_key.transpose(0, 1), grad_value.transpose(0, 1), None, None, None
+        grad_sinks = None if grad_sinks is None else grad_sinks.flatten()
+        return grad_query, grad_key.transpose(0, 1), grad_value.transpose(0, 1), grad_sinks, None, None, None

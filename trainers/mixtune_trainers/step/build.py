@@ -5,10 +5,12 @@ from torch import nn
 
 from mixtune.errors import UserError
 from mixtune_trainers.step.check import CheckResult, check_shortcuts, compile_fault, flash_fault
+from mixtune_trainers.step.four_bit import StackState, quant_state_of
 from mixtune_trainers.step.kernels import EAGER, compiled
+from mixtune_trainers.step.recurrent import recurrent_modules
 from mixtune_trainers.step.shortcuts import Shortcut
 from mixtune_trainers.step.step import SequenceSplit, Step, StepConfig
-from mixtune_trainers.step.structure import decoder_of, transformers_model
+from mixtune_trainers.step.structure import decoder_of, has_sinks, transformers_model
 
 _OWN_MODULE = CheckResult(frozenset(), {Shortcut.PACKING: "the model is not a transformers model"})
 
@@ -26,16 +28,20 @@ def build_step(
     """`model` is on its device, and is changed in place. Matrices multiply in `dtype`. `sharded` means ZeRO-3."""
     device = next(model.parameters()).device
     verdict = _OWN_MODULE if transformers_model(model) is None else check_shortcuts(model, device)
-    if sequence is not None and (reason := verdict.refused.get(Shortcut.PACKING)):
+    if sequence is not None:
+        _require_splittable(model, verdict)
+    if Shortcut.EXPERTS not in verdict.accepted and any(
+        isinstance(quant_state_of(parameter), StackState) for parameter in model.parameters()
+    ):
+        reason = verdict.refused.get(Shortcut.EXPERTS) or verdict.refused.get(Shortcut.PACKING)
         raise UserError(
-            f"This model's sequences cannot be split over workers, because that needs {Shortcut.PACKING.value}, and "
-            f"{reason}. Set compute.sequence_parallel to 1.",
-            param="compute.sequence_parallel",
+            f"This model's experts cannot run in four bits here: {reason}. Set tune.quantize_experts: false.",
+            param="tune.quantize_experts",
         )
     faults = {shortcut.value: reason for shortcut, reason in verdict.refused.items()}
 
     flash = device.type == "cuda" and dtype != torch.float32 and Shortcut.PACKING in verdict.accepted
-    if flash and (fault := flash_fault(device, dtype, _head_dim(model))):
+    if flash and (fault := flash_fault(device, dtype, _head_dim(model), sinks=has_sinks(model))):
         flash, faults["flash attention"] = False, fault
     if compile and (fault := compile_fault(device, dtype)):
         compile, faults["compiled kernels"] = False, fault
@@ -46,6 +52,19 @@ def build_step(
     )
     notices = [f"Training without {name}: {why}. This costs speed, not accuracy." for name, why in faults.items()]
     return Step(model, settings, notices)
+
+
+def _require_splittable(model: nn.Module, verdict: CheckResult) -> None:
+    if reason := verdict.refused.get(Shortcut.PACKING):
+        reason = f"that needs {Shortcut.PACKING.value}, and {reason}"
+    elif recurrent_modules(model):
+        reason = "its recurrent layers carry state from each token to the next"
+    if reason:
+        raise UserError(
+            f"This model's sequences cannot be split over workers, because {reason}. "
+            "Set compute.sequence_parallel to 1.",
+            param="compute.sequence_parallel",
+        )
 
 
 def _head_dim(model: nn.Module) -> int:

@@ -68,7 +68,7 @@ def _sift(small: nn.Module, candidates: frozenset[Shortcut], tolerance: float) -
     return CheckResult(accepted, refused)
 
 
-def flash_fault(device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
+def flash_fault(device: torch.device, dtype: torch.dtype, head_dim: int, *, sinks: bool = False) -> str | None:
     """Why flash attention cannot be used on this device, if it cannot. Tries shared beginnings and a window too."""
     segments = pack_examples(_examples(), device, trim=True).segments
     query, key, value, grad = _random(
@@ -78,7 +78,9 @@ def flash_fault(device: torch.device, dtype: torch.dtype, head_dim: int) -> str 
     def results(flash: bool, dtype: torch.dtype) -> list[Tensor]:
         inputs = [tensor.to(dtype, copy=True).requires_grad_() for tensor in (query, key, value)]
         attend: Attend = PackedAttention(segments, flash)
-        outputs = [attend(nn.Identity(), *inputs, None, sliding_window=window)[0] for window in (None, 5)]
+        s_aux = torch.arange(4.0, device=device).requires_grad_() if sinks else None
+        outputs = [attend(nn.Identity(), *inputs, None, sliding_window=window, s_aux=s_aux)[0] for window in (None, 5)]
+        inputs += [] if s_aux is None else [s_aux]
         return [*outputs, *torch.autograd.grad(outputs, inputs, [grad.transpose(1, 2).to(dtype)] * 2)]
 
     with torch.enable_grad():

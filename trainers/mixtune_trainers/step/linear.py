@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
+from mixtune_trainers.step.four_bit import FourBit, quant_state_of, readable
 from mixtune_trainers.step.precision import compute_dtype, without_autocast
 
 
@@ -36,10 +37,14 @@ def adapter_of(module: Any) -> Adapter | None:
 
 
 def fusable(module: Any) -> bool:
-    """Whether the layer is no more than its weights say: not quantised, not ternary, and without dropout."""
+    """Whether the layer is no more than its weights say: not ternary, and without dropout."""
     if adapter := adapter_of(module):
-        return type(module.base_layer) is nn.Linear and isinstance(adapter.dropout, nn.Identity)
-    return type(module) is nn.Linear
+        return fusable(module.base_layer) and isinstance(adapter.dropout, nn.Identity)
+    return type(module) is nn.Linear or is_four_bit(module)
+
+
+def is_four_bit(module: Any) -> bool:
+    return isinstance(module, nn.Linear) and quant_state_of(module.weight) is not None
 
 
 class Weights(NamedTuple):
@@ -51,18 +56,30 @@ class Weights(NamedTuple):
     b: Any
 
 
-def weights_of(modules: Sequence[Any]) -> tuple[list[Tensor | None], tuple[float, ...]]:
-    """The layers' tensors, flat as autograd needs them, and each adapter's scale."""
+class Constants(NamedTuple):
+    """For each layer, what is no tensor."""
+
+    scales: list[float]
+    quant_states: list[Any]
+
+    def layers(self, flat: Sequence[Any]) -> list[Weights]:
+        pairs = zip(by_layer(flat), self.quant_states, strict=True)
+        return [layer._replace(weight=readable(layer.weight, state)) for layer, state in pairs]
+
+
+def weights_of(modules: Sequence[Any]) -> tuple[list[Tensor | None], Constants]:
+    """The layers' tensors are flat, as autograd needs them."""
     tensors: list[Tensor | None] = []
-    scales = []
+    constants = Constants([], [])
     for module in modules:
         adapter = adapter_of(module)
         base = module.base_layer if adapter else module
         if adapter and module.disable_adapters:
             adapter = None
         tensors += [base.weight, base.bias, *((adapter.a.weight, adapter.b.weight) if adapter else (None, None))]
-        scales.append(adapter.scale if adapter else 0.0)
-    return tensors, tuple(scales)
+        constants.scales.append(adapter.scale if adapter else 0.0)
+        constants.quant_states.append(quant_state_of(base.weight))
+    return tensors, constants
 
 
 def by_layer(flat: Sequence[Any]) -> list[Weights]:
@@ -86,7 +103,8 @@ def forward_layers(x: Tensor, layers: Sequence[Weights], scales: Sequence[float]
     low = x.new_empty(len(x), 0) if stacked is None else x @ stacked.T
     outputs = []
     for layer, own_low in zip(layers, low.split(_ranks(layers), dim=1), strict=True):
-        output = F.linear(x, layer.weight.to(x.dtype), None if layer.bias is None else layer.bias.to(x.dtype))
+        weight, bias = layer.weight, None if layer.bias is None else layer.bias.to(x.dtype)
+        output = weight.linear(x, bias) if isinstance(weight, FourBit) else F.linear(x, weight.to(x.dtype), bias)
         if layer.b is not None:
             output.addmm_(own_low, layer.b.T.to(x.dtype).contiguous())
         outputs.append(output)
@@ -134,20 +152,20 @@ def weight_gradients(
 
 class _Project(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, scales: tuple[float, ...], *tensors: Tensor | None) -> tuple[Tensor, ...]:
-        outputs, low = forward_layers(x, by_layer(tensors), scales)
+    def forward(ctx: Any, x: Tensor, constants: Constants, *tensors: Tensor | None) -> tuple[Tensor, ...]:
+        outputs, low = forward_layers(x, constants.layers(tensors), constants.scales)
         # The parameters themselves and no views: ZeRO-3 frees their data now and gathers it again for backward.
         ctx.save_for_backward(x if any(ctx.needs_input_grad[2:]) else x.new_empty(len(x), 0), low, *tensors)
-        ctx.scales = scales
+        ctx.constants = constants
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x, low, *tensors = ctx.saved_tensors
-        layers, needed = by_layer(tensors), by_layer(ctx.needs_input_grad[2:])
+        layers, needed, scales = ctx.constants.layers(tensors), by_layer(ctx.needs_input_grad[2:]), ctx.constants.scales
         grad_low = low_gradient(grads, layers)
-        grad_x = input_gradient(grads, layers, ctx.scales, grad_low) if ctx.needs_input_grad[0] else None
-        return grad_x, None, *weight_gradients(grads, needed, layers, ctx.scales, x, low, grad_low)
+        grad_x = input_gradient(grads, layers, scales, grad_low) if ctx.needs_input_grad[0] else None
+        return grad_x, None, *weight_gradients(grads, needed, layers, scales, x, low, grad_low)
 
 
 def project(x: Tensor, modules: Sequence[nn.Module]) -> list[Tensor]:
@@ -155,14 +173,14 @@ def project(x: Tensor, modules: Sequence[nn.Module]) -> list[Tensor]:
     if not all(map(fusable, modules)):
         return [module(x) for module in modules]
     rows = x.reshape(-1, x.shape[-1]).to(compute_dtype(x))
-    tensors, scales = weights_of(modules)
+    tensors, constants = weights_of(modules)
     with without_autocast(x):
-        outputs = _Project.apply(rows, scales, *tensors)  # type: ignore[no-untyped-call]
+        outputs = _Project.apply(rows, constants, *tensors)  # type: ignore[no-untyped-call]
     return [output.unflatten(0, x.shape[:-1]) for output in outputs]
 
 
-def lora_forward(module: Any, x: Tensor) -> Tensor:
-    """The forward pass of one LoRA layer on its own."""
+def layer_forward(module: Any, x: Tensor) -> Tensor:
+    """The forward pass of one layer on its own, which has LoRA or is in four bits."""
     if fusable(module):
         return project(x, [module])[0]
     # The base runs its own code. The adapter still stays in the base's dtype, where PEFT would copy x to fp32.

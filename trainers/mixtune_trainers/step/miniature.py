@@ -15,7 +15,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from mixtune_trainers.imports import peft_without_bitsandbytes
-from mixtune_trainers.step.structure import decoder_of, layers_of, transformers_model
+from mixtune_trainers.step.structure import decoder_of, layers_of, stacks_of, transformers_model
 
 VOCABULARY = 128
 MAX_PARAMETERS = 200_000_000
@@ -39,7 +39,7 @@ _UPPER_LIMITS = {
 def miniature(model: nn.Module) -> nn.Module:
     """The copy has adapters if `model` has, and otherwise trains every parameter."""
     base: Any = transformers_model(model)
-    config = _small_config(base.config, _layers_needed(model))
+    config = _small_config(base.config, max([1, *layer_kinds(model)]) + 1)
     with torch.device("meta"):
         size = sum(parameter.numel() for parameter in type(base)(copy.deepcopy(config)).parameters())
     if size > MAX_PARAMETERS:
@@ -47,16 +47,16 @@ def miniature(model: nn.Module) -> nn.Module:
     with torch.device("cpu"):
         small: nn.Module = type(base)(config).float()
     if any(isinstance(module, LoraLayer) for module in model.modules()):
-        _add_adapters(small)
+        _add_adapters(small, on_experts=any(isinstance(one, LoraLayer) and stacks_of(one) for one in model.modules()))
     _randomise(small)
     return small.eval()
 
 
-def _layers_needed(model: nn.Module) -> int:
-    """The length of the shortest run of first layers that has one of each kind."""
+def layer_kinds(model: nn.Module) -> list[int]:
+    """For each layer, the index of the first that is built and set up like it."""
     lists = _per_layer_lists(decoder_of(model).config).values()
     kinds = [(_switches(layer), [values[at : at + 1] for values in lists]) for at, layer in enumerate(layers_of(model))]
-    return max([2, *(kinds.index(kind) + 1 for kind in kinds)])
+    return [kinds.index(kind) for kind in kinds]
 
 
 def _switches(layer: nn.Module) -> list[tuple[object, ...]]:
@@ -88,11 +88,20 @@ def _small_config(original: Any, layers: int) -> Any:
         elif name in ("pad_token_id", "bos_token_id", "eos_token_id") and value is not None:
             setattr(text, name, 0)
     for tower in (getattr(config, name, None) for name in config.sub_configs):
-        if tower is not text and hasattr(tower, "num_hidden_layers"):
-            _keep_first_layers(tower, 1)
+        if tower is not text and tower is not None:
+            _shrink_tower(tower)
     config._attn_implementation = "eager"
     config._experts_implementation = "eager"
     return config
+
+
+def _shrink_tower(config: Any) -> None:
+    """Text never reaches it, so it only has to be built."""
+    if hasattr(config, "num_hidden_layers"):
+        _keep_first_layers(config, 1)
+    for name, limit in (("depth", 1), ("intermediate_size", 64), ("out_hidden_size", 64)):
+        if type(vars(config).get(name)) is int:
+            setattr(config, name, min(limit, vars(config)[name]))
 
 
 def _keep_first_layers(config: Any, count: int) -> None:
@@ -122,12 +131,15 @@ def _shrink_rope(config: Any) -> None:
             config.max_position_embeddings = _SHORT
 
 
-def _add_adapters(model: nn.Module) -> None:
+def _add_adapters(model: nn.Module, *, on_experts: bool) -> None:
     inside = {module for layer in layers_of(model) for module in layer.modules()}
     targets = {name: module for name, module in model.named_modules() if module in inside}
+    stacks = [f"{name}.{stack}" for name, module in targets.items() for stack in stacks_of(module) if on_experts]
     targets = {name: module for name, module in targets.items() if type(module) in (nn.Linear, Conv1D)}
     transposed = any(isinstance(module, Conv1D) for module in targets.values())
-    config = LoraConfig(r=4, lora_alpha=2, target_modules=list(targets), fan_in_fan_out=transposed)
+    config = LoraConfig(
+        r=4, lora_alpha=2, target_modules=list(targets), target_parameters=stacks or None, fan_in_fan_out=transposed
+    )
     with peft_without_bitsandbytes():
         inject_adapter_in_model(config, model)
 

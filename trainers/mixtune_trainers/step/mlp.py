@@ -36,11 +36,11 @@ def activation_of(module: Any) -> Activation | None:
 
 def mlp_forward(module: nn.Module, activation: Activation, kernels: Kernels, x: Tensor) -> Tensor:
     rows = x.reshape(-1, x.shape[-1]).to(compute_dtype(x))
-    tensors, scales = linear.weights_of([getattr(module, name) for name in _PROJECTIONS])
+    tensors, constants = linear.weights_of([getattr(module, name) for name in _PROJECTIONS])
     limit = CPU_ROWS if x.is_cpu else GPU_ROWS
     with without_autocast(x):
         parts = rows.split(limit) if len(rows) > limit else [rows]
-        outputs: list[Tensor] = [_GatedMlp.apply(part, activation, kernels, scales, *tensors) for part in parts]  # type: ignore[no-untyped-call]
+        outputs: list[Tensor] = [_GatedMlp.apply(part, activation, kernels, constants, *tensors) for part in parts]  # type: ignore[no-untyped-call]
     output = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
     return output.view(*x.shape[:-1], output.shape[1])
 
@@ -52,20 +52,21 @@ class _GatedMlp(torch.autograd.Function):
         x: Tensor,
         activation: Activation,
         kernels: Kernels,
-        scales: tuple[float, ...],
+        constants: linear.Constants,
         *tensors: Tensor | None,
     ) -> Tensor:
-        layers = linear.by_layer(tensors)
+        layers, scales = constants.layers(tensors), constants.scales
         (gate, up), low_in = linear.forward_layers(x, layers[:2], scales[:2])
         (output,), low_out = linear.forward_layers(kernels.gated(gate, up, activation), layers[2:], scales[2:])
         ctx.save_for_backward(x, gate, up, low_in, low_out, *tensors)
-        ctx.activation, ctx.kernels, ctx.scales = activation, kernels, scales
+        ctx.activation, ctx.kernels, ctx.constants = activation, kernels, constants
         return output
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x, gate, up, low_in, low_out, *tensors = ctx.saved_tensors
-        layers, needed, scales = linear.by_layer(tensors), linear.by_layer(ctx.needs_input_grad[4:]), ctx.scales
+        layers, scales = ctx.constants.layers(tensors), ctx.constants.scales
+        needed = linear.by_layer(ctx.needs_input_grad[4:])
 
         grad_low = linear.low_gradient(grads, layers[2:])
         grad_product = linear.input_gradient(grads, layers[2:], scales[2:], grad_low)

@@ -36,13 +36,31 @@ def norm_of(module: nn.Module) -> Norm | None:
 
 
 def norm_forward(module: Any, norm: Norm, x: Tensor) -> Tensor:
+    function = _RmsNorm if x.is_cpu else _FusedRmsNorm
     with without_autocast(x):
-        if x.is_cpu:
-            output: Tensor = _RmsNorm.apply(x.reshape(-1, x.shape[-1]), module.weight, norm)  # type: ignore[no-untyped-call]
-            return output.view(x.shape)
-        # On a GPU torch has a fused kernel, for an input and a weight of one dtype. Half precision would round 1 + w.
-        weight = module.weight.float() + norm.offset if norm.offset else module.weight
-        return F.rms_norm(x.to(weight.dtype), x.shape[-1:], weight, norm.eps).to(x.dtype)
+        output: Tensor = function.apply(x.reshape(-1, x.shape[-1]), module.weight, norm)  # type: ignore[no-untyped-call]
+    return output.view(x.shape)
+
+
+class _FusedRmsNorm(torch.autograd.Function):
+    """torch's GPU kernels, which take an input and a weight of one dtype. Half precision would round 1 + w."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, norm: Norm) -> Tensor:
+        gain = weight.float() + norm.offset if norm.offset else weight
+        made: list[Tensor] = torch.ops.aten._fused_rms_norm(x.to(gain.dtype).contiguous(), x.shape[1:], gain, norm.eps)
+        output, inverse_rms = made
+        ctx.save_for_backward(x, weight, inverse_rms)
+        ctx.offset = norm.offset
+        return output.to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, inverse_rms = ctx.saved_tensors
+        gain = weight.float() + ctx.offset if ctx.offset else weight
+        grad, x = (tensor.to(gain.dtype).contiguous() for tensor in (grads[0], x))
+        needed = [True, ctx.needs_input_grad[1]]
+        return *torch.ops.aten._fused_rms_norm_backward(grad, x, x.shape[1:], inverse_rms, gain, needed), None
 
 
 class _RmsNorm(torch.autograd.Function):

@@ -57,7 +57,7 @@ def filler(length: int = 2) -> Example:
 
 def pack_examples(examples: Sequence[Example], device: torch.device, *, trim: bool = False) -> Pack:
     layout = _lay_out(examples or [filler()], trim)
-    return _to_device(layout, device)
+    return _pack(layout, device)
 
 
 def pack_slice(examples: Sequence[Example], device: torch.device, rank: int, size: int) -> Pack:
@@ -78,7 +78,7 @@ def pack_slice(examples: Sequence[Example], device: torch.device, rank: int, siz
         labels=whole.labels[mine],
         other_targets=(int((holders < rank).sum()), int((holders > rank).sum())),
     )
-    return _to_device(local, device)
+    return _pack(local, device)
 
 
 @dataclass(frozen=True)
@@ -136,7 +136,15 @@ def _shared(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
     return common if common >= MIN_SHARED_TOKENS else 0
 
 
-def _to_device(layout: _Layout, device: torch.device) -> Pack:
+def to_device(arrays: Sequence[Indices], device: torch.device) -> tuple[Tensor, ...]:
+    """In one copy from pinned memory, so that the host does not wait for the device."""
+    joined = torch.from_numpy(np.concatenate(arrays))
+    if device.type == "cuda":
+        joined = joined.pin_memory()
+    return tuple(joined.to(device, non_blocking=True).split([len(array) for array in arrays]))
+
+
+def _pack(layout: _Layout, device: torch.device) -> Pack:
     arrays = [
         layout.tokens,
         layout.positions,
@@ -147,12 +155,7 @@ def _to_device(layout: _Layout, device: torch.device) -> Pack:
         layout.labels,
         np.unique(layout.target_rows),
     ]
-    # One copy from pinned memory, so that the host does not wait for the device.
-    joined = torch.from_numpy(np.concatenate(arrays))
-    if device.type == "cuda":
-        joined = joined.pin_memory()
-    moved = joined.to(device, non_blocking=True).split([len(array) for array in arrays])
-    tokens, positions, query_offsets, key_offsets, key_rows, *targets = moved
+    tokens, positions, query_offsets, key_offsets, key_rows, *targets = to_device(arrays, device)
     shares = layout.queries != layout.keys
     segments = Segments(
         layout.queries, layout.keys, query_offsets.int(), key_offsets.int(), key_rows if shares else None

@@ -13,12 +13,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from mixtune_trainers.step.experts import experts_forward
 from mixtune_trainers.step.kernels import Kernels
-from mixtune_trainers.step.linear import adapter_of, lora_forward
+from mixtune_trainers.step.linear import adapter_of, is_four_bit, layer_forward
 from mixtune_trainers.step.mlp import activation_of, mlp_forward
 from mixtune_trainers.step.norm import norm_forward, norm_of
 from mixtune_trainers.step.self_attention import is_rotary_attention, self_attention_forward
-from mixtune_trainers.step.structure import layers_of
+from mixtune_trainers.step.structure import layers_of, stacks_of
 
 Context = Callable[[], AbstractContextManager[object]]
 
@@ -31,6 +32,7 @@ class Shortcut(Enum):
     LORA = "the fused LoRA layer"
     NORM = "the fused RMSNorm"
     MLP = "the fused MLP"
+    EXPERTS = "the grouped experts"
     SELF_ATTENTION = "the fused attention block"
     TRIMMING = "computing a shared beginning once"
     LAST_LAYER = "running the last MLP only at targets"
@@ -52,8 +54,10 @@ def fuse(model: nn.Module, shortcuts: Collection[Shortcut], kernels: Kernels) ->
 
 
 def _fused_forward(module: nn.Module, shortcuts: Collection[Shortcut], kernels: Kernels) -> Callable[..., Any] | None:
-    if Shortcut.LORA in shortcuts and adapter_of(module):
-        return partial(lora_forward, module)
+    if (Shortcut.LORA in shortcuts and adapter_of(module)) or is_four_bit(module):
+        return partial(layer_forward, module)
+    if Shortcut.EXPERTS in shortcuts and stacks_of(module):
+        return partial(experts_forward, module)
     if Shortcut.NORM in shortcuts and (norm := norm_of(module)):
         return partial(norm_forward, module, norm)
     if Shortcut.MLP in shortcuts and (activation := activation_of(module)):

@@ -16,10 +16,12 @@ from mixtune_trainers.sequence.compressed import use_blockwise_attention
 from mixtune_trainers.step.attention import Attend, PackedAttention, our_attention
 from mixtune_trainers.step.kernels import EAGER, Kernels
 from mixtune_trainers.step.log_probs import ChunkedHead, Transform, log_probs_of_logits
+from mixtune_trainers.step.long_rope import LongRope
 from mixtune_trainers.step.packing import Pack, filler, pack_examples, pack_slice
 from mixtune_trainers.step.precision import autocast, cast_embeddings
+from mixtune_trainers.step.recurrent import isolate_examples, length_batches, recurrent_modules
 from mixtune_trainers.step.shortcuts import NEED_PACKING, Shortcut, checkpoint_layers, fuse
-from mixtune_trainers.step.structure import decoder_of, layers_of, routers_of, transformers_model
+from mixtune_trainers.step.structure import decoder_of, has_sinks, layers_of, routers_of, transformers_model
 
 
 class SequenceSplit(Protocol):
@@ -88,9 +90,15 @@ class Step(nn.Module):
         self.shortcuts = settings.shortcuts
         self.is_transformers = transformers_model(model) is not None
         self._balancing = _balancing_weight(model)
-        self.uses_our_attention = self._isolate_examples()
-        self._attention = partial(our_attention, decoder_of(model).config) if self.uses_our_attention else nullcontext
-        if not self.uses_our_attention:
+        self._attends = self._isolate_examples()
+        self._attention = partial(our_attention, decoder_of(model).config) if self._attends else nullcontext
+        self._recurrent = recurrent_modules(model) if self._attends else []
+        self._long_rope = LongRope.of(decoder_of(model)) if self._attends else None
+        for module in self._recurrent:
+            isolate_examples(module)
+        self.uses_our_attention = self._attends and not (self._recurrent or self._long_rope or has_sinks(model))
+        """In generation too, where it keeps plain keys and values and nothing else."""
+        if not self._attends:
             self.shortcuts -= NEED_PACKING
         if self._balancing:  # It is a statistic of all rows, so each must be there.
             self.shortcuts -= {Shortcut.TRIMMING}
@@ -120,7 +128,8 @@ class Step(nn.Module):
 
     def forward(self, batch: MicroBatch | Decoder) -> Any:
         """A `StepOutput`, or a decoder's next logits: ZeRO-3 plans its gathers by the calls of this module."""
-        with autocast(self.device, self.settings.dtype), self._attention():
+        ours = isinstance(batch, MicroBatch) or self.uses_our_attention
+        with autocast(self.device, self.settings.dtype), self._attention() if ours else nullcontext():
             if not isinstance(batch, MicroBatch):
                 return batch.next_logits()
             sequences = [sequence for example in batch.examples for sequence in example.sequences()]
@@ -131,12 +140,15 @@ class Step(nn.Module):
             return StepOutput(torch.cat(log_probs), sum(balancing))
 
     def _run(self, sequences: Sequence[Example], summed: bool) -> StepOutput:
+        rope = self._long_rope
+        rope = rope if rope and any(sequence.tokens > rope.original_length for sequence in sequences) else None
         if split := self.settings.sequence:
             pack = pack_slice(sequences, self.device, split.rank, split.size)
         else:
-            pack = pack_examples(sequences, self.device, trim=Shortcut.TRIMMING in self.shortcuts)
+            pack = pack_examples(sequences, self.device, trim=Shortcut.TRIMMING in self.shortcuts and not rope)
         if self.is_transformers:
-            output = self._run_transformers(pack, summed)
+            with rope.by_example(pack, split.rank if split else 0) if rope else nullcontext():
+                output = self._run_transformers(pack, summed)
         else:
             output = StepOutput(log_probs_of_logits(self.own_module_logits(pack.input_ids), pack.targets), 0.0)
         return output._replace(log_probs=_with_other_ranks(output.log_probs, pack, split)) if split else output
@@ -146,7 +158,9 @@ class Step(nn.Module):
         arguments: dict[str, Any] = {"output_router_logits": balance} if self._balancing else {}
         if Shortcut.PACKING in self.shortcuts:
             arguments["position_ids"] = pack.position_ids
-        if self.uses_our_attention:
+        if self._recurrent and len(pack.rows) > 1:
+            arguments["length_batches"] = length_batches(pack.rows, self.device)
+        if self._attends:
             attend: Attend = PackedAttention(pack.segments, self.settings.flash)
             arguments["attend"] = self.settings.sequence.attention(attend) if self.settings.sequence else attend
             arguments["target_rows"] = pack.targets.distinct_rows

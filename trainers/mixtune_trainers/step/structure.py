@@ -24,7 +24,7 @@ def layers_of(model: nn.Module) -> list[nn.Module]:
     """The repeated blocks: the members of the list that holds the most tensors."""
     lists = [module for module in decoder_of(model).modules() if isinstance(module, nn.ModuleList | nn.Sequential)]
     largest = max(lists, key=lambda members: len(list(members.parameters())), default=nn.ModuleList())
-    return [layer for layer in largest.children() if list(layer.parameters())]
+    return [layer for layer in largest.children() if next(layer.parameters(), None) is not None]
 
 
 def routers_of(model: nn.Module) -> list[nn.Module]:
@@ -41,6 +41,24 @@ def routers_of(model: nn.Module) -> list[nn.Module]:
             if issubclass(type(module), kind) and place in name
         ]
     return routers
+
+
+def unadapted(module: Any) -> Any:
+    """The module under any adapters."""
+    return module.get_base_layer() if hasattr(module, "get_base_layer") else module
+
+
+def stacks_of(module: Any) -> tuple[str, ...]:
+    """For routed experts in transformers' common form, the names of their two stacked matrices. Else nothing."""
+    experts = unadapted(module)
+    if not all(hasattr(experts, name) for name in ("has_gate", "is_transposed", "num_experts", "down_proj")):
+        return ()
+    return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
+
+
+def has_sinks(model: nn.Module) -> bool:
+    """Whether attention has a learned score for attending to nothing."""
+    return any("sink" in name for name, _ in decoder_of(model).named_parameters())
 
 
 def has_only(module: nn.Module, children: set[str]) -> bool:

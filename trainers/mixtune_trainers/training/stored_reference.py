@@ -37,11 +37,12 @@ def score_ahead(assignment: Assignment, plan: DataPlan, scorer: Scorer, ranks: R
 
 def _parts(folder: RunFolder, plan: DataPlan, model: str) -> Iterator[tuple[Location, Callable[[], list[Example]]]]:
     """Named for all that decides them, so that what an abandoned start has left is never taken."""
+    experts = plan.spec.tune.quantize == "4bit" and folder.read_spec().tune.quantize_experts
     for source in (source for source in plan.sources if source.objective != "sft"):
         parts: dict[Part, Counts] = {"eval": source.held_out, "train": source.train}
         for part, counts in parts.items():
             facts = (model, plan.fingerprint, plan.spec.seed, plan.spec.tune.quantize, source.name, part, counts)
-            key = hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+            key = hashlib.sha256((repr(facts) + "experts" * experts).encode()).hexdigest()[:16]
             table = cache(partial(load_table, folder, source, part))
             for first in range(0, counts.examples, PART_EXAMPLES):
                 yield folder.location / "reference" / f"{key}-{first}.json", partial(_examples, table, source, first)
