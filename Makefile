@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
+INSTALL ?= $(PIP) install
 PARALLEL ?= --numprocesses 2 --dist loadfile --no-loadscope-reorder
 READY := $(VENV)/.installed
 
@@ -13,7 +14,7 @@ $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "mixtune needs Python 3.11 or later: make PYTHON=python3.12 ...")'
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	sh scripts/install-torch.sh $(BIN)/python
-	$(PIP) install --quiet -c constraints.txt -e '.[dev]'
+	$(INSTALL) --quiet -c constraints.txt -e '.[dev]'
 	touch $@
 
 demo: $(READY)

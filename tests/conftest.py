@@ -1,3 +1,4 @@
+import gc
 import os
 import secrets
 import uuid
@@ -6,6 +7,7 @@ import pytest
 from hypothesis import settings
 
 from mixtune.cluster.embedded import LOOPBACK_ENV, EmbeddedRay
+from mixtune_trainers.imports import heavy_imports
 from tests.support.programs import free_port
 
 # Set before Ray is imported or started, so that every process of the shared cluster has it too. The buckets' addresses
@@ -25,9 +27,18 @@ os.environ.update(
     CUDA_VISIBLE_DEVICES="",
     MIXTUNE_THREADS="1",
     OMP_NUM_THREADS="1",
+    TORCHINDUCTOR_COMPILE_THREADS="1",
 )
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """It imports torch and transformers, whose objects the collector would otherwise scan again and again."""
+    gc.set_threshold(50_000)
+    with heavy_imports():
+        return (yield)
 
 
 def pytest_collection_modifyitems(items):

@@ -10,7 +10,6 @@ from unittest import mock
 import torch.distributed as dist
 
 from mixtune.runs.checkpoints import read_manifest
-from mixtune.runs.event_log import read_events
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.storage import Location
 from mixtune_data.store import load_plan
@@ -24,6 +23,7 @@ from mixtune_trainers.training.answering import Answering
 from mixtune_trainers.training.messenger import Messenger
 from mixtune_trainers.training.trainer import Trainer
 from tests.support.ranks import forked
+from tests.support.runs import RunRecord
 
 
 class ForkedWorkers:
@@ -90,7 +90,7 @@ class ForkedLauncher:
         return ForkedWorkers(assignment, lambda channel: self._work(assignment, channel))
 
 
-class LocalRun:
+class LocalRun(RunRecord):
     def __init__(self, spec, output):
         self.given, self.folder = spec, RunFolder(Location(output))
 
@@ -153,24 +153,8 @@ class LocalRun:
         return load_plan(self.folder)
 
     @property
-    def summary(self):
-        return self.folder.read_summary()
-
-    @property
     def checkpointer(self):
         return Checkpointer(self.folder, "all", print)
-
-    def events(self, type=None):
-        return [event for event in read_events(self.folder) if type in (None, event.type)]
-
-    @property
-    def steps(self):
-        """The step events in order, a redone step's later event replacing the earlier."""
-        return [event for _, event in sorted({event.step: event for event in self.events("step")}.items())]
-
-    @property
-    def digests(self):
-        return [event.batch_digest for event in self.steps]
 
     def weights(self, step=None):
         """Of the latest checkpoint, unless another is named."""

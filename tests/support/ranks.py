@@ -2,6 +2,7 @@
 
 import gc
 import hashlib
+import importlib
 import multiprocessing
 import os
 import pickle
@@ -9,7 +10,7 @@ import sys
 import tempfile
 import time
 import traceback
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from mixtune_trainers.step import build
 from mixtune_trainers.step.check import check_shortcuts
 
 _CHECKED = tempfile.TemporaryDirectory(prefix="checked-")
+_WORTH_SHARING = ("deepspeed.", "pyarrow.", "transformers.models.")
 
 
 @contextmanager
@@ -38,6 +40,10 @@ def forked(workers, call):
             for process in ranks:
                 process.kill()
                 process.join()
+            for list_file in folder.glob("imported"):  # So that the next ranks need not import them again.
+                for module in list_file.read_text().split():
+                    with suppress(ImportError):
+                        importlib.import_module(module)
 
 
 def on_ranks(workers, function, *args, timeout=120, **kwargs):
@@ -76,7 +82,7 @@ def _rank(rank, workers, folder, call):
     if sys.platform == "linux":  # gloo's thread spins for a whole time slice when it preempts the holder of its lock.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     torch.set_num_threads(1)  # The parent's OpenMP threads do not survive a fork.
-    build.check_shortcuts = _checked_once
+    build.check_shortcuts, modules = _checked_once, set(sys.modules)
     try:
         dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=workers)
         result = call()
@@ -84,5 +90,8 @@ def _rank(rank, workers, folder, call):
     except Exception as error:
         error.add_note(f"On rank {rank}:\n{traceback.format_exc()}")
         result = error
+    if rank == 0:
+        late = [name for name in list(sys.modules) if name not in modules and name.startswith(_WORTH_SHARING)]
+        Location(folder / "imported").write_bytes(" ".join(late).encode())
     (folder / str(rank)).write_bytes(pickle.dumps(result))
     os._exit(0)  # Skips the parent's exit handlers and gloo's teardown.

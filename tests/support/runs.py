@@ -42,7 +42,27 @@ def mixed_spec(folder, model, *, general_rows=60, **sections):
     return write_spec(folder / "job.json", **spec)
 
 
-class Training:
+class RunRecord:
+    """What the run in `self.folder` has left."""
+
+    def events(self, type=None):
+        return [event for event in read_events(self.folder) if type in (None, event.type)]
+
+    @property
+    def steps(self):
+        """The step events in order, a redone step's later event replacing the earlier."""
+        return [event for _, event in sorted({event.step: event for event in self.events("step")}.items())]
+
+    @property
+    def digests(self):
+        return [event.batch_digest for event in self.steps]
+
+    @property
+    def summary(self):
+        return self.folder.read_summary()
+
+
+class Training(RunRecord):
     """One `mixtune train` command, started at once. `cluster` has an `env`, or is None for an embedded Ray."""
 
     def __init__(self, cluster, spec, output, *settings, flags=(), env=None, cwd=None, prefix=()):
@@ -94,22 +114,6 @@ class Training:
             return None
 
         return wait_until(found, 300, f"a {type} event with {fields}", pause=0.4)
-
-    def events(self, type=None):
-        return [event for event in read_events(self.folder) if type in (None, event.type)]
-
-    @property
-    def steps(self):
-        """The step events in order, a redone step's later event replacing the earlier."""
-        return [event for _, event in sorted({event.step: event for event in self.events("step")}.items())]
-
-    @property
-    def digests(self):
-        return [event.batch_digest for event in self.steps]
-
-    @property
-    def summary(self):
-        return self.folder.read_summary()
 
 
 def train(cluster, spec, output, *settings, code=0, **options):
