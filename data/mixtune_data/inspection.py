@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field
 
 from mixtune.errors import UserError
 from mixtune.runs import base_model
+from mixtune.runs.estimate import Estimate, Work
 from mixtune.spec import JobSpec, SourceSpec
 from mixtune.spec.synthesis import SynthesisSpec
 from mixtune_data.batch import Example, Limit
@@ -193,6 +194,9 @@ class InspectionReport(BaseModel):
     sources: list[SourceReport] = []
     plan: PlanReport = Field(default_factory=PlanReport)
     problems: list[Problem] = []
+    work: list[Work] = []
+    """Of each run: one, unless it is a sweep."""
+    estimate: Estimate | None = None
 
     @property
     def failed(self) -> bool:

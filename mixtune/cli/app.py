@@ -7,7 +7,23 @@ from typing import Annotated
 import typer
 
 from mixtune import __version__
-from mixtune.cli import chat, doctor, eval, export, inspect, jobs, keys, secrets, serve, submit, synthesize, train
+from mixtune.cli import (
+    chat,
+    doctor,
+    eval,
+    export,
+    inspect,
+    jobs,
+    keys,
+    secrets,
+    serve,
+    submit,
+    sweeps,
+    synthesize,
+    train,
+    usage,
+    webhooks,
+)
 from mixtune.errors import RunError, UserError
 from mixtune.terminal import printable
 
@@ -23,6 +39,7 @@ app.command(rich_help_panel="With a service")(serve.serve)
 app.command(rich_help_panel="With a service")(submit.submit)
 app.command(rich_help_panel="With a service")(jobs.jobs)
 app.command(rich_help_panel="With a service")(submit.watch)
+app.command(rich_help_panel="With a service")(sweeps.sweep)
 app.command(rich_help_panel="With a service")(jobs.logs)
 app.command(rich_help_panel="With a service")(jobs.pause)
 app.command(rich_help_panel="With a service")(jobs.resume)
@@ -31,6 +48,9 @@ app.command(rich_help_panel="With a service")(jobs.download)
 app.command(rich_help_panel="With a service")(jobs.files)
 app.command(rich_help_panel="With a service")(jobs.delete)
 app.command(rich_help_panel="With a service")(doctor.doctor)
+app.command(rich_help_panel="With a service")(usage.usage)
+app.add_typer(usage.limits, name="limits", rich_help_panel="With a service")
+app.add_typer(webhooks.app, name="webhooks", rich_help_panel="With a service")
 app.add_typer(secrets.app, name="secrets", rich_help_panel="With a service")
 app.add_typer(keys.app, name="keys", rich_help_panel="With a service")
 

@@ -57,16 +57,22 @@ def _inspected(spec: JobSpec, samples: int, hardware: str | None, *, as_json: bo
     from mixtune.cli.inspect_view import reading_progress
     from mixtune_data.inspection import as_problem, inspect_data
     from mixtune_data.plan import Problem
+    from mixtune_trainers.estimate.history import estimate_here
+    from mixtune_trainers.estimate.runs import inspect_runs
     from mixtune_trainers.export.export import check_export
     from mixtune_trainers.sizing.devices import described
 
     devices = described(hardware) if hardware else None
     with reading_progress() as on_progress:
-        inspection, plan = inspect_data(spec, samples, on_progress, functools.partial(_longest_fit, devices))
+        read = functools.partial(
+            inspect_data, on_progress=on_progress, longest_fit=functools.partial(_longest_fit, devices)
+        )
+        inspection, plan = inspect_runs(spec, samples, read, devices)
     if plan is not None:
         try:
             check_export(plan.spec)
             inspection.plan.compute = _compute(plan, devices)
+            inspection.estimate = estimate_here(inspection.work, _hardware(plan.spec, devices)[0])
         except UserError as error:
             if devices or (error.param or "").startswith(("model", "tune", "export")):
                 inspection.problems.insert(0, as_problem(error))

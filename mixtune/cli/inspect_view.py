@@ -10,6 +10,7 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeRemaining
 from rich.table import Table
 from rich.text import Text
 
+from mixtune.runs.estimate import NO_ESTIMATE
 from mixtune.spec.synthesis import BASE
 from mixtune.terminal import printable
 from mixtune_data.examples.tally import place
@@ -61,6 +62,8 @@ def show_inspection(inspection: InspectionReport) -> None:
         console.print()
     if inspection.plan.sources:
         _show_plan(console, inspection.plan)
+    if inspection.work:
+        console.print(_text("Time", "bold"), _text(str(inspection.estimate or NO_ESTIMATE)), end="\n\n")
     for problem in sorted(inspection.problems, key=lambda problem: problem.level == "error"):
         label = _text(f"{problem.level.capitalize()}:", "bold red" if problem.level == "error" else "bold yellow")
         console.print(label, _text(str(problem)), soft_wrap=True)

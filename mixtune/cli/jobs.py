@@ -11,6 +11,7 @@ import typer
 from rich.filesize import decimal
 
 from mixtune.cli.submit import JobId, Overrides
+from mixtune.cli.sweeps import print_sweep
 from mixtune.cli.tables import AsJson, local_time, print_json, print_table
 from mixtune.client import Client, Job, JobStatus
 from mixtune.errors import RunError, UserError
@@ -73,9 +74,12 @@ def resume(job_id: JobId, overrides: Overrides = None, as_json: AsJson = False) 
 
 
 def cancel(job_id: JobId, as_json: AsJson = False) -> None:
-    """End a job for good."""
+    """End a job for good, or all that is left of a sweep."""
     with Client() as client:
-        _print_state(client.cancel(job_id), as_json)
+        if job_id.startswith("sweep-"):
+            print_sweep(client.cancel_sweep(job_id), as_json)
+        else:
+            _print_state(client.cancel(job_id), as_json)
 
 
 def delete(ids: Annotated[list[str], typer.Argument(metavar="ID...", help="Ids of jobs or uploads.")]) -> None:
@@ -114,7 +118,10 @@ def _say(line: str) -> None:
 
 def _about(job: Job) -> str:
     left = f"{timedelta(seconds=round(job.eta_seconds))} left" if job.eta_seconds else None
-    return ": ".join(filter(None, [job.name, "evaluation" * (job.kind == "evaluation"), job.reason or left]))
+    start = f", to start about {local_time(job.expected_start)}" if job.expected_start else ""
+    place = job.queue_position and f"number {job.queue_position} in the queue{start}"
+    kind = job.sweep or "evaluation" * (job.kind == "evaluation")
+    return ": ".join(filter(None, [job.name, kind, place or None, job.reason or left]))
 
 
 def _print_state(job: Job, as_json: bool) -> None:

@@ -12,6 +12,7 @@ _ENDINGS = {
     "steps": "reached train.steps",
     "tokens": "reached train.tokens",
     "epochs": "finished its epochs",
+    "max_hours": "reached compute.max_hours",
     "patience": "stopped early, since its held-out score had stopped improving",
 }
 

@@ -7,9 +7,11 @@ from typing import Annotated
 
 import typer
 
+from mixtune.cli.dry_run import print_dry_run
 from mixtune.cli.eval_view import show_evaluation
 from mixtune.cli.outcome import print_outcome
 from mixtune.cli.progress import ProgressDisplay
+from mixtune.cli.sweeps import follow_sweep
 from mixtune.cli.tables import AsJson, print_json
 from mixtune.client import Client, Job
 from mixtune.errors import RunError, UserError
@@ -27,20 +29,26 @@ def submit(
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Show progress until the job ends.")] = False,
     overrides: Overrides = None,
     upload: Annotated[bool, typer.Option(help="Without uploading, the cluster reads the paths itself.")] = True,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Queue nothing; print its time and cost.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Upload the local files that a spec names, queue its job, and print the job's id.
+    """Upload the local files that a spec names, queue its job, and print the id of the job, or of the sweep.
 
     MIXTUNE_URL says where the service is, and MIXTUNE_API_KEY holds your key.
     """
     with Client() as client:
+        if dry_run:
+            print_dry_run(client.dry_run(load_spec(spec, overrides or []), upload=upload), as_json)
+            return
         job = client.submit(load_spec(spec, overrides or []), upload=upload)
         if as_json:
             print_json(job)
         else:
-            print(job.id)
+            print(job.sweep or job.id)
         sys.stdout.flush()
-        if follow:
+        if follow and job.sweep:
+            follow_sweep(client, job.sweep, as_json=False)
+        elif follow:
             _conclude(client, follow_job(client, job.id, as_json=False))
 
 
@@ -70,7 +78,8 @@ def follow_job(client: Client, job_id: str, *, as_json: bool) -> Job:
         raise (UserError if job.user_error else RunError)(f"Job {job.id} failed. {printable(job.reason or '')}")
     if job.status != "succeeded":
         advice = f" `mixtune resume {job.id}` goes on with it." if job.status == "paused" and not job.output else ""
-        print(f"Job {job.id} is {job.status}.{advice}", file=sys.stderr)
+        why = f" {printable(job.reason)}" if job.reason and not job.output else ""
+        print(f"Job {job.id} is {job.status}.{why}{advice}", file=sys.stderr)
         raise typer.Exit(143)
     return job
 

@@ -21,6 +21,8 @@ from mixtune.client.objects import (
     Metrics,
     Secret,
 )
+from mixtune.client.team_objects import Limits, Sweep, Usage, Webhook
+from mixtune.runs.estimate import Estimate
 from mixtune.runs.evaluation import AnsweredRow, EvaluationResult
 from mixtune.runs.events import CheckpointEvent, EvalEvent, Event, MixEvent, NoticeEvent, StatusEvent, StepEvent
 from mixtune.runs.summary import Summary
@@ -34,6 +36,7 @@ __all__ = [
     "Cluster",
     "Curve",
     "DevicePool",
+    "Estimate",
     "EvalEvent",
     "EvaluationResult",
     "Event",
@@ -41,6 +44,7 @@ __all__ = [
     "Inspection",
     "Job",
     "JobStatus",
+    "Limits",
     "Metrics",
     "MixEvent",
     "NoticeEvent",
@@ -49,4 +53,7 @@ __all__ = [
     "StatusEvent",
     "StepEvent",
     "Summary",
+    "Sweep",
+    "Usage",
+    "Webhook",
 ]

@@ -31,6 +31,7 @@ from mixtune.client.objects import (
     Secret,
 )
 from mixtune.client.tables import is_table, saved, with_saved_tables
+from mixtune.client.team_objects import Limits, Sweep, Usage, Webhook
 from mixtune.errors import UserError
 from mixtune.runs.evaluation import AnsweredRow, EvaluationResult
 from mixtune.runs.events import EVENT, Event
@@ -91,6 +92,7 @@ class Client:
         """Creates a job. Paths that exist on this machine are uploaded, unless `upload` is false.
 
         In a spec given as a mapping, a source or its `path` may be a `Dataset` or a `DataFrame`.
+        A spec with a `sweep` makes a job for each run. The first is returned, and its `sweep` is the group's id.
         """
         return self._create("/jobs", spec, upload)
 
@@ -222,7 +224,19 @@ class Client:
         created = self._with_uploads(
             spec, upload, lambda body: self._post("/inspections", json=body, params={"samples": samples})
         )
-        while (inspection := self.inspection(created["id"])).status in ("queued", "running"):
+        return self._finished(created["id"])
+
+    def dry_run(self, spec: SpecOrPath, *, upload: bool = True) -> Inspection:
+        """Refuses what `submit` would, and else inspects the spec and estimates its time and cost. Keeps no upload."""
+
+        def send(body: dict[str, Any]) -> Inspection:
+            return self._finished(self._post("/jobs", json=body, params={"dry_run": True, "wait": 0})["id"])
+
+        inspection: Inspection = self._with_uploads(spec, upload, send, keep=False)
+        return inspection
+
+    def _finished(self, inspection_id: str) -> Inspection:
+        while (inspection := self.inspection(inspection_id)).status in ("queued", "running"):
             time.sleep(_POLL_SECONDS)
         return inspection
 
@@ -244,15 +258,45 @@ class Client:
     def delete_secret(self, name: SecretName) -> None:
         self._connection.request("DELETE", _path("secrets", name))
 
+    def sweep(self, sweep_id: str) -> Sweep:
+        return Sweep.model_validate(self._get(_path("sweeps", sweep_id)))
+
+    def cancel_sweep(self, sweep_id: str) -> Sweep:
+        """Cancels the runs that have not ended."""
+        return Sweep.model_validate(self._post(_path("sweeps", sweep_id, "cancel")))
+
+    def usage(self, month: str | None = None, limit: int | None = None) -> Usage:
+        """Of your team, or with an admin key of all. `month` is like `2026-12`, and `limit` bounds the jobs."""
+        return Usage.model_validate(self._get("/usage", month=month, limit=limit))
+
+    def limits(self) -> list[Limits]:
+        """Those that apply to your team, or with an admin key all as they were set."""
+        return list(map(Limits.model_validate, self._items("/limits", "team")))
+
+    def set_limits(self, team: str, **limits: float | str | None) -> Limits:
+        """Needs an admin key. Takes the fields of `Limits`; `None` removes one, and those left out stay."""
+        response = self._connection.request("PATCH", _path("limits", team), json=limits)
+        return Limits.model_validate_json(response.content)
+
+    def webhooks(self) -> list[Webhook]:
+        return list(map(Webhook.model_validate, self._items("/webhooks", "id")))
+
+    def add_webhook(self, url: str) -> Webhook:
+        """The result has the signing secret, for the only time."""
+        return Webhook.model_validate(self._post("/webhooks", json={"url": url}))
+
+    def delete_webhook(self, webhook_id: str) -> None:
+        self._connection.request("DELETE", _path("webhooks", webhook_id))
+
     def _with_uploads(
-        self, spec: SpecOrPath | EvaluationSpec, upload: bool, send: Callable[[dict[str, Any]], Any]
+        self, spec: SpecOrPath | EvaluationSpec, upload: bool, send: Callable[[dict[str, Any]], Any], keep: bool = True
     ) -> Any:
         if isinstance(spec, Mapping):
             with tempfile.TemporaryDirectory(prefix="mixtune-") as folder:
                 settings = with_saved_tables(spec, Path(folder))
                 if not upload and os.listdir(folder):
                     raise UserError("A Dataset or a DataFrame has to be uploaded. Remove upload=False.")
-                return self._with_uploads(parse_spec(settings), upload, send)
+                return self._with_uploads(parse_spec(settings), upload, send, keep)
         spec = spec if isinstance(spec, JobSpec | EvaluationSpec) else load_spec(spec)
         local = local_paths(spec) if upload else {}
         ids: dict[str, str] = {}
@@ -261,13 +305,15 @@ class Client:
                 ids[path] = self.upload(path).id
             return send(spec.changed({key: ids[path] for key, path in local.items()}).given())
         except UserError as error:
-            for file_id in ids.values():
-                with suppress(ApiError):
-                    self.delete_file(file_id)
+            keep = False
             path = spec.paths().get(error.param or "", "")
             if upload and os.path.isabs(path) and not os.path.exists(path):
                 raise UserError(f"{error.param}: there is no file at {path}.", error.param) from None
             raise
+        finally:
+            for file_id in () if keep else ids.values():
+                with suppress(ApiError):
+                    self.delete_file(file_id)
 
     def _stream_events(self, job_id: str, after: int) -> Iterator[Event]:
         path, headers = _path("jobs", job_id, "events"), {"Accept": "text/event-stream"}

@@ -4,6 +4,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
+from mixtune.runs.estimate import Estimate
 from mixtune.runs.team_secrets import SecretName
 
 T = TypeVar("T")
@@ -61,6 +62,16 @@ class Job(ApiObject):
     """As it was sent, with the changes that came with a resume."""
     output: str | None = None
     """The run folder, if the run was started outside the service and only reports to it."""
+    sweep: str | None = None
+    """The id of the sweep that it is a run of."""
+    queue_position: int | None = None
+    """From 1, among the queued jobs of all teams."""
+    expected_start: float | None = None
+    """Null while a job before it has no estimate, or while it waits for something other than devices."""
+    estimate: Estimate | None = None
+    """Made while it waits in the queue."""
+    gpu_hours: float = 0
+    """Used so far."""
 
 
 class File(ApiObject):
@@ -90,7 +101,7 @@ class Secret(ApiObject):
 
 
 class Deleted(ApiObject):
-    object: Literal["file", "job", "secret"]
+    object: Literal["file", "job", "secret", "webhook"]
     id: str
     deleted: bool = True
 
@@ -197,6 +208,8 @@ class Inspection(ApiObject):
     """`succeeded` means that there is a result; what is wrong with the data is in its `problems`."""
     result: dict[str, Any] | None
     """What `mixtune inspect --json` prints."""
+    estimate: Estimate | None = None
+    """Null if no job with a model of about this size has finished on that hardware."""
     error: str | None
     created_at: float
 

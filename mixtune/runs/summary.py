@@ -4,6 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from mixtune.runs.estimate import Speed
+
 
 class Metric(BaseModel):
     """A figure over held-out rows, for the base model and for the delivered one."""
@@ -92,7 +94,7 @@ class Summary(BaseModel):
     format_version: int = 1
     status: Literal["succeeded", "failed", "stopped"]
     stop_reason: str
-    """`steps`, `tokens`, `epochs`, `patience`, `signal` or `error`."""
+    """`steps`, `tokens`, `epochs`, `patience`, `max_hours`, `signal` or `error`."""
     error: str | None = None
     verdict: str | None = None
     """What was learned, what was forgotten and whether the budget held, in words."""
@@ -106,6 +108,8 @@ class Summary(BaseModel):
     """Spent on the training steps that count, without start-up, evaluation and saving."""
     tokens: int = 0
     tokens_per_second: float = 0
+    speed: Speed | None = None
+    """What the estimates of later runs rest on."""
     peak_memory_bytes: int = 0
     """Of the worker that needed most: device memory on a GPU, resident memory on a CPU."""
     trainable_parameters: int = 0

@@ -15,6 +15,7 @@ from mixtune.spec.messages import explain
 from mixtune.spec.model import ModelField, TuneSpec
 from mixtune.spec.self_replay import SelfReplayField
 from mixtune.spec.sources import MixSpec, SourceSpec, lacks_name, name_from_path
+from mixtune.spec.sweep import SweepField, combinations, label, swept_paths
 from mixtune.spec.training import CheckpointsSpec, ComputeSpec, EvalSpec, ExportSpec, TrainSpec
 
 Tracker = Annotated[Literal["tensorboard", "mlflow", "wandb"], AnyCase]
@@ -42,6 +43,8 @@ class JobSpec(Section):
     export: ExportSpec = ExportSpec()
     trackers: Annotated[list[Tracker], OneOrMany] = Field(default_factory=list)
     """Where metrics are also sent."""
+    sweep: SweepField = Field(None, exclude_if=lambda sweep: sweep is None)
+    """Values to try, such as `train.learning_rate: [1e-4, 3e-4]`. A service runs a job for each combination."""
 
     @property
     def learning_rate(self) -> float:
@@ -69,7 +72,23 @@ class JobSpec(Section):
             named[f"sources[{index}].path"] = source.path
             named[f"sources[{index}].eval_path"] = source.eval_path
         named |= {f"eval.benchmarks[{at}]": task for at, task in enumerate(self.eval.benchmarks) if is_task_file(task)}
-        return {key: path for key, path in named.items() if path is not None}
+        return {key: path for key, path in named.items() if path is not None} | swept_paths(self.sweep or {})
+
+    def runs(self) -> "list[tuple[dict[str, Any], JobSpec]]":
+        """The swept values and the spec of each run. Without a sweep there is one."""
+        if self.sweep is None:
+            return [({}, self)]
+        shared, runs = {key: value for key, value in self.given().items() if key != "sweep"}, []
+        if shared.get("export", {}).get("hub") and not any(key.startswith("export.hub") for key in self.sweep):
+            raise UserError("export.hub would get every run of the sweep. Remove it, and push the best.", "export.hub")
+        for values in combinations(self.sweep):
+            name = ": ".join(filter(None, [self.name and self.name[:100], label(values)]))[:200]
+            try:
+                runs.append((values, parse_spec(with_values(shared, {**values, "name": name}))))
+            except UserError as error:
+                key = f"sweep.{error.param}" if error.param in values else "sweep"
+                raise UserError(f"{key}, with {label(values)[:200]}: {error.message}", key) from None
+        return runs
 
     @field_validator("sources", mode="before")
     @classmethod
@@ -161,6 +180,7 @@ def parse_spec(settings: object, *, earlier: JobSpec | None = None) -> JobSpec:
     """
     spec = stored_spec(settings)
     check_limits(spec.given(), earlier.given() if earlier else {})
+    spec.runs()
     return spec
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from mixtune.errors import UserError
+from mixtune.spec.sweep import set_in
 
 
 def join_key(parts: Iterable[str | int]) -> str:
@@ -28,6 +29,9 @@ def with_values(settings: Mapping[str, Any], values: Mapping[str, Any]) -> dict[
     """A copy of `settings` with `values` set. A source is picked by its index or its name."""
     result = copy.deepcopy(dict(settings))
     for key, value in values.items():
+        if key.startswith("sweep."):
+            set_in(result, key, value)
+            continue
         *parents, last = re.findall(r"[^.\[\]]+", key) or [key]
         if len(parents) > 32:
             raise UserError(f"Cannot set {key[:200]}: no setting lies so deep.", key[:200])
@@ -39,7 +43,7 @@ def with_values(settings: Mapping[str, Any], values: Mapping[str, Any]) -> dict[
             if isinstance(node, dict) and (node.get(slot) is None or node[slot] is True):
                 node[slot] = {}
             node = node[slot]
-        node[_slot(node, last, key)] = value
+        node[_slot(node, last, key)] = copy.deepcopy(value)
     return result
 
 

@@ -58,6 +58,7 @@ LARGEST = {
     "compute.micro_batch_tokens": 2**26,
     "compute.sequence_parallel": 1_024,
     "compute.max_restarts": 10**6,
+    "compute.max_hours": 10**6,
 }
 """For the numbers whose meaning sets no upper bound."""
 

@@ -12,6 +12,7 @@ from mixtune.spec.document import parse_document
 from mixtune.spec.job import JobSpec, parse_spec
 from mixtune.spec.keys import with_values
 from mixtune.spec.limits import MAX_BYTES
+from mixtune.spec.sweep import swept_setting
 
 _NOT_A_PATH = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]*://.*|job:.+|file-[0-9a-zA-Z]{16,}", re.DOTALL)
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -41,7 +42,7 @@ def spec_from_bytes(
     except UserError as error:
         raise UserError(f"{origin}: {error.message}", error.param) from None
     folder = posixpath.dirname(origin)
-    return spec.changed({key: _anchored(key, path, folder) for key, path in spec.paths().items()})
+    return spec.changed({key: _anchored(swept_setting(key), path, folder) for key, path in spec.paths().items()})
 
 
 def parse_override(override: str) -> tuple[str, Any]:

@@ -107,7 +107,7 @@ class CheckpointsSpec(Section):
 
 
 class ComputeSpec(Section):
-    """Where and how the run executes. Nothing here changes what is trained."""
+    """Where and how the run executes. Nothing here changes what a step trains."""
 
     workers: Annotated[Count | tuple[Count, Count], one_of("a number from 1, or [min, max]")] = 1
     accelerator: Text | None = None
@@ -123,6 +123,8 @@ class ComputeSpec(Section):
     """How many workers share each sequence."""
     max_restarts: Whole = 3
     """Restarts in a row without progress before the run fails."""
+    max_hours: Positive | None = None
+    """Ends the run in time to deliver its best model and its report. Pauses and waits for workers do not count."""
 
     @property
     def min_workers(self) -> int:

@@ -20,6 +20,9 @@ class Places:
     def job_folder(self, job: JobRecord) -> Location:
         return self.root / "jobs" / job.id
 
+    def bytes_of(self, job: JobRecord) -> int:
+        return sum(self.job_folder(job).files().values())
+
     def run(self, job: JobRecord) -> RunFolder:
         return RunFolder(self.job_folder(job) / "run")
 

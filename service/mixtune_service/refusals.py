@@ -18,6 +18,11 @@ class Forbidden(Refusal):
     code = "forbidden"
 
 
+class OverLimit(Refusal):
+    status = 403
+    code = "over_limit"
+
+
 class NotFound(Refusal):
     """Also for what belongs to another team, so that ids reveal nothing."""
 

@@ -16,6 +16,7 @@ import uvicorn
 from mixtune.errors import UserError
 from mixtune_service.api.app import create_app
 from mixtune_service.api.context import Service
+from mixtune_service.background import team_loops
 from mixtune_service.deletion import sweep
 from mixtune_service.inputs import require_readable
 from mixtune_service.outside_runs import give_up_silent
@@ -77,6 +78,7 @@ def _loops(service: Service) -> Iterator[None]:
         (partial(sweep, service.store), 60),
         (partial(give_up_silent, service.store, time.time()), 60),
         *((partial(runner.run_waiting, kind), 1) for kind in KINDS),
+        *team_loops(service.store, service.cluster),
     ]
     threads = [threading.Thread(target=_repeat, args=(*loop, service.stopping), daemon=True) for loop in work]
     for thread in threads:

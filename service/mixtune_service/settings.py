@@ -12,6 +12,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from mixtune.errors import UserError
 from mixtune.runs.confinement import Confinement
+from mixtune.runs.estimate import parse_prices
 from mixtune.runs.storage import Location
 from mixtune.runs.team_secrets import Provider
 from mixtune_service.store.keys import KEY_PREFIX, TEAM_NAME
@@ -34,6 +35,9 @@ class ServiceSettings(BaseSettings):
     shared_secrets: Annotated[tuple[str, ...], NoDecode] = ()
     allowed_paths: Annotated[tuple[str, ...], NoDecode] = ()
     allowed_judges: Annotated[tuple[str, ...], NoDecode] = ()
+    allowed_webhooks: Annotated[tuple[str, ...], NoDecode] = ()
+    prices: Annotated[dict[str, float], NoDecode] = Field(default_factory=dict)
+    currency: str = Field("USD", max_length=20)
     allow_code: bool = False
     default_replay: str | None = None
     max_upload_size: ByteSize = ByteSize(50 * 10**9)
@@ -61,9 +65,14 @@ class ServiceSettings(BaseSettings):
                 raise ValueError(f"should be absolute paths or URLs with commas between them, which {prefix!r} is not")
         return prefixes
 
-    @field_validator("allowed_judges", mode="before")
+    @field_validator("prices", mode="before")
     @classmethod
-    def _judges(cls, value: Any) -> tuple[str, ...]:
+    def _prices(cls, value: Any) -> Any:
+        return parse_prices(value) if isinstance(value, str) else value
+
+    @field_validator("allowed_judges", "allowed_webhooks", mode="before")
+    @classmethod
+    def _urls(cls, value: Any) -> tuple[str, ...]:
         if not all(re.fullmatch(r"https?://[^\s/?#@]+(/[^\s?#]*)?", url) for url in _listed(value)):
             raise ValueError("should be http:// or https:// URLs with commas between them")
         return _listed(value)

@@ -30,9 +30,9 @@ from mixtune_service.team_access import grant
 
 log = logging.getLogger(__name__)
 
-KINDS = ("inspection", "export")
+KINDS = ("inspection", "export", "estimate")
 _MAX_TRIES = 3
-_MAX_SECONDS = {"inspection": 1800, "export": 6 * 3600}
+_MAX_SECONDS = {"inspection": 1800, "export": 6 * 3600, "estimate": 1800}
 
 
 class _Abandoned(Exception):
@@ -60,7 +60,7 @@ class TaskRunner:
             try:
                 if task.tries > _MAX_TRIES:
                     raise RunError(f"It was interrupted {_MAX_TRIES} times.")
-                result = self._inspect(task) if task.kind == "inspection" else self._export(task)
+                result = self._export(task) if task.kind == "export" else self._inspect(task)
                 task = replace(task, status="succeeded", result=result)
             except (UserError, RunError, OSError) as error:
                 task = replace(task, status="failed", error=one_line(str(error)))

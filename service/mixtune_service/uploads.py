@@ -84,7 +84,7 @@ def _with_heartbeat(content: Iterable[bytes], file: UploadRecord, store: Store) 
         if size > limit:
             raise upload_too_large(store)
         if time.monotonic() > beaten_at + _HEARTBEAT_SECONDS:
-            store.files.update_upload(file)
+            store.files.update_upload(replace(file, size=size))
             beaten_at = time.monotonic()
         yield piece
 

@@ -32,7 +32,7 @@ def make_site(tmp_path):
 
 @pytest.fixture
 def site(make_site):
-    return make_site()
+    return make_site(allowed_webhooks="https://hooks.example")  # No loop runs here that would send to it.
 
 
 @pytest.fixture

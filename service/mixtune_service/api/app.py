@@ -25,7 +25,10 @@ from mixtune_service.api import (
     runs,
     secrets,
     specs,
+    sweeps,
     synthesized,
+    usage,
+    webhooks,
 )
 from mixtune_service.api.context import Service
 from mixtune_service.api.errors import DOCUMENTED, handle_errors
@@ -44,6 +47,8 @@ BODIES = (
     FineTuningRequest,
     secrets.SecretValue,
     specs.SpecEdit,
+    usage.LimitsRequest,
+    webhooks.WebhookRequest,
 )
 _UPLOADS_AT_ONCE = 64
 _DESCRIPTION = """
@@ -90,7 +95,7 @@ def create_app(service: Service) -> FastAPI:
     app.state.histories = Histories(service.store.events)
     app.include_router(events.streams)  # First, since it has the same path as the list of events.
     work = (files, jobs, runs, events, results, synthesized, evaluations, inspections, fine_tuning)
-    for part in (*work, secrets, operations, specs, docs, pages):
+    for part in (*work, sweeps, usage, webhooks, secrets, operations, specs, docs, pages):
         app.include_router(part.router)
     handle_errors(app)
     app.add_middleware(LocalOnly, keys=service.store.keys)

@@ -48,6 +48,8 @@ async def upload_file(request: Request, caller: TheCaller, store: TheStore) -> F
     A `.zip` or `.tar.gz` of data files or documents is stored as it is, and read as a folder.
     """
     limit = store.settings.max_upload_size + _FORM_OVERHEAD_BYTES
+    announced = int(request.headers.get("content-length", 0)) - _FORM_OVERHEAD_BYTES
+    await anyio.to_thread.run_sync(store.usage.require_disk, caller.team, min(max(announced, 0), limit))
     chunks = body_chunks(request, limit, uploads.upload_too_large(store))
 
     async def next_chunk() -> bytes:

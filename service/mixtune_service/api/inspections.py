@@ -6,13 +6,11 @@ from fastapi import APIRouter, Path, Query
 
 from mixtune.client.objects import Inspection
 from mixtune.spec import JobSpec, parse_spec
+from mixtune_service.api import dry_runs
 from mixtune_service.api.bodies import Document, documented_body
-from mixtune_service.api.context import TheCaller, TheStore
+from mixtune_service.api.context import TheCaller, TheService
 from mixtune_service.api.jobs import SPEC_EXAMPLE
-from mixtune_service.inputs import admit, parent_ids
-from mixtune_service.refusals import Conflict, NotFound
-from mixtune_service.store.records import TaskRecord
-from mixtune_service.task_runner import inspection_task
+from mixtune_service.refusals import NotFound
 
 router = APIRouter(prefix="/v1/inspections", tags=["Inspections"])
 
@@ -21,30 +19,19 @@ router = APIRouter(prefix="/v1/inspections", tags=["Inspections"])
 def create_inspection(
     body: Document,
     caller: TheCaller,
-    store: TheStore,
+    service: TheService,
     samples: Annotated[int, Query(ge=0, le=100, description="Rendered rows to show for each source.")] = 3,
 ) -> Inspection:
     """Starts a dry run of a spec: what would be trained, and what is wrong. It takes no workers. Poll for it."""
-    spec = parse_spec(body)
-    needed_ids = admit(spec, caller, store)
-    for earlier in (store.jobs.get(job_id, caller) for job_id in parent_ids(spec.given())):
-        if earlier.status != "succeeded":
-            advice = "Inspect with the model that it starts from."
-            raise Conflict(f"Job {earlier.id} has no result yet. {advice}", "model.path")
-    task = inspection_task(spec, samples, needed_ids, caller.team)
-    return _shown(store.tasks.ensure(task, store.settings.max_queued_jobs))
+    return dry_runs.shown(dry_runs.begin(parse_spec(body), samples, caller, service.store), service)
 
 
 @router.get("/{inspection_id}")
 def get_inspection(
-    inspection_id: Annotated[str, Path(description="The inspection's id.")], caller: TheCaller, store: TheStore
+    inspection_id: Annotated[str, Path(description="The inspection's id.")], caller: TheCaller, service: TheService
 ) -> Inspection:
     """The dry run's status and result. It is kept for a week."""
-    task = store.tasks.find(inspection_id)
+    task = service.store.tasks.find(inspection_id)
     if task is None or task.kind != "inspection" or not caller.sees(task.team):
         raise NotFound(f"There is no inspection {inspection_id!r}. They are kept for a week.")
-    return _shown(task)
-
-
-def _shown(task: TaskRecord) -> Inspection:
-    return Inspection(id=task.id, status=task.status, result=task.result, error=task.error, created_at=task.created_at)
+    return dry_runs.shown(task, service)

@@ -2,14 +2,27 @@
 
 from typing import Annotated, Any, Literal
 
+from anyio import to_thread
 from fastapi import APIRouter, Query
+from fastapi.responses import JSONResponse
 from pydantic import BaseModel, ConfigDict, Field
 
-from mixtune.client.objects import Deleted, Job, JobKind, JobStatus, Page
+from mixtune.client.objects import Deleted, Inspection, Job, JobKind, JobStatus, Page
+from mixtune.runs.estimate import Estimate
 from mixtune.spec import JobSpec, parse_spec
 from mixtune_service import actions, deletion
+from mixtune_service.api import dry_runs
 from mixtune_service.api.bodies import Document, documented_body, validated
-from mixtune_service.api.context import After, IdempotencyKey, Limit, TheCaller, TheJob, TheStore, TheTraining
+from mixtune_service.api.context import (
+    After,
+    IdempotencyKey,
+    Limit,
+    TheCaller,
+    TheJob,
+    TheService,
+    TheStore,
+    TheTraining,
+)
 from mixtune_service.store.records import JobRecord
 
 router = APIRouter(prefix="/v1/jobs", tags=["Jobs"])
@@ -33,13 +46,34 @@ class ResumeRequest(BaseModel):
     train: dict[str, Any] = Field(default_factory=dict, description="A higher `epochs`, `steps` or `tokens`.")
 
 
-@router.post("", status_code=201, openapi_extra=documented_body(JobSpec, SPEC_EXAMPLE))
-def create_job(body: Document, caller: TheCaller, store: TheStore, idempotency_key: IdempotencyKey = None) -> Job:
+@router.post(
+    "",
+    status_code=201,
+    openapi_extra=documented_body(JobSpec, SPEC_EXAMPLE),
+    response_model=Job,
+    responses={200: {"model": Inspection, "description": "The answer to a dry run."}},
+)
+async def create_job(
+    body: Document,
+    caller: TheCaller,
+    service: TheService,
+    idempotency_key: IdempotencyKey = None,
+    dry_run: Annotated[
+        bool, Query(description="Queue nothing: inspect the spec, and estimate its time and cost.")
+    ] = False,
+    wait: Annotated[int, Query(ge=0, le=1800, description="The most seconds to wait for a dry run's result.")] = 300,
+) -> Job | JSONResponse:
     """Queues a job. The body is its spec, as JSON, or as YAML with `Content-Type: application/yaml`.
 
     A spec may read uploads (`file-...`), earlier jobs (`job:<id>`), the Hub, and the places that the operator allows.
+    One with a `sweep` queues a job for each run. The answer is the first, whose `sweep` names the group.
+
+    A dry run is refused where the job would be. If it takes longer than `wait`, poll `/v1/inspections/{id}`.
     """
-    return shown(actions.submit(parse_spec(body), caller, store, idempotency_key))
+    spec = await to_thread.run_sync(parse_spec, body)
+    if dry_run:
+        return JSONResponse((await dry_runs.finished(spec, caller, service, wait)).model_dump(mode="json"))
+    return shown(await to_thread.run_sync(actions.submit, spec, caller, service.store, idempotency_key))
 
 
 @router.get("")
@@ -112,4 +146,9 @@ def shown(job: JobRecord) -> Job:
         finished_at=job.finished_at,
         spec=job.spec,
         output=job.output,
+        sweep=job.sweep,
+        queue_position=job.queue_position if job.status == "queued" else None,
+        expected_start=job.expected_start if job.status == "queued" else None,
+        estimate=Estimate.model_validate(job.estimate) if job.estimate else None,
+        gpu_hours=job.gpu_seconds / 3600,
     )

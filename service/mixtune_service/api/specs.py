@@ -82,7 +82,8 @@ def _checked(body: bytes, is_yaml: bool, caller: Caller, store: Store) -> SpecDo
     settings = _settings(body, is_yaml)
     text = body.decode("utf-8-sig") if is_yaml else as_yaml(settings)
     try:
-        admit(parse_spec(settings), caller, store)
+        for _, run in parse_spec(settings).runs():
+            admit(run, caller, store)
     except UserError as error:
         lines = lines_of((part.param or "" for part in error.parts), text)
         problems = [

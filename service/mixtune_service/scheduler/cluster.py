@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from mixtune.cluster.capacity import Need, NodeGroup, Resources
+from mixtune.cluster.capacity import Need, NodeGroup, Resources, accelerators
 from mixtune_service.refusals import Unavailable
 
 
@@ -41,6 +41,15 @@ class Capacity:
 
     def ceiling(self, need: Need) -> int:
         return need.ceiling(self.nodes, self.groups)
+
+    def counts(self, need: Need) -> bool:
+        """Whether such a worker counts as a GPU in usage and limits. Where there are none, each CPU worker does."""
+        return need.kind == "gpu" or not self.ceiling(Need("gpu"))
+
+    def hardware(self, need: Need) -> str:
+        """What speeds and prices are kept by. `GPU` is any of several types."""
+        types = accelerators([*self.nodes, *(group.resources for group in self.groups)])
+        return "CPU" if need.kind == "cpu" else need.accelerator or (types[0] if len(types) == 1 else "GPU")
 
 
 class ClusterBackend(Protocol):

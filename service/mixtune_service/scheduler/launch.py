@@ -6,10 +6,12 @@ from typing import Any
 
 from mixtune.spec import parse_evaluation
 from mixtune.spec.job import stored_spec
+from mixtune.spec.sweep import SHARED_DATA_VARIABLE
 from mixtune_service.inputs import confinement, located
 from mixtune_service.scheduler.cluster import Submission
 from mixtune_service.store.records import JobRecord, hash_secret
 from mixtune_service.store.store import Store
+from mixtune_service.sweeps.data import has_prepared, preparer
 from mixtune_service.team_access import grant
 
 
@@ -25,7 +27,10 @@ def write_launch_files(job: JobRecord, store: Store) -> str:
 
 def _settings(job: JobRecord, store: Store) -> dict[str, Any]:
     if job.kind == "training":
-        return located(stored_spec(job.spec), store).given()
+        training, compute = located(stored_spec(job.spec), store), job.compute
+        if job.most_workers and job.most_workers < compute.max_workers:
+            training = training.changed({"compute.workers": [compute.min_workers, job.most_workers]})
+        return training.given()
     spec = located(parse_evaluation(job.spec), store)
     return spec.changed({"compute.device": job.device or spec.compute.device}).given()
 
@@ -45,4 +50,6 @@ def submission(job: JobRecord, store: Store, api_url: str) -> Submission:
         # Ray kills a driver this long after asking it to stop; its own default of 3 seconds saves nothing.
         "RAY_JOB_STOP_WAIT_TIME_S": str(store.settings.stop_seconds),
     }
+    if job.sweep and (origin := preparer(job, store.jobs.of_sweep(job.sweep))) and has_prepared(origin):
+        environment[SHARED_DATA_VARIABLE] = str(store.places.run(origin))
     return Submission(job.submission_id, arguments, environment)

@@ -52,6 +52,7 @@ def settled(job: JobRecord, ending: Ending, now: float) -> JobRecord:
         desired_state="pause" if status == "paused" else "cancel" if status == "cancelled" else "run",
         stop_requested=False,
         stalled=False,
+        over_limit=job.over_limit if status == "paused" else None,
         token_hash=None,
         crashes=crashes,
         progress=1.0 if status == "succeeded" else job.progress,
@@ -74,7 +75,9 @@ def _decided(job: JobRecord, ending: Ending) -> tuple[JobStatus, str | None] | N
     if said and said.status == "failed" and (said.user_error or ray_job):
         return "failed", said.reason or cause_in(ending.log)
     if job.stop_requested:
-        return ("paused", None) if job.desired_state == "pause" else ("queued", JUST_QUEUED)
+        return (
+            ("paused", job.over_limit or job.fell_behind) if job.desired_state == "pause" else ("queued", JUST_QUEUED)
+        )
     if job.stalled:
         return None
     if ray_job and ending.blames_user:

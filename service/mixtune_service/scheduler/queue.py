@@ -1,13 +1,20 @@
 """Which queued jobs start now, and why the others do not. Pure."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+import heapq
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from mixtune.cluster.capacity import DeviceKind, Need, need_of, never_fits
-from mixtune.spec import ComputeSpec
+from mixtune_service.scheduler import limits
 from mixtune_service.scheduler.cluster import Capacity
 from mixtune_service.store.records import JobRecord
+from mixtune_service.store.usage import Accounts
+from mixtune_service.sweeps.data import has_prepared, preparer
+
+# A GPU that a team holds or is next for counts as this much use, or one team would take all that falls free at once.
+_HELD_SECONDS = 3600
 
 
 @dataclass(frozen=True)
@@ -17,6 +24,8 @@ class Decision:
     reason: str
     device: DeviceKind | None = None
     user_error: bool = False
+    most_workers: int = 0
+    """For a start: how far the job may grow."""
 
 
 @dataclass(frozen=True)
@@ -37,49 +46,88 @@ def judge_parent(job: JobRecord, parent: JobRecord) -> Decision | None:
     return Decision(job, "wait", f"Waiting for job {parent.id}, whose result it {use}; it is {parent.status}.")
 
 
+def judge_data(job: JobRecord, sweep: Sequence[JobRecord]) -> Decision | None:
+    if (origin := preparer(job, sweep)) is None or has_prepared(origin):
+        return None
+    return Decision(job, "wait", f"Waiting for job {origin.id} to prepare the data that their sweep shares.")
+
+
 def judge_size(job: JobRecord, capacity: Capacity) -> Decision | None:
     """Fails a job that is larger than the cluster can ever be. One that has fitted before waits for its nodes."""
-    reason = None if job.device else never_fits(_compute(job), capacity.nodes, capacity.groups)
+    reason = None if job.device else never_fits(job.compute, capacity.nodes, capacity.groups)
     return Decision(job, "fail", reason, user_error=True) if reason else None
 
 
-def plan(queued: Iterable[JobRecord], active: Iterable[JobRecord], capacity: Capacity) -> list[Decision]:
-    """By priority, then by age. No job passes a waiting one that needs the same devices, so a large job gets its turn.
+def plan(
+    queued: Iterable[JobRecord], active: Iterable[JobRecord], capacity: Capacity, accounts: Accounts | None = None
+) -> list[Decision]:
+    """In the queue's order. No job passes a waiting one that needs the same devices, so a large job gets its turn.
 
-    A job with `workers: [min, max]` starts once `min` are free, and then counts as `max`, since it grows by itself.
+    One that waits for its own team's limit holds up only that team. A job with `workers: [min, max]` starts once `min`
+    are free, and then counts as `max`, or as what its team has left, since it grows by itself.
     """
-    reservations = [_Reservation(_need(job, capacity), _compute(job).max_workers) for job in active]
+    accounts = Accounts() if accounts is None else accounts
+    reservations = [
+        _Reservation(need_for(job, capacity), job.most_workers or job.compute.max_workers) for job in active
+    ]
     started: list[_Reservation] = []
     blocked: set[Need] = set()
+    at_limit: set[str] = set()
+    granted: dict[str, int] = {}
     decisions = []
-    for job in sorted(queued, key=lambda job: (-job.spec.get("priority", 0), job.number)):
-        compute, need = _compute(job), _need(job, capacity)
-        wanted = f"{compute.min_workers} x {need}"
+    for job in _in_order(queued, accounts):
+        compute, need, account = job.compute, need_for(job, capacity), accounts[job.team]
+        account = replace(account, gpus=account.gpus + granted.get(job.team, 0))
+        wanted, gpus = f"{compute.min_workers} x {need}", compute.min_workers * capacity.counts(need)
+        allowed = account.limits.gpus if gpus else None
         if (ceiling := capacity.ceiling(need)) < compute.min_workers:
             reason = f"Waiting for nodes to return: it needs {wanted}, and the cluster has {ceiling} now."
-        elif any(_compete(need, ahead) for ahead in blocked):
-            reason = "Waiting behind a job that came earlier or has a higher priority, and needs the same devices."
+        elif obstacle := limits.obstacle(account, gpus):
+            reason = obstacle
+            if allowed is not None and gpus <= allowed:
+                at_limit.add(job.team)
+        elif gpus and job.team in at_limit:
+            reason = "Waiting behind an earlier job of its team, which needs more of the team's GPUs than are free."
+        elif any(compete(need, ahead) for ahead in blocked):
+            reason = "Waiting behind a job that is ahead in the queue, and needs the same devices."
         elif (free := _free(need, reservations, started, capacity)) < compute.min_workers:
             reason = f"Waiting for {wanted}: {max(free, 0)} of the cluster's {ceiling} are free."
             blocked.add(need)
         else:
-            started.append(_Reservation(need, compute.max_workers))
-            decisions.append(Decision(job, "start", "Starting on the cluster.", need.kind))
+            most = compute.max_workers if allowed is None else min(compute.max_workers, allowed - account.gpus)
+            most -= most % compute.sequence_parallel
+            started.append(_Reservation(need, most))
+            granted[job.team] = granted.get(job.team, 0) + most * bool(gpus)
+            decisions.append(Decision(job, "start", "Starting on the cluster.", need.kind, most_workers=most))
             continue
         decisions.append(Decision(job, "wait", reason, need.kind))
     return decisions
 
 
-def _compute(job: JobRecord) -> ComputeSpec:
-    return ComputeSpec.model_validate(job.spec.get("compute"))
+def _in_order(queued: Iterable[JobRecord], accounts: Accounts) -> Iterator[JobRecord]:
+    """By priority, then the team that has used least, then by age."""
+    ranked = sorted((-limits.priority_of(job, accounts[job.team].limits), job.number, job) for job in queued)
+    lines: dict[str, deque[tuple[int, int, JobRecord]]] = {}
+    for entry in ranked:
+        lines.setdefault(entry[2].team, deque()).append(entry)
+
+    def head(team: str, used: float) -> tuple[int, float, int, str]:
+        return lines[team][0][0], used, lines[team][0][1], team
+
+    heads = sorted(head(team, accounts[team].gpu_seconds + _HELD_SECONDS * accounts[team].gpus) for team in lines)
+    while heads:
+        _, used, _, team = heapq.heappop(heads)
+        yield (job := lines[team].popleft()[2])
+        if lines[team]:
+            heapq.heappush(heads, head(team, used + _HELD_SECONDS * job.compute.min_workers))
 
 
-def _need(job: JobRecord, capacity: Capacity) -> Need:
-    compute = _compute(job)
+def need_for(job: JobRecord, capacity: Capacity) -> Need:
+    compute = job.compute
     return Need(job.device, compute.accelerator) if job.device else need_of(compute, capacity.nodes, capacity.groups)
 
 
-def _compete(one: Need, other: Need) -> bool:
+def compete(one: Need, other: Need) -> bool:
     return one.kind == other.kind and len({one.accelerator, other.accelerator} - {None}) <= 1
 
 

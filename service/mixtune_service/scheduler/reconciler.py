@@ -8,23 +8,29 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 
 from mixtune.errors import UserError
+from mixtune.runs.estimate import price_of
+from mixtune_service.actions import JUST_QUEUED
 from mixtune_service.inputs import parent_ids
 from mixtune_service.reasons import one_line
 from mixtune_service.refusals import NotFound
 from mixtune_service.run_events import catch_up
-from mixtune_service.scheduler import queue
-from mixtune_service.scheduler.cluster import ClusterBackend, ClusterUnavailable, RayJob
+from mixtune_service.scheduler import limits, queue
+from mixtune_service.scheduler.cluster import Capacity, ClusterBackend, ClusterUnavailable, RayJob
 from mixtune_service.scheduler.launch import submission, write_launch_files
 from mixtune_service.scheduler.outcome import STALL_MINUTES, Ending, settled
+from mixtune_service.scheduler.outlook import new_places
 from mixtune_service.store.jobs import Change
 from mixtune_service.store.records import ACTIVE, JobRecord
 from mixtune_service.store.store import Store
+from mixtune_service.store.usage import Accounts
 
 log = logging.getLogger(__name__)
 
 COPY_SECONDS = 15
+_BOOK_SECONDS = 60
 _NOT_STARTED = "Ray has taken the job, and has not started its driver yet."
 
 
@@ -44,6 +50,7 @@ class Reconciler:
     def reconcile(self, *, admit: bool = True) -> None:
         with self._store.database.reconciler_turn() as ours:
             if ours:
+                self._hold_to_limits()
                 self._tend_all()
                 if admit:
                     self._admit()
@@ -60,6 +67,18 @@ class Reconciler:
                     self._update(job, lambda job: replace(job, stop_requested=True, reason=reason))
                 self.reconcile(admit=False)
                 time.sleep(0.2)
+
+    def _hold_to_limits(self) -> None:
+        if not self._store.usage.limits_as_set():
+            return
+        accounts = self._store.usage.accounts(self._clock())
+        for job, reason in limits.to_pause(self._store.jobs.with_status(*ACTIVE), accounts):
+            with suppress(NotFound):
+                self._update(job, partial(limits.paused_for, reason))
+        for job in self._store.jobs.paused_by_limits():
+            if limits.may_go_on(job, accounts[job.team]):
+                with suppress(NotFound):
+                    self._update(job, partial(limits.queued_again, JUST_QUEUED))
 
     def _tend_all(self) -> None:
         try:
@@ -84,9 +103,16 @@ class Reconciler:
         else:
             if job.stop_requested or job.stalled:
                 self._cluster.stop(job.submission_id)
+            self._book(job)
             if self._clock() >= self._copied_at.setdefault(job.id, 0) + COPY_SECONDS:
                 self._copied_at[job.id] = self._clock()
                 self._watch_driver(catch_up(job, self._store), ray_job, self._copy_log(job))
+
+    def _book(self, job: JobRecord) -> None:
+        """Each minute, and when its workers change: so what has been booked was seen, even if the service then dies."""
+        workers, now = job.workers if job.status == "running" else None, self._clock()
+        if job.gpus and (workers not in (None, job.gpus) or now >= (job.gpus_since or 0) + _BOOK_SECONDS):
+            self._update(job, lambda job: job.holding(workers or job.gpus, now))
 
     def _watch_driver(self, job: JobRecord, ray_job: RayJob, output: str) -> None:
         """A driver watches its own phases and workers. This is for one that is frozen itself, or never starts."""
@@ -134,7 +160,16 @@ class Reconciler:
         ending = Ending(ray_job, list(events), output)
         summary = self._store.places.run(job).read_summary()
         tokens = summary.tokens if summary else None
-        self._update(job, lambda job: replace(settled(job, ending, self._clock()), trained_tokens=tokens))
+        now, size = self._clock(), self._store.places.bytes_of(job)
+        ended = (
+            now if now <= (job.gpus_since or 0) + 2 * _BOOK_SECONDS else min(self._store.events.last_time(told), now)
+        )
+        if summary and summary.speed and job.hardware:
+            self._store.speeds.put(job.id, job.hardware, summary.speed)
+        self._update(
+            job,
+            lambda job: replace(settled(job.holding(0, ended), ending, now), trained_tokens=tokens, disk_bytes=size),
+        )
         self._copied_at.pop(job.id, None)
         self._last_sign.pop(job.id, None)
 
@@ -151,33 +186,46 @@ class Reconciler:
     def _admit(self) -> None:
         if not (queued := self._store.jobs.with_status("queued")):
             return
+        accounts, capacity = self._store.usage.accounts(self._clock()), Capacity([])
         try:
-            decisions = self._judge(queued)
+            capacity = self._cluster.capacity()
+            if any(queue.judge_size(job, capacity) for job in queued):
+                capacity = self._cluster.capacity(fresh=True)
+            planned, held = self._judge(queued, capacity, accounts)
         except ClusterUnavailable as error:
             self._complain("ray", "%s", error)
-            decisions = [queue.Decision(job, "wait", f"Waiting for the cluster. {error}") for job in queued]
-        for decision in decisions:
+            planned, held = [], [queue.Decision(job, "wait", f"Waiting for the cluster. {error}") for job in queued]
+        for decision in (*held, *planned):
             with self._ray_may_be_away(), self._isolated(decision.job):
-                self._carry_out(decision)
+                self._carry_out(decision, capacity)
+        active = self._store.jobs.with_status(*ACTIVE)
+        if moved := list(new_places(planned, held, active, capacity, accounts, self._clock())):
+            self._store.jobs.place_in_queue(moved)  # Together, since one start moves them all.
 
-    def _judge(self, queued: list[JobRecord]) -> list[queue.Decision]:
-        capacity = self._cluster.capacity()
-        if any(queue.judge_size(job, capacity) for job in queued):
-            capacity = self._cluster.capacity(fresh=True)
-        held = [queue.judge_size(job, capacity) or self._judge_parent(job) for job in queued]
+    def _judge(
+        self, queued: list[JobRecord], capacity: Capacity, accounts: Accounts
+    ) -> tuple[list[queue.Decision], list[queue.Decision]]:
+        """Of the jobs that wait for devices, in their order, and of those that wait for something else."""
+        groups = {sweep: self._store.jobs.of_sweep(sweep) for sweep in {job.sweep for job in queued} if sweep}
+        held = [
+            queue.judge_size(job, capacity)
+            or self._judge_parent(job)
+            or queue.judge_data(job, groups.get(job.sweep or "", []))
+            for job in queued
+        ]
         ready = [job for job, decision in zip(queued, held, strict=True) if decision is None]
-        planned = queue.plan(ready, self._store.jobs.with_status(*ACTIVE), capacity)
+        planned = queue.plan(ready, self._store.jobs.with_status(*ACTIVE), capacity, accounts)
         if any(decision.action == "start" and decision.job.crashes for decision in planned):
             # This runs a trial job. A head that is shutting down fails every job at once, which would use up the tries.
             self._cluster.capacity(fresh=True)
-        return [*filter(None, held), *planned]
+        return planned, list(filter(None, held))
 
     def _judge_parent(self, job: JobRecord) -> queue.Decision | None:
         parents = filter(None, map(self._store.jobs.find, parent_ids(job.spec)))
         decisions = [decision for parent in parents if (decision := queue.judge_parent(job, parent))]
         return min(decisions, key=lambda decision: decision.action != "fail", default=None)
 
-    def _carry_out(self, decision: queue.Decision) -> None:
+    def _carry_out(self, decision: queue.Decision, capacity: Capacity) -> None:
         job, reason, device = decision.job, one_line(decision.reason), decision.device or decision.job.device
 
         def decided(current: JobRecord) -> JobRecord:
@@ -186,18 +234,25 @@ class Reconciler:
             if decision.action == "fail":
                 return replace(self._failed(current, reason), user_error=decision.user_error)
             current = replace(current, reason=reason, device=device)
-            return self._started(current) if decision.action == "start" else current
+            return self._started(current, decision.most_workers, capacity) if decision.action == "start" else current
 
         if decision.action == "start":
             job = catch_up(job, self._store)  # whatever an earlier driver still wrote is not this attempt's
-        if decision.action != "wait" or (job.reason, job.device) != (reason, device):
-            changed = self._update(job, decided)
+        if decision.action != "wait" or job.device != device:
+            changed = self._update(job, decided, starts=decision.action == "start")
             if changed.status == "starting" and not changed.stop_requested:
                 self._submit(changed)
 
-    def _started(self, job: JobRecord) -> JobRecord:
+    def _started(self, job: JobRecord, most_workers: int, capacity: Capacity) -> JobRecord:
+        need = queue.need_for(job, capacity)
+        hardware = capacity.hardware(need)
         return replace(
-            job,
+            job.holding(job.compute.min_workers * capacity.counts(need), self._clock()),
+            hardware=hardware,
+            price=price_of(hardware, self._store.settings.prices),
+            most_workers=most_workers,
+            queue_position=None,
+            expected_start=None,
             status="starting",
             attempt=job.attempt + 1,
             submitted=False,
@@ -206,16 +261,17 @@ class Reconciler:
         )
 
     def _failed(self, job: JobRecord, reason: str) -> JobRecord:
+        job = job.holding(0, self._clock())
         return replace(job, status="failed", reason=one_line(reason), stop_requested=False, finished_at=self._clock())
 
-    def _update(self, seen: JobRecord, change: Change) -> JobRecord:
+    def _update(self, seen: JobRecord, change: Change, *, starts: bool = False) -> JobRecord:
         """Applies `change` unless the job has moved on since it was seen: to another attempt, or out of the queue."""
 
         def guarded(job: JobRecord) -> JobRecord:
             in_place = job.is_active if seen.is_active else job.status == seen.status
             return change(job) if in_place and job.attempt == seen.attempt else job
 
-        job = self._store.jobs.change(seen.id, guarded)
+        job = (self._store.jobs.start if starts else self._store.jobs.change)(seen.id, guarded)
         if job.status != seen.status:
             log.info("job=%s attempt=%d status=%s %s", job.id, job.attempt, job.status, job.reason or "")
         return job

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from sqlalchemy import bindparam, insert, select
+from sqlalchemy import bindparam, func, insert, select
 
 from mixtune.runs.events import EVENT, Event, StatusEvent, StepEvent
 from mixtune_service.reasons import one_line
@@ -62,6 +62,15 @@ class Events:
             rows = connection.execute(select(events.c.type, events.c.body).where(wanted).order_by(events.c.seq))
             return [(type, body) for type, body in rows.all()]
 
+    def last_time(self, job: JobRecord) -> float:
+        last = self.bodies(job.number, job.last_seq, job.last_seq)
+        return EVENT.validate_json(last[0][1]).time if last else 0
+
+    def count(self, group: Iterable[JobRecord], type: str) -> int:
+        query = select(func.count()).where(events.c.job.in_([job.number for job in group]), events.c.type == type)
+        with self._database.read() as connection:
+            return connection.execute(query).scalar_one()
+
     def of_types(self, job: JobRecord, *types: str, first_seq: int = 1) -> Iterator[Event]:
         wanted = _OF_JOB.where(events.c.type.in_(types), events.c.seq.between(first_seq, job.last_seq))
         with self._database.read() as connection:
@@ -87,6 +96,8 @@ def _told(job: JobRecord, event: Event) -> JobRecord:
         step = min(MAX_SEQ, max(0, event.step))
         job = replace(job, status="running", step=step, progress=progress, eta_seconds=eta)
         return job if job.stop_requested else replace(job, reason=None)
+    if isinstance(event, StatusEvent) and event.workers:
+        job = replace(job, workers=min(max(event.workers, 1), job.most_workers or job.compute.max_workers))
     if isinstance(event, StatusEvent) and not job.stop_requested:
         status = "running" if event.status == "running" else job.status
         return replace(job, status=status, reason=event.reason and one_line(event.reason))

@@ -10,6 +10,7 @@ from mixtune_service.store.database import Database
 from mixtune_service.store.jobs import require_unneeded
 from mixtune_service.store.records import Caller, RecordPage, UploadRecord
 from mixtune_service.store.tables import files
+from mixtune_service.store.usage import require_disk
 
 
 class Files:
@@ -18,12 +19,15 @@ class Files:
 
     def begin(self, file: UploadRecord) -> None:
         with self._database.write() as connection:
+            require_disk(connection, file.team)
             connection.execute(insert(files).values(_values(file)))
 
     def update_upload(self, file: UploadRecord) -> None:
-        """Record an upload's progress or its end, unless it has been given up for dead."""
+        """Record an upload's progress or its end, unless it has been given up for dead or its team's disk is full."""
         uploading = update(files).where(files.c.id == file.id, files.c.state == "uploading")
-        with self._database.write() as connection:
+        with self._database.exclusive() as connection:
+            connection.execute(uploading.values(size=0))
+            require_disk(connection, file.team, file.size)
             if not connection.execute(uploading.values(_values(file) | {"touched_at": time.time()})).rowcount:
                 raise TooSlow("The upload stalled for too long and was discarded. Send it again.")
 

@@ -1,19 +1,24 @@
 """Jobs. Every change is a function of the current row, applied while that row is locked."""
 
-from collections.abc import Callable, Collection, Mapping
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, replace
 
 from sqlalchemy import ColumnElement, Connection, bindparam, delete, exists, false, func, insert, select, true, update
 
-from mixtune.client.objects import JobKind, JobStatus
+from mixtune.client.objects import AT_REST, JobKind, JobStatus
 from mixtune_service.refusals import Conflict, NotFound, QueueFull
 from mixtune_service.store.database import Database
 from mixtune_service.store.records import ACTIVE, UNFINISHED, Caller, JobRecord, RecordPage
-from mixtune_service.store.tables import files, jobs, labels, needs
+from mixtune_service.store.tables import files, jobs, labels, needs, tasks
+from mixtune_service.store.usage import book, has_room_for, require_disk
+from mixtune_service.store.webhooks import announce
 
 Change = Callable[[JobRecord], JobRecord]
 
 _BY_ID = select(jobs).where(jobs.c.id == bindparam("id"), jobs.c.deleted == false())
+_LOCKED = _BY_ID.with_for_update(key_share=True)
+_UPDATE = update(jobs).where(jobs.c.number == bindparam("job"))
 
 
 class Jobs:
@@ -27,20 +32,25 @@ class Jobs:
         needed_ids: Collection[str] = (),
         metadata: Mapping[str, str] | None = None,
         max_queued: int | None = None,
+        others: Sequence[tuple[JobRecord, Collection[str]]] = (),
     ) -> JobRecord:
-        """Returns the earlier job instead when the idempotency key has been used for the same request."""
+        """Returns the earlier job instead when the idempotency key has been used for the same request.
+
+        `others` are the rest of its sweep, each with the ids that it needs. All are made, or none.
+        """
         with self._database.exclusive() as connection:
             if earlier := _repeated(connection, job):
                 return earlier
-            _require_room(connection, job.team, max_queued)
-            _require_present(connection, needed_ids)
-            values = {name: value for name, value in asdict(job).items() if name != "number"}
-            number = connection.execute(insert(jobs).values(values).returning(jobs.c.number)).scalar_one()
-            for needed_id in set(needed_ids):
-                connection.execute(insert(needs).values(job=number, needed_id=needed_id))
+            if job.output is None:
+                _require_room(connection, job.team, max_queued, 1 + len(others))
+            number, *_ = (_insert(connection, *one) for one in ((job, needed_ids), *others))
             for name, value in (metadata or {}).items():
                 connection.execute(insert(labels).values(job=number, name=name, value=value))
         return replace(job, number=number)
+
+    def require_room(self, team: str, max_queued: int, count: int) -> None:
+        with self._database.read() as connection:
+            _require_room(connection, team, max_queued, count)
 
     def repeated(self, job: JobRecord) -> JobRecord | None:
         with self._database.read() as connection:
@@ -92,6 +102,38 @@ class Jobs:
     def active_outside(self) -> list[JobRecord]:
         return self._where(jobs.c.status.in_(ACTIVE) & jobs.c.output.is_not(None))
 
+    def of_sweep(self, sweep: str) -> list[JobRecord]:
+        return self._where((jobs.c.sweep == sweep) & (jobs.c.deleted != true()))
+
+    def with_ids(self, ids: Collection[str]) -> list[JobRecord]:
+        return self._where(jobs.c.id.in_(ids) & (jobs.c.deleted != true()))
+
+    def paused_by_limits(self) -> list[JobRecord]:
+        return self._where((jobs.c.status == "paused") & jobs.c.over_limit.is_not(None))
+
+    def of_changing_size(self, most_unmeasured: int = 200) -> list[JobRecord]:
+        """Those that run, those that have been exported lately, and some that were never measured."""
+        unmeasured = select(jobs.c.number).where(jobs.c.disk_bytes.is_(None), jobs.c.attempt > 0).limit(most_unmeasured)
+        lately = select(tasks.c.arguments).where(tasks.c.kind == "export", tasks.c.leased_until > time.time() - 120)
+        with self._database.read() as connection:
+            exported = [arguments["job"] for arguments in connection.scalars(lately)]
+        return self._where(jobs.c.status.in_(ACTIVE) | jobs.c.id.in_(exported) | jobs.c.number.in_(unmeasured))
+
+    def largest(self, team: str | None, most: int) -> list[JobRecord]:
+        query = select(jobs).where(jobs.c.disk_bytes > 0, jobs.c.deleted != true())
+        query = (query if team is None else query.filter_by(team=team)).order_by(jobs.c.disk_bytes.desc()).limit(most)
+        with self._database.read() as connection:
+            return [JobRecord(**row._asdict()) for row in connection.execute(query)]
+
+    def place_in_queue(self, places: Sequence[tuple[JobRecord, str, int, float | None]]) -> None:
+        """Each job with why it waits, its position and its expected start."""
+        rows = [
+            {"job": job.number, "reason": reason, "queue_position": position, "expected_start": start}
+            for job, reason, position, start in places
+        ]
+        with self._database.exclusive() as connection:
+            connection.execute(_UPDATE.where(jobs.c.status == "queued"), rows)
+
     def marks(self, numbers: Collection[int]) -> dict[int, tuple[int, JobStatus]]:
         """The last event and the status of each of these jobs: all that an event stream waits on."""
         query = select(jobs.c.number, jobs.c.last_seq, jobs.c.status).where(jobs.c.number.in_(numbers))
@@ -111,6 +153,16 @@ class Jobs:
         with self._database.write() as connection:
             return change_job(connection, job_id, change)
 
+    def start(self, job_id: str, change: Change) -> JobRecord:
+        """A change that may give a job GPUs. Even two reconcilers at once cannot exceed its team's limit."""
+        with self._database.exclusive() as connection:
+
+            def checked(job: JobRecord) -> JobRecord:
+                changed = change(job)
+                return changed if has_room_for(connection, changed) else job
+
+            return change_job(connection, job_id, checked)
+
     def requeue(self, job_id: str, change: Change, max_queued: int | None) -> JobRecord:
         """A change that may bring a job back to the queue, which needs what its creation needed."""
         with self._database.exclusive() as connection:
@@ -118,7 +170,7 @@ class Jobs:
             def checked(job: JobRecord) -> JobRecord:
                 changed = change(job)
                 if changed.status == "queued" and job.status != "queued":
-                    _require_room(connection, job.team, max_queued)
+                    _require_room(connection, job.team, max_queued, 1)
                     _require_present(connection, _needed_ids(connection, job))
                 if job.status == "succeeded":
                     require_unneeded(connection, job.id)  # training on would change the model beneath its user
@@ -150,14 +202,27 @@ class Jobs:
 
 
 def change_job(connection: Connection, job_id: str, change: Change) -> JobRecord:
-    row = connection.execute(_BY_ID.with_for_update(key_share=True), {"id": job_id}).first()
+    row = connection.execute(_LOCKED, {"id": job_id}).first()
     if row is None:
         raise _no_such_job(job_id)
     before = row._asdict()
-    job = change(JobRecord(**before))
+    job = change(earlier := JobRecord(**before))
     if changed := {name: value for name, value in vars(job).items() if value != before[name]}:
-        connection.execute(update(jobs).where(jobs.c.number == job.number).values(changed))
+        connection.execute(_UPDATE, {"job": job.number, **changed})
+    if "gpus_since" in changed and job.gpus_since:
+        book(connection, earlier, job.gpus_since)
+    if "status" in changed and job.status in AT_REST:
+        announce(connection, job)
     return job
+
+
+def _insert(connection: Connection, job: JobRecord, needed_ids: Collection[str]) -> int:
+    _require_present(connection, needed_ids)
+    values = {name: value for name, value in asdict(job).items() if name != "number"}
+    number: int = connection.execute(insert(jobs).returning(jobs.c.number), values).scalar_one()
+    for needed_id in set(needed_ids):
+        connection.execute(insert(needs).values(job=number, needed_id=needed_id))
+    return number
 
 
 def require_unneeded(connection: Connection, needed_id: str) -> None:
@@ -189,10 +254,12 @@ def _repeated(connection: Connection, job: JobRecord) -> JobRecord | None:
     return JobRecord(**row._asdict())
 
 
-def _require_room(connection: Connection, team: str, max_queued: int | None) -> None:
+def _require_room(connection: Connection, team: str, max_queued: int | None, count: int) -> None:
+    require_disk(connection, team)
     queued = select(func.count()).where(jobs.c.team == team, jobs.c.status == "queued")
-    if max_queued is not None and connection.execute(queued).scalar_one() >= max_queued:
-        raise QueueFull(f"Team {team} has reached its limit of {max_queued} queued jobs. Wait, or cancel one.")
+    if max_queued is not None and connection.execute(queued).scalar_one() + count > max_queued:
+        reaches = "has reached" if count == 1 else f"would, with these {count}, pass"
+        raise QueueFull(f"Team {team} {reaches} its limit of {max_queued} queued jobs. Wait, or cancel one.")
 
 
 def _require_present(connection: Connection, ids: Collection[str]) -> None:

@@ -3,12 +3,13 @@
 import hashlib
 import secrets
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Literal, TypeVar
 
 from mixtune.client.objects import JobKind, JobStatus, TaskStatus
 from mixtune.cluster.capacity import DeviceKind
 from mixtune.runs.team_secrets import SecretName
+from mixtune.spec import ComputeSpec
 
 T = TypeVar("T")
 
@@ -122,6 +123,39 @@ class JobRecord:
     output: str | None = None  # the folder of a run that was started outside the service, and only reports to it
     heard_at: float | None = None  # when such a run last did
 
+    hardware: str | None = None  # of its latest attempt: CPU, GPU, or an accelerator type
+    most_workers: int | None = None  # how far this attempt may grow
+    workers: int | None = None  # as its run last reported
+    gpus: int = 0  # what it is charged for now
+    gpus_since: float | None = None  # what it used before this time has been booked
+    price: float | None = None  # of a GPU hour, when this attempt began
+    gpu_seconds: float = 0.0  # booked, in all months
+    disk_bytes: int | None = None  # None until its folder has been measured
+    over_limit: str | None = None  # why the service has paused it; it is queued again when that has passed
+
+    estimate: dict[str, Any] | None = None
+    queue_position: int | None = None
+    expected_start: float | None = None
+
+    sweep: str | None = None
+    sweep_values: dict[str, Any] | None = None
+    may_stop_early: bool = False
+    fell_behind: str | None = None  # why its sweep has stopped it
+
+    def holding(self, gpus: int, since: float) -> "JobRecord":
+        """Storing this books what it held until then."""
+        since = max(since, self.gpus_since or since)
+        used = self.gpus * (since - (self.gpus_since or since))
+        return replace(self, gpus=gpus, gpus_since=since, gpu_seconds=self.gpu_seconds + used)
+
+    @property
+    def most_gpus(self) -> int:
+        return (self.most_workers or 0) if self.gpus else 0
+
+    @property
+    def compute(self) -> ComputeSpec:
+        return ComputeSpec.model_validate(self.spec.get("compute"))
+
     @property
     def is_active(self) -> bool:
         return self.status in ACTIVE
@@ -142,7 +176,7 @@ class TaskRecord:
 
     id: str
     team: str
-    kind: Literal["inspection", "export"]
+    kind: Literal["inspection", "export", "estimate"]
     arguments: dict[str, Any]
     status: TaskStatus = "queued"
     tries: int = 0

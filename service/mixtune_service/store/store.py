@@ -11,7 +11,10 @@ from mixtune_service.store.files import Files
 from mixtune_service.store.jobs import Jobs
 from mixtune_service.store.keys import Keys
 from mixtune_service.store.secrets import Secrets
+from mixtune_service.store.speeds import Speeds
 from mixtune_service.store.tasks import Tasks
+from mixtune_service.store.usage import Usage
+from mixtune_service.store.webhooks import Webhooks
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,9 @@ class Store:
     jobs: Jobs
     events: Events
     tasks: Tasks
+    usage: Usage
+    speeds: Speeds
+    webhooks: Webhooks
     secrets: Secrets
 
 
@@ -37,6 +43,5 @@ def open_store(settings: ServiceSettings) -> Store:
     database = Database(settings.database)
     database.migrate()
     tables = Keys(database), Files(database), Jobs(database), Events(database), Tasks(database)
-    return Store(
-        settings, database, Places(settings.storage_location), *tables, Secrets(database, settings.secrets_key)
-    )
+    of_teams = Usage(database), Speeds(database), Webhooks(database), Secrets(database, settings.secrets_key)
+    return Store(settings, database, Places(settings.storage_location), *tables, *of_teams)

@@ -96,7 +96,24 @@ jobs = Table(
     Column("output", Text),
     Column("heard_at", Double),
     Column("kind", Text, nullable=False, server_default="training"),
+    Column("hardware", Text),
+    Column("most_workers", Integer),
+    Column("workers", Integer),
+    Column("gpus", Integer, nullable=False, server_default="0"),
+    Column("gpus_since", Double),
+    Column("price", Double),
+    Column("gpu_seconds", Double, nullable=False, server_default="0"),
+    Column("disk_bytes", BigInteger),
+    Column("over_limit", Text),
+    Column("estimate", JSON(none_as_null=True)),
+    Column("queue_position", Integer),
+    Column("expected_start", Double),
+    Column("sweep", Text),
+    Column("sweep_values", JSON(none_as_null=True)),
+    Column("may_stop_early", Boolean, nullable=False, server_default=false()),
+    Column("fell_behind", Text),
     UniqueConstraint("id", name="jobs_by_id"),
+    Index("jobs_by_sweep", "sweep"),
     UniqueConstraint("team", "idempotency_key", name="jobs_by_idempotency_key"),
     Index("jobs_by_team", "team", "number"),
     Index("jobs_by_team_and_status", "team", "status", "number"),
@@ -146,4 +163,61 @@ tasks = Table(
     Column("error", Text),
     Column("created_at", Double, nullable=False),
     Index("tasks_by_status", "status", "created_at"),
+)
+
+team_limits = Table(
+    "team_limits",
+    schema,
+    Column("team", Text, primary_key=True),
+    Column("gpus", Integer),
+    Column("gpu_hours", Double),
+    Column("disk_bytes", BigInteger),
+    Column("priority", Integer),
+)
+
+# What each job has used in each month, up to its `gpus_since`. It outlives the job, or deleting would refund the hours.
+usage = Table(
+    "usage",
+    schema,
+    Column("month", Text, primary_key=True),
+    Column("team", Text, primary_key=True),
+    Column("job_id", Text, primary_key=True),
+    Column("name", Text),
+    Column("created_by", Text),
+    Column("gpu_seconds", Double, nullable=False),
+    Column("cost", Double),
+)
+
+speeds = Table(
+    "speeds",
+    schema,
+    Column("job_id", Text, primary_key=True),
+    Column("hardware", Text, nullable=False),
+    Column("speed", JSON, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Index("speeds_by_hardware", "hardware", "created_at"),
+)
+
+webhooks = Table(
+    "webhooks",
+    schema,
+    Column("id", Text, primary_key=True),
+    Column("team", Text, nullable=False),
+    Column("url", Text, nullable=False),
+    Column("created_by", Text),
+    Column("created_at", Double, nullable=False),
+    Column("delivered_at", Double),
+    Column("error", Text),
+)
+
+# Events that a webhook has yet to get.
+deliveries = Table(
+    "deliveries",
+    schema,
+    Column("id", Text, primary_key=True),
+    Column("webhook", Text, ForeignKey("webhooks.id", ondelete="CASCADE"), nullable=False),
+    Column("body", Text, nullable=False),
+    Column("tries", Integer, nullable=False),
+    Column("due_at", Double, nullable=False),
+    Index("deliveries_by_due", "due_at"),
 )

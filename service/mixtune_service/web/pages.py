@@ -20,6 +20,8 @@ _PAGES = {
     "/new": "new",
     "/compare": "compare",
     "/evaluations": "evaluations",
+    "/usage": "usage",
+    "/webhooks": "webhooks",
     "/secrets": "secrets",
     "/jobs/{job_id}": "job",
     "/evaluations/{job_id}": "evaluation",

@@ -33,15 +33,17 @@ def test_a_second_team_is_denied_on_every_route(site, http):
     }
     site.reconcile()
     site.succeed(ids["job_id"])
+    ids["webhook_id"] = http.post("/v1/webhooks", json={"url": "https://hooks.example"}, headers=red).json()["id"]
     site.run(ids["job_id"]).report_file.write_bytes(b"<p>A report.</p>")
     before = site.job(ids["job_id"])
     evaluation_id = http.post("/v1/evaluations", json={"models": ["a/b"], "data": file_id}, headers=red).json()["id"]
     site.reconcile()
     finish(site, evaluation_id)
+    ids["sweep_id"] = http.post("/v1/jobs", json=spec(sweep={"seed": [1, 2]}), headers=red).json()["sweep"]
 
     for method, template in routes(http):
         own = {"job_id": evaluation_id} if template.startswith("/v1/evaluations") else {}
-        path = template.format(**ids | own, name="HF_TOKEN")
+        path = template.format(**ids | own, name="HF_TOKEN", team="red")
         if path in WITHOUT_A_KEY:
             assert not re.search("|".join([r"\bred\b", *ids.values()]), http.get(path).text)
             continue

@@ -47,6 +47,7 @@ def test_schemathesis_finds_no_500_and_no_reply_outside_the_schema(make_site, po
             "path.file_id" = {{ dictionary = "files", probability = 0.8 }}
             "query.step" = 10
             "query.merged" = false
+            "query.dry_run" = false
             [phases.stateful]
             enabled = false
             [phases.coverage]

@@ -56,7 +56,7 @@ def test_a_timeout_changes_nothing_and_a_forgotten_job_is_resubmitted_once(site)
     assert site.job(job_id) == before
     site.ray.is_away = False
     site.reconcile()
-    assert site.job(job_id) == before
+    assert site.job(job_id) == before.holding(1, site.now)
 
     site.save(job_id, 1)
     site.write(job_id, StatusEvent(status="failed", reason="The connection to Ray was lost."))

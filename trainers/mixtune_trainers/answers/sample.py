@@ -19,7 +19,7 @@ HeldOut = Mapping[str, Sequence[Example]]
 
 # A base model works a sum out or indents its JSON where the reference is terse, and would seem worse if cut off.
 _LEAST_ROOM = {"number": 256, "judge": 256, "json": 128, "tool_call": 128}
-_GENERATED_TOKEN = 4
+GENERATED_TOKEN = 4
 _LOSS_SHARE, _LOSS_TOKENS, _LOSS_ROWS = 0.25, 16_000, 32
 _STEERING_ROWS = 512
 _DURING_TOKENS, _DURING_ROWS, _SELECTING_ROWS = 2_000, 8, 64
@@ -39,7 +39,7 @@ class Sample(BaseModel):
 
     @classmethod
     def of(cls, spec: JobSpec, plan: DataPlan, held_out: HeldOut, repeats: HeldOut) -> Self:
-        sample, training, evaluations = cls(), _training_cost(plan), _evaluations(spec, plan)
+        sample, training, evaluations = cls(), _training_cost(plan), evaluations_of(spec, plan)
         scored = {source.name: source.metrics for source in plan.sources if source.metrics and source.name in held_out}
         for source in (source for source in spec.sources if source.name in held_out):
             # An automatic holdout is already as small as the run can afford.
@@ -94,7 +94,7 @@ def least_room(metrics: Sequence[str]) -> int:
 
 def _cost(example: Example, least_answer: int = 0) -> int:
     start, end = np.flatnonzero(np.diff(example.loss_mask, prepend=False, append=False))[-2:]
-    return int(start + _GENERATED_TOKEN * max(end - start, least_answer))
+    return int(start + GENERATED_TOKEN * max(end - start, least_answer))
 
 
 def _affordable(costs: Sequence[int], budget: float) -> int:
@@ -108,7 +108,7 @@ def _training_cost(plan: DataPlan) -> float:
     return FORWARD_PASSES_IN_A_STEP[plan.spec.tune.method] * plan.steps * step_tokens
 
 
-def _evaluations(spec: JobSpec, plan: DataPlan) -> int:
+def evaluations_of(spec: JobSpec, plan: DataPlan) -> int:
     """After step 0."""
     every = spec.eval.every or plan.steps
     if isinstance(every, str):

@@ -91,7 +91,8 @@ def _continued(given: JobSpec, folder: RunFolder, origin: Origin, state: Trainer
         )
     check_unchanged(spec, folder)
     delivered = _holds_model(folder.model) and (_holds_model(folder.merged) or not spec.export.merge)
-    same_length = limits_of(spec) == limits_of(stored)
+    other_hours = state.stop_reason == "max_hours" and spec.compute.max_hours != stored.compute.max_hours
+    same_length = limits_of(spec) == limits_of(stored) and not other_hours
     return Start(spec, origin, new=False, finished=done if delivered and same_length else None)
 
 

@@ -26,6 +26,8 @@ class Assignment:
     model_fingerprint: str
     own_prompts: Sequence[str] = field(default=(), kw_only=True)
     """From `self_replay.prompts`."""
+    deadline: float | None = field(default=None, kw_only=True)
+    """The Unix time by which the workers should be done, under `compute.max_hours`."""
     answer_step: int | None = None
     """Set if training is over, and only the answers of this checkpoint are missing."""
 

@@ -27,6 +27,7 @@ from mixtune_trainers.self_replay.loss import WithOwnAnswers
 from mixtune_trainers.self_replay.replay import SelfReplay
 from mixtune_trainers.training import step_events
 from mixtune_trainers.training.answering import Answering
+from mixtune_trainers.training.deadline import Deadline
 from mixtune_trainers.training.evaluation import Evaluator
 from mixtune_trainers.training.generator import GenerationError, Generator, StopRequested
 from mixtune_trainers.training.group import Ranks
@@ -69,6 +70,7 @@ class Trainer:
         settings = settings_for(self.spec, self.plan.sources, chat_model=self.plan.tokenizer.has_template)
         parts = (assignment, self.plan, self.scorer, generator, messenger, self.ranks)
         self.self_replay = settings and SelfReplay(settings, *parts)
+        self.deadline = Deadline(assignment.deadline, self.ranks)
         self.saver = Saver(assignment.folder, messenger)
         self._saved = saved_states(assignment.folder)
         self._scales_back = assignment.answer_step is not None and self._saved[assignment.answer_step].is_outside
@@ -94,6 +96,7 @@ class Trainer:
             if self.state.is_hopeless:
                 raise RunError(step_events.bad_steps_advice(self.state.bad_steps, self.layout.precision))
 
+            self.state = self.deadline.applied(self.state)
             if evaluated := bool(self.state.stop_reason) or _due(self.spec.eval.every, batch.info, epochs_before):
                 self._evaluate()
             probed = self._steer(batch.info, evaluated=evaluated)
@@ -132,8 +135,9 @@ class Trainer:
         self.messenger.enter(RunPhase.FIRST_STEP)
         self.ranks.gather(None)
         if self.state.step == 0:
-            self._evaluate()
-            self.answering.answer_all(0)
+            with self.deadline.keeping_time_for():
+                self._evaluate()
+                self.answering.answer_all(0)
             self.state = self.steering.begin(self.state) if self.steering else self.state
 
     def _restore(self, step: int, share: float = 1) -> bool:

@@ -1,4 +1,4 @@
-// Several jobs side by side.
+// Several jobs side by side: those that were ticked, or a sweep's, which the service ranks.
 
 import { get, jobPath, keepFresh, optional } from "./api.js";
 import { drawAll, points, prepareCharts, swatch } from "./chart.js";
@@ -10,7 +10,9 @@ import { outcome, sourceNames, summaryOf } from "./outcome.js";
 import { isMapping } from "./settings.js";
 import { badge, isFinished, link, nameOf } from "./status.js";
 
-const ids = [...new Set(new URLSearchParams(location.search).get("jobs")?.split(",").filter(Boolean))].slice(0, 20);
+const asked = new URLSearchParams(location.search);
+let ids = [...new Set(asked.get("jobs")?.split(",").filter(Boolean))].slice(0, 20);
+let sweep = null;
 const loaded = new Map();
 let drawn = null;
 
@@ -37,6 +39,11 @@ function flatten(value, at = []) {
 }
 
 async function refresh() {
+  if (asked.get("sweep")) {
+    sweep = await get(`/v1/sweeps/${encodeURIComponent(asked.get("sweep"))}`);
+    ids = sweep.runs.map((run) => run.job_id).sort(); // so that each keeps its colour
+    say(byId("verdict"), sweep.verdict);
+  }
   const found = (await Promise.all(ids.map(load))).filter(Boolean);
   const isByAccuracy = differInBeta(found);
   const lead = sharedLead(found);
@@ -82,7 +89,16 @@ function sharedLead(runs) {
   return names.size === 1 ? [...names][0] : undefined;
 }
 
+const inSweep = ({ job }) => sweep?.runs.find((run) => run.job_id === job.id);
+
+function sweepBadge(run) {
+  const { job_id, tied, stopped_early } = inSweep(run);
+  if (job_id === sweep.leader) return el("span.badge.best", sweep.at_rest ? "Best" : "Best so far");
+  return tied ? el("span.badge.best", "Within the noise") : stopped_early ? el("span.badge.paused", { title: run.job.reason }, "Stopped early") : badge(run.job);
+}
+
 function ranked(runs, isByAccuracy, lead) {
+  if (sweep) return runs.toSorted((one, other) => sweep.runs.indexOf(inSweep(one)) - sweep.runs.indexOf(inSweep(other)));
   const byLoss = runs.toSorted((one, other) => (one.learned?.change ?? 1e9) - (other.learned?.change ?? 1e9));
   if (lead) return byLoss.sort((one, other) => (other.lead?.after ?? -1e9) - (one.lead?.after ?? -1e9));
   return isByAccuracy ? byLoss.sort((one, other) => accuracyOf(other) - accuracyOf(one)) : byLoss;
@@ -90,18 +106,18 @@ function ranked(runs, isByAccuracy, lead) {
 
 function ranking(runs, isByAccuracy, lead) {
   const measured = runs.filter((run) => run.learned && run.forgot);
-  const learnedMost = runs.length > 1 && !isByAccuracy && !lead && runs[0].learned?.change < 0 && runs[0];
+  const learnedMost = !sweep && runs.length > 1 && !isByAccuracy && !lead && runs[0].learned?.change < 0 && runs[0];
   const forgotLeast = measured.length > 1 && measured.toSorted((one, other) => one.forgot.change - other.forgot.change)[0];
-  const highest = lead && runs[1]?.lead?.after < runs[0].lead?.after && runs[0];
+  const highest = !sweep && lead && runs[1]?.lead?.after < runs[0].lead?.after && runs[0];
   const row = (run) => [
     el("td", named(run)),
-    el("td", badge(run.job)),
+    el("td", sweep ? sweepBadge(run) : badge(run.job)),
     ...(lead ? [el("td.figure", run === highest && el("span.badge.best", "Highest"), " ", run.lead ? beforeAndAfter(run.lead) : "–")] : []),
     el("td.figure", run === learnedMost && el("span.badge.best", "Learned most"), " ", el("strong", format.change(run.learned?.change))),
     el("td.figure", format.loss(run.learned?.after)),
     el(
       "td.figure",
-      run.overBudget ? el("span.badge.error", "Over budget") : run === forgotLeast && el("span.badge.best", "Forgot least"),
+      run.overBudget || inSweep(run)?.within_budget === false ? el("span.badge.error", "Over budget") : run === forgotLeast && el("span.badge.best", "Forgot least"),
       " ",
       run.forgot ? el("strong", format.change(run.forgot.change)) : el("span.quiet", "not measured"),
     ),

@@ -8,6 +8,8 @@ export const loss = known((value) => value.toFixed(3));
 export const percent = known((fraction) => `${Math.round(fraction * 100)}%`);
 export const finePercent = known((fraction) => `${(fraction * 100).toFixed(1)}%`.replace("-", "−"));
 export const figure = known((value) => (Math.abs(value) < 1000 ? loss(value) : count(value)).replace("-", "−"));
+export const hours = known((value) => value.toLocaleString("en", value < 1 ? { maximumSignificantDigits: 2 } : { maximumFractionDigits: 1 }));
+export const money = known((value) => value.toLocaleString("en", { minimumFractionDigits: 2, maximumFractionDigits: 2 }));
 export const counted = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
 export const listed = (...parts) => parts.filter(Boolean).join(" · ");
 

@@ -1,6 +1,7 @@
 // Shows the result of a dry run: the plan, the problems, and each source's rows as the model will see them.
 
 import { el, remarks, tile } from "./dom.js";
+import { estimateTiles } from "./estimate.js";
 import * as format from "./format.js";
 import { measureLabel } from "./measures.js";
 import { cleaningFacts, documents, isLeftOut, passages, rowChoices, settingField, synthesisChoice, synthesisFacts } from "./preparation.js";
@@ -44,6 +45,7 @@ export function findings(result, onPick) {
   const card = (source) => sourceCard(source, result.plan.sources[source.name], result.plan.unit, controls(source));
   return [
     result.plan.steps > 0 && planTiles(result),
+    result.work?.length > 0 && estimateTiles(result.estimate),
     result.plan.self_replay && el("p.note", result.plan.self_replay),
     result.problems.length ? el("div.card.flush", remarks(result.problems.map(problemItem))) : el("p.note.good", "No problems were found."),
     result.sources.filter((source) => source.rows_read || source.columns.length || source.documents?.length).map(card),

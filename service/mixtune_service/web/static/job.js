@@ -10,7 +10,7 @@ import { showCharts } from "./job_charts.js";
 import { panels } from "./job_panels.js";
 import { beforeAndAfter, heldOutMeasures, measureLabel, measureValue } from "./measures.js";
 import { outcome, summaryOf } from "./outcome.js";
-import { addressOf, badge, isActive, modelOf, nameOf, ownerOf, progressBar, reasonOf, timeLeft } from "./status.js";
+import { addressOf, badge, isActive, modelOf, nameOf, ownerOf, placeInQueue, progressBar, reasonOf, sweepLink, timeLeft } from "./status.js";
 import { connectTabs } from "./tabs.js";
 
 const id = decodeURIComponent(location.pathname.split("/").at(-1));
@@ -39,7 +39,7 @@ function showHeading(job) {
   document.title = `${nameOf(job)} · mixtune`;
   fill(byId("name"), nameOf(job));
   fill(byId("status"), badge(job));
-  fill(byId("about"), format.listed(modelOf(job), `${ownerOf(job)}, ${format.ago(job.created_at)}`, job.name && job.id, job.output));
+  fill(byId("about"), format.listed(modelOf(job), `${ownerOf(job)}, ${format.ago(job.created_at)}`, job.name && job.id, job.output), job.sweep && [" · ", sweepLink(job)]);
   showActions(job);
   byId("job").hidden = false;
 }
@@ -47,7 +47,7 @@ function showHeading(job) {
 function showReason(job, summary) {
   const tone = { failed: "error", succeeded: job.reason ? "warning" : "" }[job.status] ?? "";
   byId("reason").className = `note ${tone}`;
-  say(byId("reason"), summary?.verdict ?? reasonOf(job));
+  say(byId("reason"), summary?.verdict ?? [placeInQueue(job), reasonOf(job)].filter(Boolean).join("\n"));
 }
 
 function median(values) {

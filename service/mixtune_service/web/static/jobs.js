@@ -6,7 +6,7 @@ import { lookUp } from "./files.js";
 import * as format from "./format.js";
 import { beforeAndAfter, heldOutMeasures, leadOf, measureLabel } from "./measures.js";
 import { outcome, summaryOf } from "./outcome.js";
-import { badge, link, modelOf, ownerOf, progressBar, reasonOf, timeLeft } from "./status.js";
+import { badge, link, modelOf, ownerOf, placeInQueue, progressBar, reasonOf, sweepLink, timeLeft } from "./status.js";
 
 const PAGE_SIZE = 20;
 const MOST_COMPARED = 20;
@@ -54,7 +54,7 @@ function row(job, summary) {
   const [choice, name, status, progress, submitted] = rows.get(job.id).children;
   const onchange = (event) => choose(job.id, event.target.checked);
   fill(choice, el("input", { type: "checkbox", "aria-label": `Compare ${job.name ?? job.id}`, onchange }));
-  fill(name, el("p.clipped", link(job)), el("p.hint.clipped", modelOf(job)));
+  fill(name, el("p.clipped", link(job)), el("p.hint.clipped", job.sweep && [sweepLink(job), " · "], modelOf(job)));
   fill(status, badge(job));
   fill(progress, job.status === "succeeded" ? result(job, summary) : course(job));
   fill(submitted, el("p", { title: format.moment(job.created_at) }, format.ago(job.created_at)), el("p.hint.clipped", ownerOf(job)));
@@ -65,6 +65,7 @@ function course(job) {
   const figures = format.listed(format.percent(job.progress), `step ${format.count(job.step)}`, timeLeft(job));
   return [
     job.step > 0 && job.status !== "failed" && [progressBar(job), el("p.hint", figures)],
+    job.queue_position && el("p", placeInQueue(job)),
     job.reason && el(`p.why.${job.status === "failed" ? "bad" : "quiet"}`, { title: job.reason }, reasonOf(job)),
   ];
 }

@@ -139,7 +139,7 @@ async function start() {
     throw error;
   });
   update({ startedJob: { id: job.id, name: job.name } });
-  location.assign(`/jobs/${encodeURIComponent(job.id)}`);
+  location.assign(job.sweep ? `/compare?sweep=${encodeURIComponent(job.sweep)}` : `/jobs/${encodeURIComponent(job.id)}`);
 }
 
 /** "faq" is followed by "faq (2)", or by the next number that no recent job has. */

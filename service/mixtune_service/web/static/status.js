@@ -30,3 +30,11 @@ export function progressBar(job) {
 export function timeLeft(job) {
   return job.status === "running" && job.eta_seconds ? `${format.duration(job.eta_seconds)} left` : null;
 }
+
+export function placeInQueue({ queue_position, expected_start }) {
+  const wait = expected_start - Date.now() / 1000;
+  const start = expected_start && (wait < 60 ? "should start soon" : `should start in about ${format.duration(wait)}`);
+  return queue_position ? format.listed(`Number ${queue_position} in the queue`, start) : null;
+}
+
+export const sweepLink = ({ sweep }) => sweep && el("a", { href: `/compare?sweep=${encodeURIComponent(sweep)}` }, "Its sweep");

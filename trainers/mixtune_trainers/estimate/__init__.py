@@ -1,0 +1,1 @@
+"""What a run will have to compute, and how fast finished runs were."""
