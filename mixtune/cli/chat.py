@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Annotated
 
@@ -13,7 +13,9 @@ from mixtune.terminal import printable
 
 
 def chat(
-    run: Annotated[str, typer.Argument(help="A run's folder or URL, an export, or any model to compare with.")],
+    run: Annotated[
+        str, typer.Argument(help="A run's folder or URL, an export, any other model, or job:ID on the service.")
+    ],
     system: Annotated[
         str | None, typer.Option(help="A system prompt.", show_default="the one that was trained")
     ] = None,
@@ -26,6 +28,12 @@ def chat(
     factory: Annotated[str | None, typer.Option(help="For an export of your own module. A run remembers this.")] = None,
 ) -> None:
     """Talk to a tuned model. Each line typed or piped in is one message; /clear starts a new conversation."""
+    if run.startswith(("job:", "job-")) and not os.path.exists(run):
+        if raw or trust_remote_code or factory:
+            raise UserError("--raw, --trust-remote-code and --factory work only on this machine. Download the model.")
+        _talk_to_service(f"job:{run.removeprefix('job:')}", system, max_tokens, temperature)
+        return
+
     from mixtune.runs import base_model
     from mixtune.runs.folder import RunFolder
     from mixtune.runs.storage import Location
@@ -39,14 +47,38 @@ def chat(
     if system is None and not base_model.on_hub(model) and (folder := RunFolder(Location(run))).holds_run():
         system = next((source.system for source in folder.read_spec().sources if not source.replay), None)
 
+    from mixtune.cluster.gpus import unused_gpu
     from mixtune_trainers.export.chat import Chat, LanguageModel
 
     conversation = Chat(LanguageModel.load(model), system, max_tokens, temperature, raw)
+    if conversation.model.step.device.type == "cpu" and unused_gpu():
+        print("Answering on the CPU: PyTorch cannot use this machine's GPU. Run `mixtune doctor`.", file=sys.stderr)
+    _talk(conversation.reply, lambda: conversation.turns.clear())
+
+
+def _talk_to_service(model: str, system: str | None, max_tokens: int, temperature: float) -> None:
+    from mixtune.client import Client
+
+    opening = [{"role": "system", "content": system}] if system else []
+    turns: list[dict[str, str]] = []
+
+    def reply(message: str) -> Iterator[str]:
+        question, answer = {"role": "user", "content": message}, ""
+        for piece in client.chat(model, [*opening, *turns, question], max_tokens=max_tokens, temperature=temperature):
+            answer += piece
+            yield piece
+        turns.extend([question, {"role": "assistant", "content": answer}])
+
+    with Client() as client:
+        _talk(reply, turns.clear)
+
+
+def _talk(reply: Callable[[str], Iterator[str]], clear: Callable[[], None]) -> None:
     for message in _messages():
         if message.strip() == "/clear":
-            conversation.turns.clear()
+            clear()
         elif message.strip():
-            _show(conversation.reply(message))
+            _show(reply(message))
 
 
 def _messages() -> Iterator[str]:

@@ -1,10 +1,11 @@
 """Internal: the client's methods, one for each thing that the API does."""
 
+import json
 import os
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
@@ -109,6 +110,16 @@ class Client:
     def evaluation_predictions(self, job_id: str) -> Iterator[AnsweredRow]:
         with self._connection.stream("GET", _path("evaluations", job_id, "predictions")) as response:
             yield from map(AnsweredRow.model_validate_json, response.read().splitlines())
+
+    def chat(self, model: str, messages: Sequence[Mapping[str, Any]], **settings: Any) -> Iterator[str]:
+        """The answer of a model such as `job:ID`, in pieces as it is made. `settings` are OpenAI's."""
+        body = {**settings, "model": model, "messages": messages, "stream": True}
+        with self._connection.stream("POST", "/chat/completions", json=body, timeout=_WITH_STORAGE) as response:
+            for line in response.iter_lines():
+                chunk = json.loads(line.removeprefix("data: ")) if line.startswith("data: {") else {}
+                if "error" in chunk:
+                    raise ServiceError(chunk["error"]["message"])
+                yield from (choice["delta"].get("content", "") for choice in chunk.get("choices", ()))
 
     def _create(self, path: str, spec: SpecOrPath | EvaluationSpec, upload: bool) -> Job:
         send = tenacity.Retrying(

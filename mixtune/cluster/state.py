@@ -25,6 +25,17 @@ def free_resources() -> list[Resources]:
     return [free.get(node, {}) for node in total_resources()]
 
 
+def pending_demand() -> tuple[list[list[Resources]], list[Resources]]:
+    """What waits for resources: the bundles of each placement group, and what single tasks and actors ask for."""
+    from ray.autoscaler.v2.sdk import get_cluster_resource_state
+
+    found = get_cluster_resource_state(worker.global_worker.gcs_client)  # type: ignore[attr-defined]
+    return (
+        [[dict(one.resources_bundle) for one in group.requests] for group in found.pending_gang_resource_requests],
+        [dict(one.request.resources_bundle) for one in found.pending_resource_requests],
+    )
+
+
 def node_groups() -> list[NodeGroup]:
     """What the autoscaler may start; nothing on a cluster of fixed size."""
     config = state.state.get_cluster_config()

@@ -19,6 +19,7 @@ from mixtune_service.store.records import Caller, JobRecord
 from mixtune_service.store.store import Store
 
 _FILE_ID = re.compile(r"file-[0-9A-Za-z]+")
+_WRITTEN_ROWS = re.compile(r"job:([\w-]+)/synthesized/([\w-]+\.jsonl)", re.ASCII)
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _SERVICE = Caller("", admin=True)
 
@@ -29,6 +30,10 @@ def parent_ids(spec: dict[str, Any]) -> list[str]:
     """The jobs whose results this spec starts from or scores. A checkpoint needs no result."""
     paths = (model.get("path") or "" for model in spec.get("models") or [spec["model"]] if model.get("step") is None)
     return [path.removeprefix("job:") for path in paths if path.startswith("job:")]
+
+
+def is_upload(path: str) -> bool:
+    return bool(_FILE_ID.fullmatch(path))
 
 
 def _role(key: str) -> str:
@@ -48,12 +53,14 @@ def admit(spec: JobSpec | EvaluationSpec, caller: Caller, store: Store) -> list[
     needed = []
     for key, path in spec.paths().items():
         try:
-            if _FILE_ID.fullmatch(path):
+            if is_upload(path):
                 if not store.files.get(path, caller, key).is_folder and _role(key) == "model.path":
                     raise UserError(f"{path} is one file, and a model is a folder. Upload it as a .tar archive.")
                 needed.append(path)
             elif path.startswith("job:") and _role(key) == "model.path":
                 needed += _lineage(store.jobs.get(path.removeprefix("job:"), caller, key), store)
+            elif (written := _WRITTEN_ROWS.fullmatch(path)) and key.startswith("sources"):
+                needed.append(store.jobs.get(written[1], caller, key).id)
             else:
                 require_readable(key, path, store.settings)
         except UserError as error:
@@ -73,8 +80,10 @@ def located(spec: Spec, store: Store) -> Spec:
     """An admitted spec, with storage locations in place of ids."""
     places = {}
     for key, path in spec.paths().items():
-        if _FILE_ID.fullmatch(path):
+        if is_upload(path):
             places[key] = str(store.places.content(store.files.get(path, _SERVICE, key)))
+        elif written := _WRITTEN_ROWS.fullmatch(path):
+            places[key] = str(store.places.run(store.jobs.get(written[1], _SERVICE, key)).synthesized / written[2])
         elif path.startswith("job:"):
             places[key] = str(store.places.run(store.jobs.get(path.removeprefix("job:"), _SERVICE, key)))
     return spec.changed(places)
@@ -140,7 +149,7 @@ def _lineage(job: JobRecord, store: Store) -> list[str]:
     needed = [job.id]
     while (spec := stored_spec(job.spec)).tune.method == "lora":
         model_paths = [path for key, path in spec.paths().items() if key in ("model.path", "model.weights")]
-        needed += filter(_FILE_ID.fullmatch, model_paths)
+        needed += filter(is_upload, model_paths)
         if (earlier_id := next(iter(parent_ids(job.spec)), None)) is None:
             break
         if not (earlier := store.jobs.find(earlier_id)):

@@ -33,5 +33,12 @@ class Places:
     def log(self, job: JobRecord, attempt: int) -> Location:
         return self.job_folder(job) / "logs" / f"attempt-{attempt}.log"
 
+    @property
+    def all_replicas(self) -> Location:
+        return self.root / "replicas"
+
+    def replicas(self, team: str) -> Location:
+        return self.all_replicas / team
+
     def exports(self, job: JobRecord) -> Location:
         return self.job_folder(job) / "exports"

@@ -17,6 +17,7 @@ from mixtune.errors import UserError
 from mixtune_service.api.app import create_app
 from mixtune_service.api.context import Service
 from mixtune_service.background import team_loops
+from mixtune_service.chat.replicas import sweep_replicas
 from mixtune_service.deletion import sweep
 from mixtune_service.inputs import require_readable
 from mixtune_service.outside_runs import give_up_silent
@@ -76,6 +77,7 @@ def _loops(service: Service) -> Iterator[None]:
     work: list[tuple[Callable[[], None], float]] = [
         (service.reconciler.reconcile, 1),
         (partial(sweep, service.store), 60),
+        (partial(sweep_replicas, service.store, service.cluster), 60),
         (partial(give_up_silent, service.store, time.time()), 60),
         *((partial(runner.run_waiting, kind), 1) for kind in KINDS),
         *team_loops(service.store, service.cluster),

@@ -42,6 +42,8 @@ class ServiceSettings(BaseSettings):
     default_replay: str | None = None
     max_upload_size: ByteSize = ByteSize(50 * 10**9)
     max_queued_jobs: int = Field(100, ge=1)
+    max_chat_models: int = Field(2, ge=0)
+    chat_idle_seconds: int = Field(300, ge=1)
     stop_seconds: int = Field(600, ge=1)
 
     @field_validator("home")

@@ -79,6 +79,25 @@ class ChatTemplate:
 
     def render(self, conversation: Conversation, version: int) -> RenderedChat:
         """`version` is the plan's. Version 1 trains think tags wherever they stand, and adds no closing token."""
+        rendering, messages, setting, style = self._rendered(conversation, version)
+        if self._ends_at_next_turn and version > 1 and messages[-1].is_answer and not messages[-1].calls:
+            rendering = rendering._replace(text=rendering.text + self.closers[0])
+        spans, all_closed = self._answer_spans(rendering, messages, setting, style, version)
+        remarks = {
+            "no_end_of_turn": not all_closed,
+            "reasoning_dropped": any(one.place is None and messages[one.message].is_answer for one in rendering.pieces),
+            "system_in_user": style.system_in_user,
+            "tools_dropped": setting.tools and not self._shows_tools,
+        }
+        notes = [note for note, applies in remarks.items() if applies]
+        return RenderedChat(rendering.text, _without(spans, _context(rendering, messages)), notes)
+
+    def prompt(self, conversation: Conversation, version: int) -> str:
+        """The text after which the model writes its next answer."""
+        _, messages, setting, style = self._rendered(conversation, version)
+        return self._renderer.render(messages, setting, style, prompt=True).text
+
+    def _rendered(self, conversation: Conversation, version: int) -> tuple[Rendering, list[Message], Setting, Style]:
         messages = conversation.messages
         if self._needs_reasoning_field and version > 1:
             messages = [_with_reasoning_field(message) for message in messages]
@@ -92,17 +111,7 @@ class ChatTemplate:
             raise SkippedRowError(
                 "template_refused", f"The chat template cannot render the row: {error}. {_ADVICE}"
             ) from None
-        if self._ends_at_next_turn and version > 1 and messages[-1].is_answer and not messages[-1].calls:
-            rendering = rendering._replace(text=rendering.text + self.closers[0])
-        spans, all_closed = self._answer_spans(rendering, messages, setting, style, version)
-        remarks = {
-            "no_end_of_turn": not all_closed,
-            "reasoning_dropped": any(one.place is None and messages[one.message].is_answer for one in rendering.pieces),
-            "system_in_user": style.system_in_user,
-            "tools_dropped": setting.tools and not self._shows_tools,
-        }
-        notes = [note for note, applies in remarks.items() if applies]
-        return RenderedChat(rendering.text, _without(spans, _context(rendering, messages)), notes)
+        return rendering, messages, setting, style
 
     def _escaped(self, message: Message) -> Message:
         escape = self._escape_answer if message.role == "assistant" else self._escape

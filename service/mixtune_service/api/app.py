@@ -13,11 +13,13 @@ from mixtune import __version__
 from mixtune.client.outside import RunReport
 from mixtune.spec import EvaluationSpec, JobSpec
 from mixtune_service.api import (
+    chat,
     docs,
     evaluations,
     events,
     files,
     fine_tuning,
+    further,
     inspections,
     jobs,
     operations,
@@ -35,6 +37,7 @@ from mixtune_service.api.errors import DOCUMENTED, handle_errors
 from mixtune_service.api.event_poller import EventPoller
 from mixtune_service.api.local_only import LocalOnly
 from mixtune_service.history import Histories
+from mixtune_service.openai.chat_requests import ChatRequest
 from mixtune_service.openai.requests import FineTuningRequest
 from mixtune_service.web import pages
 
@@ -45,6 +48,7 @@ BODIES = (
     events.EventReport,
     RunReport,
     FineTuningRequest,
+    ChatRequest,
     secrets.SecretValue,
     specs.SpecEdit,
     usage.LimitsRequest,
@@ -94,7 +98,7 @@ def create_app(service: Service) -> FastAPI:
     app.state.meters = operations.PrometheusMetrics(service, poller)
     app.state.histories = Histories(service.store.events)
     app.include_router(events.streams)  # First, since it has the same path as the list of events.
-    work = (files, jobs, runs, events, results, synthesized, evaluations, inspections, fine_tuning)
+    work = (files, jobs, runs, events, results, synthesized, evaluations, inspections, fine_tuning, chat, further)
     for part in (*work, sweeps, usage, webhooks, secrets, operations, specs, docs, pages):
         app.include_router(part.router)
     handle_errors(app)

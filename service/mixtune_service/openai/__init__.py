@@ -1,1 +1,1 @@
-"""Internal: OpenAI's fine-tuning API, translated to and from mixtune's own jobs."""
+"""Internal: OpenAI's fine-tuning and chat APIs, translated to and from mixtune's own jobs and models."""

@@ -59,7 +59,7 @@ class FineTuningCheckpoint(ApiObject):
     id: str
     created_at: int
     fine_tuned_model_checkpoint: str
-    """Where to download it."""
+    """Its name as `model` in a chat. `/v1/jobs/{id}/model?step=` downloads it."""
     fine_tuning_job_id: str
     step_number: int
     metrics: dict[str, float | None]
@@ -114,7 +114,7 @@ def checkpoint_object(checkpoint: Checkpoint, job_id: str, source: str) -> FineT
     return FineTuningCheckpoint(
         id=checkpoint.id,
         created_at=int(checkpoint.created_at),
-        fine_tuned_model_checkpoint=f"/v1/jobs/{job_id}/model?step={checkpoint.step}",
+        fine_tuned_model_checkpoint=f"job:{job_id}@{checkpoint.step}",
         fine_tuning_job_id=job_id,
         step_number=checkpoint.step,
         metrics={"step": checkpoint.step, "valid_loss": held_out, "full_valid_loss": held_out},

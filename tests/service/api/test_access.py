@@ -43,13 +43,13 @@ def test_a_second_team_is_denied_on_every_route(site, http):
 
     for method, template in routes(http):
         own = {"job_id": evaluation_id} if template.startswith("/v1/evaluations") else {}
-        path = template.format(**ids | own, name="HF_TOKEN", team="red")
+        path = template.format(**ids | own, name="HF_TOKEN", team="red", model=f"job:{ids['job_id']}")
         if path in WITHOUT_A_KEY:
             assert not re.search("|".join([r"\bred\b", *ids.values()]), http.get(path).text)
             continue
         assert http.request(method, path).status_code == 401, path
         answer = http.request(method, path, headers=blue)
-        if "_id}" in template:
+        if "_id}" in template or "{model}" in template:
             assert answer.status_code == (401 if (method, path[-7:]) == ("post", "/events") else 404), path
         else:
             assert not any(one in answer.text for one in ids.values()), path

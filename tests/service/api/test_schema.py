@@ -20,7 +20,9 @@ def test_every_route_is_described_and_every_json_body_has_an_example_that_works(
             if body := operation.get("requestBody", {}).get("content", {}).get("application/json"):
                 assert body["schema"]["$ref"].rpartition("/")[2] in document["components"]["schemas"]
                 example = json.dumps(body["example"]).replace("file-0b7d2f6a9c1e4853", file_id)
-                assert "{" in path or http.post(path, content=example).is_success, path
+                needs_model = path == "/v1/chat/completions"  # With a real one in tests/service/chat.
+                assert not needs_model or http.post(path, content=example).json()["error"]["code"] == "model_not_found"
+                assert "{" in path or needs_model or http.post(path, content=example).is_success, path
 
 
 @pytest.mark.slow

@@ -28,10 +28,11 @@ def inference_dtype(model: ModelSpec, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if half else torch.float32
 
 
-def load_module(model: ModelSpec, device: torch.device) -> nn.Module:
+def load_module(model: ModelSpec, device: torch.device, *, four_bit: bool = False) -> nn.Module:
     folder, below = base_model.fetch(model, weights=True), base_model.adapter_base(model)
-    dtype = inference_dtype(model, device)
-    module: nn.Module = build_model(below or model, TuneSpec(method="full"), dtype=dtype, device=device, seed=0)
+    tune = TuneSpec(quantize="4bit", rank=1) if four_bit else TuneSpec(method="full")
+    built: Any = build_model(below or model, tune, dtype=inference_dtype(model, device), device=device, seed=0)
+    module: nn.Module = built.unload() if four_bit else built  # Only a base beneath adapters is quantised.
     if below is not None:  # Not merged, which would round a small change away in a bf16 base.
         from peft import PeftModel
 

@@ -64,11 +64,17 @@ def score(cases: Sequence[Case]) -> dict[str, Figure]:
 
 
 def calls_in(answer: str) -> list[Call]:
-    """A call that is cut off or malformed is none."""
+    with suppress(*_UNREADABLE):
+        return [Call(name, fields(arguments)) for name, arguments in written_calls(answer)]
+    return []
+
+
+def written_calls(answer: str) -> list[tuple[str, Any]]:
+    """Each name with its arguments. A call that is cut off or malformed is none."""
     text = answer if "to=functions." in answer else without_reasoning(answer)
     for form in (_named_json, _tagged, _gemma, _json_objects, _python):
         with suppress(*_UNREADABLE):
-            if calls := [Call(name, fields(arguments)) for name, arguments in form(text)]:
+            if calls := list(form(text)):
                 return calls
     return []
 

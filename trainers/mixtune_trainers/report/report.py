@@ -13,6 +13,7 @@ from mixtune_trainers.answers.questions import Wording
 from mixtune_trainers.answers.stored import read_answers
 from mixtune_trainers.budget.probes import divide, rows_of
 from mixtune_trainers.metrics.judge import judge
+from mixtune_trainers.report.earlier import earlier_tasks, kept_in_words
 from mixtune_trainers.report.history import RunHistory
 from mixtune_trainers.report.page import ReportPage
 from mixtune_trainers.report.predictions import Prediction, exact_match, predictions_of
@@ -48,6 +49,9 @@ class Report:
             judged = with_verdict(summary, plan, selected, self._rows)
             for doubt in doubts(judged.sources, self._rows):
                 self._warn(doubt)
+            with self._forgiving("The verdict on the earlier run's task"):
+                if (tasks := earlier_tasks(plan)) is not None and (kept := kept_in_words(tasks, judged.sources)):
+                    judged.verdict = f"{kept} {judged.verdict}"
             return judged
         return summary
 

@@ -20,6 +20,7 @@ from mixtune_trainers.step.structure import transformers_model
 Prompts = Sequence[Sequence[int]]
 
 _PADDABLE_LAYERS = {"full_attention", "sliding_attention"}
+_GROWTH = 256
 
 
 def can_batch(step: Step) -> bool:
@@ -34,7 +35,7 @@ def can_batch(step: Step) -> bool:
 
 
 def decoder_for(step: Step, prompts: Prompts, room: int) -> "PackedDecoder | PlainDecoder":
-    """`room` is the most tokens that any sequence will grow by."""
+    """`room` is how many tokens a sequence can grow by before the cache is copied into a larger one."""
     return PackedDecoder(step, prompts, room) if step.uses_our_attention else PlainDecoder(step, prompts)
 
 
@@ -89,6 +90,25 @@ class PackedDecoder:
         self._input_ids = torch.tensor([tokens], device=self._starts.device)
         self._positions = (self._columns - self._starts)[None]
         self._prefill, self._columns = None, self._columns + 1
+        if self._columns >= self._capacity:
+            self.join()
+
+    def join(self, *others: "PackedDecoder") -> None:
+        """Takes over their sequences, behind its own, in a new cache with room to grow. All have just advanced."""
+        parts = (self, *others)
+        lengths = torch.cat([part._columns - part._starts for part in parts])
+        width = int(lengths.max())
+        for layer, states in enumerate(self._cache):
+            for kind, own in enumerate(states):
+                # Zeros, since even a column that is masked must be finite.
+                joined = own.new_zeros(len(lengths), own.shape[1], width + _GROWTH, own.shape[3])
+                for part, rows in zip(parts, joined.split([len(part._starts) for part in parts]), strict=True):
+                    used = part._cache[layer][kind][:, :, max(part._columns - width, 0) : part._columns]
+                    rows[:, :, width - used.shape[2] : width] = used
+                states[kind] = joined
+        self._input_ids = torch.cat([part._input_ids for part in parts], dim=1)
+        self._starts, self._positions = width - lengths, lengths[None] - 1
+        self._columns, self._capacity = width, width + _GROWTH
 
     def _attend_and_keep(
         self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any

@@ -53,10 +53,10 @@ def generate(
             _any_rank(step, busy=True)
             logits = call(decoder)[:, :vocabulary]
             temperatures = [requests[index].temperature for index in live]
-            tokens = _sample(logits, temperatures, [draws[index].random() for index in live])
+            tokens = sample_tokens(logits, temperatures, [draws[index].random() for index in live])
             made += 1
             yield from ((index, token) for index, token in zip(live, tokens, strict=True) if token not in stops)
-            rows = _closing_gaps(
+            rows = closing_gaps(
                 [tokens[row] not in stops and made < requests[index].max_tokens for row, index in enumerate(live)]
             )
             live = [live[row] for row in rows]
@@ -93,7 +93,7 @@ def _common_beginning(requests: Sequence[Request]) -> int:
     return common if common >= MIN_SHARED_TOKENS else 0
 
 
-def _closing_gaps(going_on: Sequence[bool]) -> list[int]:
+def closing_gaps(going_on: Sequence[bool]) -> list[int]:
     """The rows that go on. The last ones take the places of those that ended, so that few caches have to move."""
     count = sum(going_on)
     last = (row for row in range(count, len(going_on)) if going_on[row])
@@ -112,7 +112,7 @@ def _likeliest(logits: Tensor) -> Tensor:
     return torch.where(place < _BLOCK, best * _BLOCK + place, whole + place - _BLOCK)
 
 
-def _sample(logits: Tensor, temperatures: Sequence[float], draws: Sequence[float]) -> list[int]:
+def sample_tokens(logits: Tensor, temperatures: Sequence[float], draws: Sequence[float]) -> list[int]:
     """`draws` are uniform between 0 and 1."""
     tokens = _likeliest(logits)
     if any(temperatures):

@@ -6,7 +6,7 @@ import { edited } from "./edits.js";
 import { lookUp } from "./files.js";
 import { pathsOf } from "./settings.js";
 
-const STORED_AS = `mixtune-draft ${new URLSearchParams(location.search).get("from") ?? ""}`;
+const STORED_AS = `mixtune-draft ${location.search}`;
 const newToken = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
 
 const empty = () => ({

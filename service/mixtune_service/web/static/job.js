@@ -8,6 +8,7 @@ import * as format from "./format.js";
 import { connectActions, showActions } from "./job_actions.js";
 import { showCharts } from "./job_charts.js";
 import { panels } from "./job_panels.js";
+import { showPlayground } from "./job_playground.js";
 import { beforeAndAfter, heldOutMeasures, measureLabel, measureValue } from "./measures.js";
 import { outcome, summaryOf } from "./outcome.js";
 import { addressOf, badge, isActive, modelOf, nameOf, ownerOf, placeInQueue, progressBar, reasonOf, sweepLink, timeLeft } from "./status.js";
@@ -32,7 +33,7 @@ async function refresh() {
   const counter = byId("notices-tab").querySelector(".count");
   fill(counter, metrics.notices.length || null);
   counter.classList.toggle("warning", metrics.notices.some(({ level }) => level === "warning"));
-  await { charts: showCharts, ...panels }[openTab()](job, metrics, summary);
+  await { charts: showCharts, playground: showPlayground, ...panels }[openTab()](job, metrics, summary);
 }
 
 function showHeading(job) {
@@ -54,6 +55,8 @@ function median(values) {
   return values?.toSorted((one, other) => one - other)[values.length >> 1];
 }
 
+const isEarlierTask = (job, name) => job.spec.model.path?.startsWith("job:") && !job.spec.sources.find((source) => source.name === name).replay;
+
 function figures(job, metrics, summary) {
   const { learned, forgot, budget, overBudget } = outcome(job, summary, metrics);
   const losses = ({ name, before, after }) => `${name}: ${format.loss(before)} → ${format.loss(after)}`;
@@ -69,7 +72,7 @@ function figures(job, metrics, summary) {
       ? tile("Loss on your data", el(learned.change < 0 ? "span.good" : "span.bad", format.change(learned.change)), losses(learned))
       : tile("Loss on your data", "–", unmeasured(isEvaluated)),
     forgot
-      ? tile("Loss on general data", el(overBudget ? "span.bad" : "span", format.change(forgot.change)), losses(forgot), el("p", limit))
+      ? tile(isEarlierTask(job, forgot.name) ? "Loss on the earlier task" : "Loss on general data", el(overBudget ? "span.bad" : "span", format.change(forgot.change)), losses(forgot), el("p", limit))
       : tile("Loss on general data", "–", hasGeneral ? unmeasured(isEvaluated) : "not measured: no general corpus"),
     tile("Tokens a second", format.count(speed), memory ? `${format.bytes(memory)} at the peak` : null),
   ];

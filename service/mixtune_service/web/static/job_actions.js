@@ -69,6 +69,7 @@ export function connectActions(id, onChange) {
   on("download-merged", (button) => downloadModel(button, id, { merged: true }));
   on("written-rows", (button) => downloadWrittenRows(button, id));
   byId("again").href = `/new?from=${encodeURIComponent(id)}`;
+  byId("further").href = `/new?further=${encodeURIComponent(id)}`;
   byId("evaluate").href = `/evaluations?job=${encodeURIComponent(id)}`;
 }
 
@@ -80,6 +81,7 @@ export function showActions(job) {
     pause: !isFinished(job) && job.status !== "paused" && !job.stopping,
     resume: isOurs && (job.status === "paused" || job.status === "failed"),
     cancel: !isFinished(job) && job.stopping !== "cancel",
+    further: hasModel,
     evaluate: hasModel,
     "written-rows": isOurs && writtenSources.length > 0,
     download: hasModel,

@@ -21,8 +21,8 @@ const sourceNamed = (spec, name) => sourcesOf(spec).find((source) => source.name
 
 function problemsToShow(spec) {
   const { problems, unreadable } = draft.reading;
-  const hasNoData = sourcesOf(spec).every((source) => source.replay);
-  const isUnfinished = ({ param }) => (param === "model" && !spec.model) || (param === "sources" && !spec.sources) || (param === "train.steps" && hasNoData && !spec.train?.steps);
+  const hasNoData = sourcesOf(spec).every((source) => source.replay || source.weight === 0);
+  const isUnfinished = ({ param }) => (param === "model" && !spec.model) || (param === "sources" && hasNoData) || (param === "train.steps" && hasNoData && !spec.train?.steps);
   return unreadable ? [unreadable] : problems.filter((problem) => hasTried || !isUnfinished(problem));
 }
 
@@ -158,12 +158,18 @@ async function copyFrom(id, jobs) {
   setText((await persistently(() => post("/v1/specs", spec))).yaml);
 }
 
+async function goOnFrom(id) {
+  const [job, { yaml }] = await persistently(() => Promise.all([get(jobPath(id)), get(`${jobPath(id)}/further`)]));
+  fill(byId("origin"), "Starts from the model of ", link(job), ". Add the new data: the report will show whether the earlier task was kept.");
+  if (!draft.text && !draft.edits.length) setText(yaml);
+}
+
 async function begin() {
-  const from = new URLSearchParams(location.search).get("from");
+  const [from, further] = ["from", "further"].map((name) => new URLSearchParams(location.search).get(name));
   const recent = (query) => persistently(() => get(`/v1/jobs?${query}`)).then((page) => page.data);
-  if (from) {
+  if (from || further) {
     byId("editor").inert = true;
-    await copyFrom(from, await recent("limit=100")).finally(() => (byId("editor").inert = false));
+    await (from ? copyFrom(from, await recent("limit=100")) : goOnFrom(further)).finally(() => (byId("editor").inert = false));
   }
   settled();
   if (draft.inspection) whileBusy("Checking…", showInspection);

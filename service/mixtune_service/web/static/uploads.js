@@ -21,7 +21,8 @@ const notesOf = (use) => byId(`${use}-uploads`);
 /** A file with the name of an earlier one is taken to be its mended version. `together` came with it. */
 function addData(file, together) {
   const spec = currentSpec();
-  const paths = sourcesOf(spec).flatMap((source) => (source === corpusOf(spec) ? [] : [source.path, source.eval_path]));
+  const isEarlierTask = (source) => source.weight === 0 && new URLSearchParams(location.search).has("further");
+  const paths = sourcesOf(spec).flatMap((source) => (source === corpusOf(spec) || isEarlierTask(source) ? [] : [source.path, source.eval_path]));
   const old = paths.findLast((path) => filenameOf(path) === file.filename && !together.includes(path));
   if (!old) return edit({ kind: "addFile", file });
   edit({ kind: "replaceFile", old, id: file.id });

@@ -1,0 +1,1 @@
+"""Internal: chat with a team's models, which run on the cluster as replicas."""
