@@ -27,6 +27,7 @@ from torch import Tensor, nn
 
 from benchmarks.families import MODELS, random_model, two_layers
 from mixtune_data.batch import Example
+from mixtune_trainers.sizing.activations import Activations
 from mixtune_trainers.sizing.count import count_activations
 from mixtune_trainers.sizing.fake import Tally
 from mixtune_trainers.step.build import build_step
@@ -133,11 +134,17 @@ def all_shortcuts(name: str, *, lora: bool) -> Outcome:
     return reference.judge(as_a_run_does(copy.deepcopy(reference.model)))
 
 
+@functools.cache
+def counted(name: str) -> Activations:
+    empty = random_model(two_layers(name, tiny=not GPU), torch.device("meta"), DTYPE)
+    return count_activations(empty, "gpu" if GPU else "cpu", flash=BF16)
+
+
 def memory(name: str, *, checkpointing: bool) -> Outcome:
     """Of one pass, above the weights and the adapters' gradients."""
     gradients.cache_clear()
     model = random_model(two_layers(name, tiny=not GPU), DEVICE, DTYPE)
-    activations = count_activations(model, "gpu" if GPU else "cpu", flash=BF16)
+    activations = counted(name)
     checkpointed = len(activations.saved) * checkpointing
     estimate = activations.peak(
         "gpu" if GPU else "cpu", TOKENS, TOKENS, checkpointed=checkpointed, width=DTYPE.itemsize

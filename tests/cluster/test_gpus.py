@@ -17,6 +17,7 @@ from mixtune.cluster.gpus import CUDA, HIP, ROCR
 from mixtune.cluster.network import name_gloo_interface
 from mixtune.errors import UserError
 from mixtune_trainers.driver import placement, worker_process
+from mixtune_trainers.sizing.devices import torch_device
 
 
 class Machine:
@@ -159,6 +160,15 @@ def test_a_gpu_that_ray_does_not_offer_never_means_the_cpu_in_silence(machine):
     assert placement._devices_here("cpu", chosen=True).kind == "cpu"
     os.environ[CUDA] = ""
     assert placement._devices_here("cpu", chosen=False).kind == "cpu"
+
+
+def test_nor_does_it_for_work_outside_ray(machine, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    assert torch_device("auto").type == "cpu"
+    machine.amd(24)
+    assert torch_device("cpu").type == "cpu"
+    with pytest.raises(UserError, match="Install a CUDA or ROCm build"):
+        torch_device("auto")
 
 
 def test_gloo_is_told_the_interface_of_rays_address_unless_one_is_named(monkeypatch):

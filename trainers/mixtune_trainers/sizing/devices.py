@@ -2,11 +2,16 @@
 
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import psutil
 
+from mixtune.cluster.gpus import unused_gpu
 from mixtune.errors import UserError
 from mixtune_trainers.sizing.layout import DeviceKind, Devices
+
+if TYPE_CHECKING:
+    import torch
 
 GIB = 2**30
 KERNEL_ADVICE = (
@@ -46,7 +51,7 @@ def local_devices(kind: DeviceKind) -> Devices:
         features = torch.cpu.get_capabilities()
         bf16 = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
         return Devices("cpu", 1, memory, bf16, "CPU")
-    count = torch.cuda.device_count()  # ROCm answers under the same name.
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0  # ROCm answers under the same name.
     if count == 0:
         raise UserError(
             "PyTorch sees no GPU on this node. Install a CUDA or ROCm build of torch (ROCm also needs its user to be "
@@ -58,6 +63,16 @@ def local_devices(kind: DeviceKind) -> Devices:
     gpu = torch.cuda.get_device_properties(0)
     bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
     return Devices("gpu", count, gpu.total_memory, bf16, gpu.name, memory // count)
+
+
+def torch_device(wanted: str) -> "torch.device":
+    """For work in this process, by `compute.device`. `auto` takes the CPU only on a machine without a GPU."""
+    import torch
+
+    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available() and not unused_gpu()):
+        return torch.device("cpu")
+    local_devices("gpu")
+    return torch.device("cuda")
 
 
 def kernel_fault() -> str | None:
