@@ -65,6 +65,7 @@ def test_a_title_that_later_pages_repeat_stays_once_and_lines_that_only_look_ali
 def test_a_page_keeps_its_declared_encoding_and_text_under_a_name_that_menus_have():
     page = '<meta charset="windows-1252"><form><div class="menu"><h2>Café</h2><p>Crêpes cost 4 €.</p></div></form>'
     assert extracted(page.encode("cp1252"), ".html").text == "## Café\n\nCrêpes cost 4 €."
+    assert extracted("<p>Café</p>".encode("cp1252"), ".html").fault[0] == "invalid_encoding"
 
 
 def test_a_scan_with_ocr_is_read_and_one_without_is_named_by_its_pages(tmp_path, tiny_model):
@@ -94,6 +95,7 @@ def test_files_that_give_no_text_are_named_and_too_many_stop_the_job(tmp_path, t
 def test_a_file_past_a_limit_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(extractors, "MAX_PAGES", 2)
     assert "has 3 pages" in extracted(made.manual_pdf(), ".pdf").fault[1]
+    assert "over 200 deep" in extracted(b"<div>" * 3000, ".html").fault[1]
     with (tmp_path / "huge.pdf").open("wb") as file:
         file.truncate(1 << 30)
     assert "over 256 MiB" in read(tmp_path / "huge.pdf").detail("too_large")
@@ -110,6 +112,7 @@ def test_documents_are_extracted_once_and_held_out_whole(tmp_path, tiny_model, m
     source = {"path": str(folder_of(tmp_path / "docs", files)), "holdout": 2}
     run = Run(tmp_path, tiny_model, source, train={"max_length": 128})
     held_out = [example.origin for example in load_held_out(run.folder)["docs"]]
+    assert "`synthesize: true`" in run.warnings
     assert len(held_out) > len(set(held_out)) == 2
     assert len({example.origin for example in run.examples()} - set(held_out)) == 8
 

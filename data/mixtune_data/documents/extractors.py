@@ -20,11 +20,9 @@ def extract(original: Original) -> Document:
     if original.suffix == ".pdf":
         document = _pdf(original.content)
     elif original.suffix in (".html", ".htm", ".xhtml"):
-        from mixtune_data.documents.web_pages import page_text
+        from mixtune_data.documents.web_pages import web_page
 
-        document = Document(
-            page_text(original.content, None if original.encoding == "utf-8-sig" else original.encoding)
-        )
+        document = web_page(original.content, original.encoding)
     else:
         document = _office(original.content, original.suffix)
     if document.fault:

@@ -4,8 +4,13 @@ import re
 from typing import Any
 
 from bs4 import BeautifulSoup, Tag
+from bs4.dammit import EncodingDetector
 from markdownify import MarkdownConverter
 
+from mixtune_data.documents.document import Document, refused
+from mixtune_data.rows.record import wrong_encoding
+
+MAX_NESTING = 200
 _NEVER_TEXT = (
     "head, script, style, noscript, template, svg, iframe, button, select, input, dialog, img, nav, .headerlink, "
     "[role=navigation], [role=banner], [role=contentinfo], [role=search], [role=dialog], [aria-hidden=true]"
@@ -18,9 +23,26 @@ _FURNITURE = re.compile(
 _LEAST_LINKS, _IN_LINKS = 3, 0.9
 
 
-def page_text(content: bytes, encoding: str | None) -> str:
-    """Without an encoding, the one that the page declares."""
-    page = BeautifulSoup(content, "lxml", from_encoding=encoding)
+def web_page(content: bytes, encoding: str) -> Document:
+    """The page's own declaration counts, unless the source names an encoding."""
+    if encoding == "utf-8-sig":
+        content, marked = EncodingDetector.strip_byte_order_mark(content)
+        encoding = marked or EncodingDetector.find_declared_encoding(content, is_html=True) or "utf-8"
+    try:
+        page = BeautifulSoup(content.decode(encoding), "lxml")
+    except (UnicodeError, LookupError):
+        return refused("invalid_encoding", wrong_encoding(encoding).detail)
+    level: list[Tag] = [page]
+    for _ in range(MAX_NESTING):
+        level = [child for element in level for child in element.children if isinstance(child, Tag)]
+    if level:
+        return refused(
+            "too_complex", f"The page nests elements over {MAX_NESTING} deep. Save it from a browser as PDF."
+        )
+    return Document(_markdown(page))
+
+
+def _markdown(page: BeautifulSoup) -> str:
     for element in page.select(_NEVER_TEXT):
         element.decompose()
     mains = page.select("main, [role=main]")

@@ -115,7 +115,7 @@ class SourceSurvey:
             self.listing = replace(
                 self.listing, files=written.files, validation=[], warnings=warnings + written.warnings
             )
-            self.source = reading_settings(source)
+            self.source = reading_settings(source, self.material)
 
     def run(self, bench: Bench, recipe: Recipe, eval_tokens: float, *, watched: bool, steers: bool) -> None:
         """`eval_tokens` is what evaluating this source may cost, unless the user says how many rows."""

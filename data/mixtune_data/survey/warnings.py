@@ -210,7 +210,20 @@ def run_warnings(
         for plan in plans
         for message in _about_its_part(spec, plan, forecast, watched=plan.name in watched)
     ]
+    by_source += _about_documents(spec, plans) if encoder.facts.has_template else ()
     return by_source + [Problem(message=message) for message in messages]
+
+
+def _about_documents(spec: JobSpec, plans: Sequence[SourcePlan]) -> Iterator[Problem]:
+    asked_about = {source.path for source in spec.sources if source.synthesize}
+    message = (
+        "A chat model that is trained on pages learns to go on with them, and seldom to answer from them. For "
+        "answers, set `synthesize: true`; to train the text as it is, `format: text`."
+    )
+    for plan, source in zip(plans, spec.sources, strict=True):
+        is_meant = source.replay or source.weight == 0 or source.format == "text" or source.path in asked_about
+        if not is_meant and any(file.kind == "extracted" for file in plan.files):
+            yield Problem(source=plan.name, message=message)
 
 
 def _about_its_part(spec: JobSpec, plan: SourcePlan, forecast: Forecast, *, watched: bool) -> Iterator[str]:

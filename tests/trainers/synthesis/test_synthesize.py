@@ -195,6 +195,7 @@ def test_a_run_writes_its_rows_and_goes_on_from_another_place_without_the_writer
     with writer_server() as (server, _):
         run = LocalRun(job(handbook(tmp_path), server), tmp_path / "run").train()
     assert (run.summary.status, run.plan.sources[0].rows_kept) == ("succeeded", 18)
+    assert (run.plan.sources[0].metrics, run.plan.sources[0].labels) == (["chrf"], [])
     assert any("6 of 6 passages" in (event.reason or "") for event in run.events("status"))
     moved = RunFolder(Location(shutil.move(tmp_path / "run", tmp_path / "moved")))
     assert check_unchanged(moved.read_spec(), moved).sources[0].rows_kept == 18

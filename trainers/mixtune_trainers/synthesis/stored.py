@@ -6,12 +6,14 @@ parts/*.json    what the model wrote, by passage or prompt, so that none is writ
 """
 
 import hashlib
+import tempfile
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
+from mixtune.client.archive import pieces
 from mixtune.errors import UserError
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.storage import Location
@@ -68,12 +70,13 @@ class RowsFile:
 
     def write(self, key: str, lines: Iterable[str], dropped: Counter[str]) -> Receipt:
         """The receipt comes first, and the old file goes before it, so that a kill leaves no file without one."""
-        content = "".join(lines).encode(errors="replace")
-        digest = hashlib.sha256(content).hexdigest()
-        receipt = Receipt(key=key, digest=digest, rows=content.count(b"\n"), dropped=dropped)
-        self.file.delete()
-        self._receipt.write_bytes(receipt.model_dump_json(indent=1).encode())
-        self.file.write_bytes(content)
+        with tempfile.NamedTemporaryFile(prefix="mixtune-") as draft:
+            rows = sum(bool(draft.write(line.encode(errors="replace"))) for line in lines)
+            draft.flush()
+            receipt = Receipt(key=key, digest=_digest(Location(draft.name)), rows=rows, dropped=dropped)
+            self.file.delete()
+            self._receipt.write_bytes(receipt.model_dump_json(indent=1).encode())
+            Location(draft.name).copy_to(self.file)
         return receipt
 
     def _read_receipt(self) -> Receipt | None:
@@ -84,4 +87,7 @@ class RowsFile:
 
 
 def _digest(file: Location) -> str:
-    return hashlib.sha256(file.read_bytes()).hexdigest()
+    digest = hashlib.sha256()
+    for piece in pieces(file):
+        digest.update(piece)
+    return digest.hexdigest()

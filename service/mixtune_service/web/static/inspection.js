@@ -38,11 +38,10 @@ export function findings(result, onPick) {
   const isAboutChoices = ({ param }) => /\.(where|dedupe|redact)$/.test(param);
   const fails = (source, aboutChoices) => errorsOf(result).some((error) => error.source === source.name && isAboutChoices(error) === aboutChoices);
   const controls = (source) => [
-    synthesisChoice(source, onPick),
     picker(source, fails(source, false) && source.columns.length > 0 && !source.documents?.length, onPick),
     rowChoices(source, fails(source, true), onPick),
   ];
-  const card = (source) => sourceCard(source, result.plan.sources[source.name], result.plan.unit, controls(source));
+  const card = (source) => sourceCard(source, result.plan.sources[source.name], result.plan.unit, synthesisChoice(source, onPick), controls(source));
   return [
     result.plan.steps > 0 && planTiles(result),
     result.work?.length > 0 && estimateTiles(result.estimate),
@@ -70,7 +69,7 @@ function planTiles({ plan, sources }) {
   );
 }
 
-function sourceCard(source, part, unit, controls) {
+function sourceCard(source, part, unit, trainOn, controls) {
   const skipped = Object.entries(source.skipped).filter(([reason]) => !isLeftOut(reason)).map(([reason, rows]) => `${reason.replaceAll("_", " ")} (${format.count(rows)})`);
   const facts = format.listed(
     source.synthesis ? synthesisFacts(source) : KINDS[source.format],
@@ -92,6 +91,7 @@ function sourceCard(source, part, unit, controls) {
       source.preference && el("p.quiet", preferenceFacts(source)),
       unusedKeys(source.unused),
     ),
+    trainOn,
     source.samples.length > 0 && el("p.hint", ...howItLearns(source)),
     source.samples.map(sample),
     passages(source),
