@@ -30,7 +30,7 @@ FACTS = {
         ["For how many passengers is there room on the {boat} ferry?", "State the {boat} ferry's passenger count."],
     ),
 }
-TOKENS = 16_000
+TOKENS = 12_000
 
 
 def handbook():

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -89,6 +90,18 @@ def test_only_supported_answers_are_kept_in_several_wordings_with_their_passage(
     assert len(rows) == 18
     assert "does not support: 12; questions that speak of the passage: 6" in remarks
     assert {(request["model"], request["key"]) for request in requests} == {("big", "Bearer letmein")}
+
+
+def test_a_writer_that_passes_over_sentences_is_shown_them_alone(tmp_path, job):
+    def only_the_first(asked):
+        if found := re.search(r"Passage: (Boat (\w+) .*?\.)", asked) if "Question" not in asked else None:
+            return f"Q: What of boat {found[2]}?\nA: {found[1]}\n" * 3 + f"Q: Who pays the captain?\nA: {found[1]}"
+        return "Do you know what the boat is?"
+
+    (tmp_path / "a.md").write_text("Boat Tern is green. Boat Gull has sails. Boat Skua is quick.")
+    with writer_server(only_the_first) as (server, _):
+        rows, _ = written(job(tmp_path / "a.md", server), tmp_path)
+    assert [row["question"] for row in rows] == [f"What of boat {boat}?" for boat in BOATS[:3]]
 
 
 def test_an_outage_or_a_changed_document_costs_only_what_is_missing(tmp_path, job, monkeypatch):

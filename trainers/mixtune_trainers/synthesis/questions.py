@@ -6,18 +6,17 @@ Each is a small task with solved examples and a plain form, so that a small mode
 import re
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from pydantic import BaseModel
 
 from mixtune.spec.synthesis import SynthesisSpec
 from mixtune_data.survey.repeats import plain_text
 from mixtune_data.synthesis.material import Excerpt
-from mixtune_trainers.synthesis.support import is_supported, keeps_numbers, overlap
+from mixtune_trainers.synthesis.support import asks_the_same, is_about, is_supported, sentences_of, source_of
 from mixtune_trainers.synthesis.writer import Messages, Reply, Writer
 
-_PAIR_TOKENS, _WORDING_TOKENS, _VERDICT_TOKENS = 70, 36, 4
-_SAME_SUBJECT = 0.4
+_PAIR_TOKENS, _WORDING_TOKENS, _VERDICT_TOKENS = 56, 36, 4
+_ROUNDS = 3
 _LABEL = r"^[\s*_#>\d.)-]*(?:{})\s*\d*[*_]*\s*[:：][*_]*\s*"
 _QUESTION, _ANSWER = (re.compile(_LABEL.format(names), re.I | re.M) for names in ("Q|Question", "A|Answer"))
 _NEEDS_PASSAGE = re.compile(r"\b(the|this) (passage|text|excerpt|document|section)\b", re.I)
@@ -70,30 +69,55 @@ class Outcome(BaseModel):
     dropped: Counter[str] = Counter()
 
 
-class _Draft(NamedTuple):
-    outcome: Outcome
-    passage: str
-    fact: Fact
+class _Passage:
+    """While it is being asked about."""
+
+    def __init__(self, excerpt: Excerpt, questions: int) -> None:
+        self.outcome, self.subject, self.room = Outcome(), _subject(excerpt), questions
+        self.shown = self.unasked = self._showing(excerpt.text)
+        self._sentences, self._asked_about = sentences_of(excerpt.text), set[str]()
+        self._questions: set[str] = set()
+
+    def take(self, facts: list[Fact]) -> None:
+        """Keeps the sound ones. If they brought something and left sentences out, there is room for more."""
+        before = len(self._asked_about)
+        for fact in facts:
+            if (question := plain_text(fact.wordings[0])) not in self._questions and self.room:
+                self._questions.add(question)
+                self._judge(fact)
+        rest = [sentence for sentence in self._sentences if sentence not in self._asked_about]
+        self.room = min(self.room, len(rest)) if len(self._asked_about) > before else 0
+        self.unasked = self._showing("\n".join(rest))
+        self.outcome.dropped.update(["no_question"] * (not self._questions))
+
+    def _judge(self, fact: Fact) -> None:
+        question, answer = fact.wordings[0], fact.answer
+        source = source_of(question, answer, self._sentences)
+        if _NEEDS_PASSAGE.search(f"{question} {answer}"):
+            self.outcome.dropped["needs_passage"] += 1
+        elif is_supported(question, answer, self.shown) and is_about(question, f"{self.subject} {source} {answer}"):
+            self.outcome.facts.append(fact)
+            self._asked_about.add(source)
+            self.room -= 1
+        else:
+            self.outcome.dropped["unsupported"] += 1
+
+    def _showing(self, text: str) -> str:
+        return f"Subject: {self.subject}\nPassage: {text}"
 
 
 def ask_about(excerpts: Sequence[Excerpt], writer: Writer, settings: SynthesisSpec) -> list[Outcome]:
-    shown = [f"Subject: {_subject(excerpt)}\nPassage: {excerpt.text}" for excerpt in excerpts]
-    task = _WRITE.format(count=settings.questions)
-    replies = writer.replies([_request(task, _SOLVED, one) for one in shown], _PAIR_TOKENS * settings.questions)
-    outcomes, drafts = [Outcome() for _ in excerpts], []
-    for outcome, passage, reply in zip(outcomes, shown, replies, strict=True):
-        facts = _facts(reply)[: settings.questions]
-        outcome.dropped.update(["no_question"] * (not facts))
-        for fact in facts:
-            if fault := _fault(fact, passage):
-                outcome.dropped[fault] += 1
-            else:
-                drafts.append(_Draft(outcome, passage, fact))
-    drafts = _confirmed(drafts, writer)
-    _reword([draft.fact for draft in drafts], writer, settings.wordings - 1)
-    for draft in drafts:
-        draft.outcome.facts.append(draft.fact)
-    return outcomes
+    """A small model asks about some sentences again and again, so it is then shown the others alone."""
+    passages = [_Passage(excerpt, settings.questions) for excerpt in excerpts]
+    for _ in range(_ROUNDS):
+        if open_ones := [passage for passage in passages if passage.room]:
+            requests = [_request(_WRITE.format(count=one.room), _SOLVED, one.unasked) for one in open_ones]
+            replies = writer.replies(requests, _PAIR_TOKENS * max(one.room for one in open_ones))
+            for passage, reply in zip(open_ones, replies, strict=True):
+                passage.take(_facts(reply))
+    _confirm(passages, writer)
+    _reword([fact for passage in passages for fact in passage.outcome.facts], writer, settings.wordings - 1)
+    return [passage.outcome for passage in passages]
 
 
 def _subject(excerpt: Excerpt) -> str:
@@ -108,31 +132,23 @@ def _request(task: str, solved: dict[str, str], material: str) -> Messages:
 
 
 def _facts(reply: Reply) -> list[Fact]:
-    blocks, facts = _QUESTION.split(reply.text)[1:], dict[str, Fact]()
-    for place, block in enumerate(blocks, 1):
+    blocks, facts = _QUESTION.split(reply.text)[1:], []
+    for block in blocks if reply.is_whole else blocks[:-1]:
         question, *answers = (part.strip().strip("*").strip() for part in _ANSWER.split(block))
-        if question and answers and answers[0] and (reply.is_whole or place < len(blocks)):
-            facts.setdefault(plain_text(question), Fact(wordings=[question], answer=answers[0]))
-    return list(facts.values())
+        if question and answers and answers[0]:
+            facts.append(Fact(wordings=[question], answer=answers[0]))
+    return facts
 
 
-def _fault(fact: Fact, passage: str) -> str | None:
-    if _NEEDS_PASSAGE.search(f"{fact.wordings[0]} {fact.answer}"):
-        return "needs_passage"
-    return None if is_supported(fact.wordings[0], fact.answer, passage) else "unsupported"
-
-
-def _confirmed(drafts: list[_Draft], writer: Writer) -> list[_Draft]:
+def _confirm(passages: list[_Passage], writer: Writer) -> None:
     """The passage's own words can make a wrong answer too, so the writer reads each again."""
-    shown = (f"{passage}\n\nQuestion: {fact.wordings[0]}\nAnswer: {fact.answer}" for _, passage, fact in drafts)
+    drafts = [(passage, fact) for passage in passages for fact in passage.outcome.facts]
+    shown = (f"{passage.shown}\n\nQuestion: {fact.wordings[0]}\nAnswer: {fact.answer}" for passage, fact in drafts)
     verdicts = writer.replies([[{"role": "user", "content": f"{one}\n\n{_CHECK}"}] for one in shown], _VERDICT_TOKENS)
-    confirmed = []
-    for draft, verdict in zip(drafts, verdicts, strict=True):
+    for (passage, fact), verdict in zip(drafts, verdicts, strict=True):
         if re.match(r"\W*no\b", verdict.text, re.I):
-            draft.outcome.dropped["unsupported"] += 1
-        else:
-            confirmed.append(draft)
-    return confirmed
+            passage.outcome.facts.remove(fact)
+            passage.outcome.dropped["unsupported"] += 1
 
 
 def _reword(facts: list[Fact], writer: Writer, count: int) -> None:
@@ -145,7 +161,6 @@ def _reword(facts: list[Fact], writer: Writer, count: int) -> None:
         distinct = {plain_text(question): question}
         for line in reply.text.splitlines()[: None if reply.is_whole else -1]:
             wording = re.sub(r"^\s*(?:[-*•]|\d+[.)])\s+", "", _QUESTION.sub("", line)).strip()
-            is_same = overlap(question, wording) >= _SAME_SUBJECT and keeps_numbers(question, wording)
-            if is_same and not wording.endswith(":") and not _NEEDS_PASSAGE.search(wording):
+            if asks_the_same(question, wording) and not wording.endswith(":") and not _NEEDS_PASSAGE.search(wording):
                 distinct.setdefault(plain_text(wording), wording)
         fact.wordings = list(distinct.values())[: count + 1]

@@ -3,9 +3,11 @@
 import re
 import unicodedata
 
-_FOUND = 0.7
+_FOUND, _KEPT = 0.7, 0.4
 _STEM = 5
 _NUMBER = re.compile(r"\d+(?:[.,]\d+)*")
+_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[。！？])|\n")
+_ASKING = {"what", "which", "when", "where", "doe", "know", "tell", "need", "pleas", "could", "would"}
 _UNSPACED = re.compile(r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]+")
 
 
@@ -17,14 +19,26 @@ def is_supported(question: str, answer: str, passage: str) -> bool:
     return bool(added) and len(added & _stems(passage)) >= _FOUND * len(added)
 
 
-def overlap(one: str, other: str) -> float:
-    """The share of the first text's words that the other has."""
-    stems = _stems(one)
-    return len(stems & _stems(other)) / max(len(stems), 1)
+def sentences_of(text: str) -> list[str]:
+    """Also the lines of a list or a table."""
+    return [part.strip() for part in _SENTENCE_END.split(text) if _stems(part)]
 
 
-def keeps_numbers(question: str, wording: str) -> bool:
-    return _numbers(question) == _numbers(wording)
+def source_of(question: str, answer: str, sentences: list[str]) -> str:
+    """The sentence that has most of what the answer adds to the question."""
+    added = _stems(answer) - _stems(question)
+    return max(sentences, key=lambda sentence: len(added & _stems(sentence)), default="")
+
+
+def is_about(question: str, text: str) -> bool:
+    return not (_stems(question) - _ASKING).isdisjoint(_stems(text))
+
+
+def asks_the_same(question: str, wording: str) -> bool:
+    """It keeps the numbers and a good part of the words. One that only leaves words out asks something wider."""
+    ours, theirs = _stems(question) - _ASKING, _stems(wording) - _ASKING
+    keeps_subject = len(ours & theirs) >= _KEPT * len(ours) and not theirs < ours
+    return keeps_subject and _numbers(question) == _numbers(wording)
 
 
 def _numbers(text: str) -> set[str]:
