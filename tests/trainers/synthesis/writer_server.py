@@ -12,7 +12,7 @@ def plausible(asked):
         return "No." if "Answer: It costs 7" in asked else "Yes"
     if asked.startswith("Question: "):
         question = asked.removeprefix("Question: ")
-        return f"Here are two:\n1. Please, {question}\n2. What is the capital of Peru?\n- Which boat?\n3. Tell me: {question}"
+        return f"Here are two:\n1. Please, {question}\n2. Where is Peru?\n- Which boat?\n3. Tell me: {question}"
     if found := re.search(r"Boat (\w+) costs (\d+)", asked):
         boat, price = found.groups()
         return (
