@@ -31,7 +31,7 @@ from mixtune_data.survey.repeats import repeats
 from mixtune_data.survey.sample import choose_shuffle, rough_row_count, take_sample
 from mixtune_data.survey.scan import Partition, Scan
 from mixtune_data.survey.sizes import scaled
-from mixtune_data.synthesis.material import Material, read_material
+from mixtune_data.synthesis.material import Excerpt, Material, read_material
 from mixtune_data.synthesis.written_rows import Synthesize, reading_settings
 
 STREAM_ABOVE_BYTES = 10**9
@@ -115,7 +115,8 @@ class SourceSurvey:
             self.listing = replace(
                 self.listing, files=written.files, validation=[], warnings=warnings + written.warnings
             )
-            self.source = reading_settings(source, self.material)
+            has_questions = any(isinstance(item, Excerpt) for item in self.material.items)
+            self.source = reading_settings(source, has_questions=has_questions)
 
     def run(self, bench: Bench, recipe: Recipe, eval_tokens: float, *, watched: bool, steers: bool) -> None:
         """`eval_tokens` is what evaluating this source may cost, unless the user says how many rows."""

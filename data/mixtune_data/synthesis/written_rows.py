@@ -35,11 +35,11 @@ def _line(row: Row, model: str, origin: Row) -> str:
     return as_text(row | {"written_by": model, "origin": origin}) + "\n"
 
 
-def reading_settings(source: SourceSpec, material: Material) -> SourceSpec:
+def reading_settings(source: SourceSpec, *, has_questions: bool = False) -> SourceSpec:
     changes = {key: SourceSpec.model_fields[key].get_default(call_default_factory=True) for key in _OF_THE_MATERIAL}
     changes["columns"] = source.columns.model_copy(update={"text": None})
     changes["format"] = "auto" if source.format == "text" else source.format
-    if source.metrics is None and source.train_on != "all" and any(isinstance(one, Excerpt) for one in material.items):
+    if source.metrics is None and source.train_on != "all" and has_questions:
         changes["metrics"] = ["chrf"]  # An answer comes once for each wording, and would pass for a label.
     return source.model_copy(update=changes | {"stream": False, "ignore": [*source.ignore, "written_by", "split"]})
 

@@ -28,13 +28,14 @@ def test_a_second_team_is_denied_on_every_route(site, http):
     file_id = http.post("/v1/files", files=ROWS, headers=red).json()["id"]
     ids = {
         "file_id": file_id,
-        "job_id": http.post("/v1/jobs", json=source(file_id), headers=red).json()["id"],
+        "job_id": http.post("/v1/jobs", json=source(file_id, synthesize=True), headers=red).json()["id"],
         "inspection_id": http.post("/v1/inspections", json=source(file_id), headers=red).json()["id"],
     }
     site.reconcile()
     site.succeed(ids["job_id"])
     ids["webhook_id"] = http.post("/v1/webhooks", json={"url": "https://hooks.example"}, headers=red).json()["id"]
     site.run(ids["job_id"]).report_file.write_bytes(b"<p>A report.</p>")
+    site.run(ids["job_id"]).synthesized_rows(0, "client").write_bytes(b"{}")
     before = site.job(ids["job_id"])
     evaluation_id = http.post("/v1/evaluations", json={"models": ["a/b"], "data": file_id}, headers=red).json()["id"]
     site.reconcile()

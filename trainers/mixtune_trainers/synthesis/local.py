@@ -1,38 +1,40 @@
 """A writer that is loaded on one device."""
 
-import functools
 from collections.abc import Sequence
 
 import torch
-from jinja2 import TemplateError
 
 from mixtune.errors import UserError
 from mixtune.spec import ModelSpec
-from mixtune_data.tokenizer import load_tokenizer
+from mixtune_data.examples.codec import Marked
+from mixtune_data.examples.rendering import TemplateRefusedError
+from mixtune_data.rows.content import Conversation
+from mixtune_data.rows.messages import Message
+from mixtune_data.rows.record import SkippedRowError
+from mixtune_data.tokenizer import encoder_of, load_tokenizer
 from mixtune_trainers.export.chat import LanguageModel
 from mixtune_trainers.metrics.text import without_reasoning
 from mixtune_trainers.step.generation import Request
 from mixtune_trainers.synthesis.writer import Messages, Reply
+
+_VERSION = 2
 
 
 class LocalWriter:
     def __init__(self, model: ModelSpec, device: str, param: str) -> None:
         on_gpu = device != "cpu" and torch.cuda.is_available()
         self.at_once, self._param = 128 if on_gpu else 16, param
+        tokenizer = load_tokenizer(model)
+        self._encoder = encoder_of(tokenizer, model)
         try:
-            self._model = LanguageModel.load(model, torch.device("cuda" if on_gpu else "cpu"), load_tokenizer(model))
+            self._model = LanguageModel.load(model, torch.device("cuda" if on_gpu else "cpu"), tokenizer)
         except torch.OutOfMemoryError:
             raise UserError("The model that writes must fit one GPU. Name a smaller one, or a url.", param) from None
 
     def replies(self, requests: Sequence[Messages], max_tokens: int, *, is_users_limit: bool = False) -> list[Reply]:
         tokenizer, limit = self._model.tokenizer, self._model.context_limit or 2**31
-        render = functools.partial(tokenizer.apply_chat_template, add_generation_prompt=True, enable_thinking=False)
-        try:
-            prompts = [render(messages)["input_ids"] for messages in requests]
-        except TemplateError as error:
-            raise UserError(
-                f"The writer's chat template refuses a prompt: {error}. Name another.", self._param
-            ) from None
+        texts = [Marked(self._rendered(messages), None) for messages in requests]
+        prompts = [ids.tolist() for ids, _ in self._encoder.codec.encode(texts)]
         asked = [Request(prompt, max(min(max_tokens, limit - len(prompt)), 0)) for prompt in prompts]
         made: list[list[int]] = [[] for _ in asked]
         for index, token in self._model.generate(asked):
@@ -41,3 +43,12 @@ class LocalWriter:
             Reply(without_reasoning(tokenizer.decode(tokens, skip_special_tokens=True)), len(tokens) < one.max_tokens)
             for one, tokens in zip(asked, made, strict=True)
         ]
+
+    def _rendered(self, messages: Messages) -> str:
+        conversation = Conversation(
+            "chat", [Message(one["role"], one["content"]) for one in messages], [], {"enable_thinking": False}
+        )
+        try:
+            return self._encoder.chat.prompt(conversation, _VERSION)
+        except (SkippedRowError, TemplateRefusedError) as error:
+            raise UserError(f"The writer cannot be given a prompt. {error.args[-1]}", self._param) from None
