@@ -117,12 +117,10 @@ def _hardware(spec: JobSpec, described: "Devices | None") -> tuple["Devices", in
 
 def _own_devices(spec: JobSpec) -> "Devices":
     """The accelerators that the spec names, or else what this machine has."""
-    import torch
-
-    from mixtune_trainers.sizing.devices import local_devices, of_accelerator
+    from mixtune_trainers.sizing.devices import local_devices, of_accelerator, torch_device
 
     compute = spec.compute
     if compute.accelerator and (named := of_accelerator(compute.accelerator, compute.max_workers)):
         return named
-    on_gpu = compute.device == "gpu" or compute.accelerator or (compute.device == "auto" and torch.cuda.is_available())
+    on_gpu = compute.accelerator or torch_device(compute.device).type == "cuda"
     return local_devices("gpu" if on_gpu else "cpu")

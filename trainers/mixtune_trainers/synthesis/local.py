@@ -14,6 +14,7 @@ from mixtune_data.rows.record import SkippedRowError
 from mixtune_data.tokenizer import encoder_of, load_tokenizer
 from mixtune_trainers.export.chat import LanguageModel
 from mixtune_trainers.metrics.text import without_reasoning
+from mixtune_trainers.sizing.devices import torch_device
 from mixtune_trainers.step.generation import Request
 from mixtune_trainers.synthesis.writer import Messages, Reply
 
@@ -22,12 +23,12 @@ _VERSION = 2
 
 class LocalWriter:
     def __init__(self, model: ModelSpec, device: str, param: str) -> None:
-        on_gpu = device != "cpu" and torch.cuda.is_available()
-        self.at_once, self._param = 128 if on_gpu else 16, param
+        place = torch_device(device)
+        self.at_once, self._param = 128 if place.type == "cuda" else 16, param
         tokenizer = load_tokenizer(model)
         self._encoder = encoder_of(tokenizer, model)
         try:
-            self._model = LanguageModel.load(model, torch.device("cuda" if on_gpu else "cpu"), tokenizer)
+            self._model = LanguageModel.load(model, place, tokenizer)
         except torch.OutOfMemoryError:
             raise UserError("The model that writes must fit one GPU. Name a smaller one, or a url.", param) from None
 
