@@ -9,6 +9,7 @@ from pydantic_core import ErrorDetails
 
 from mixtune.errors import UserError
 from mixtune.spec.keys import join_key
+from mixtune.spec.other_trainers import advice_for
 
 _MOST_SHOWN = 10
 
@@ -60,6 +61,8 @@ def _suggestion(location: tuple[str | int, ...], root: type[BaseModel]) -> str:
         if isinstance(part, str):
             section = _section_in(section.model_fields[part].annotation) or section
     typed = str(location[-1])[:200].strip().lower()
+    if typed not in section.model_fields and (advice := advice_for(typed)):
+        return advice
     elsewhere = [
         key for key in _all_keys(root) if key.rpartition(".")[2] == typed and typed not in section.model_fields
     ]
