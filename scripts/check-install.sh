@@ -35,4 +35,9 @@ for origin in dist/*.whl "git+file://$checkout" ./mixtune.zip; do
     env/bin/pip uninstall --quiet --yes mixtune
     rm -rf run
 done
-echo "Each installation trained a model."
+
+echo "== the light client"
+"$python" -m venv light
+light/bin/pip install --disable-pip-version-check --quiet -c constraints.txt "git+file://$checkout#subdirectory=client"
+light/bin/mixtune jobs --help >/dev/null
+echo "Each installation trained a model, and the light client's environment has $(du -sm light | cut -f1) MB."

@@ -15,7 +15,6 @@ from mixtune.spec import JobSpec, load_spec
 from mixtune.spec.limits import MAX_BYTES
 from mixtune.spec.load import spec_from_bytes
 from mixtune.terminal import printable
-from mixtune_trainers.driver.signals import Signals
 
 
 def train(
@@ -39,6 +38,8 @@ def train(
 
     It uses the Ray cluster that it finds, or an embedded one. Ctrl-C saves and stops; the same command goes on.
     """
+    from mixtune_trainers.driver.signals import Signals
+
     signals = Signals()
     folder = RunFolder(Location(output))
     try:

@@ -21,17 +21,23 @@ def _needed(requirement, found):
     return found.values()
 
 
+def linked_environment(folder, *requirements):
+    """Its Python, and the folder of its packages."""
+    venv.create(folder, symlinks=sys.platform != "win32")
+    packages, found = Path(sysconfig.get_path("purelib", "venv", {"base": folder})), {}
+    for requirement in requirements:
+        for distribution in _needed(Requirement(requirement), found):
+            for name in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
+                if not (packages / name).exists():
+                    (packages / name).symlink_to(distribution.locate_file(name))
+    return folder / "bin/python", packages
+
+
 class Laptop:
     def __init__(self, folder, dashboard_url):
         self.project = folder / "project"
         self.project.mkdir()
-        venv.create(folder / "venv", symlinks=sys.platform != "win32")
-        self._python = folder / "venv/bin/python"
-        packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder / "venv"}))
-        for distribution in _needed(Requirement("ray[default]"), {}):
-            for name in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
-                if not (packages / name).exists():
-                    (packages / name).symlink_to(distribution.locate_file(name))
+        self._python, _ = linked_environment(folder / "venv", "ray[default]")
         access = {name: os.environ[name] for name in ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN")}
         self._env = {**access, "HOME": str(folder), "PATH": "/usr/bin:/bin", "RAY_API_SERVER_ADDRESS": dashboard_url}
 
