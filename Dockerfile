@@ -2,6 +2,12 @@
 #   docker build -t mixtune:cpu .
 #   docker build -t mixtune:cuda --build-arg TORCH_BUILD=cu130 .
 #   docker build -t mixtune:rocm --build-arg TORCH_BUILD=rocm7.2 .
+
+# For GGUF. Later builds lack the converter.
+FROM mambaorg/micromamba:2 AS llama
+USER root
+RUN micromamba create --yes --prefix /opt/llama.cpp --channel conda-forge 'llama.cpp=8646=cpu*'
+
 # PyTorch's wheels bring CUDA or ROCm with them, so one base serves all three. The node supplies the driver.
 FROM python:3.11-slim-bookworm
 
@@ -10,8 +16,11 @@ FROM python:3.11-slim-bookworm
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends g++ ibverbs-providers libnuma1 wget \
     && rm -rf /var/lib/apt/lists/* \
+    && ln -s /opt/llama.cpp/bin/convert_hf_to_gguf.py /opt/llama.cpp/bin/llama-quantize /opt/llama.cpp/bin/llama-server /usr/local/bin/ \
     && useradd --create-home --uid 1000 mixtune \
     && install --directory --owner=mixtune --group=mixtune /var/lib/mixtune
+
+COPY --from=llama /opt/llama.cpp /opt/llama.cpp
 
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore
 WORKDIR /src

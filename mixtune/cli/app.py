@@ -2,6 +2,7 @@
 
 import io
 import sys
+from importlib.util import find_spec
 from typing import Annotated
 
 import typer
@@ -34,6 +35,7 @@ app.command()(synthesize.synthesize)
 app.command("eval")(eval.evaluate)
 app.command("eval-job", hidden=True)(eval.evaluate_on_cluster)
 app.command()(export.export)
+app.command()(export.push)
 app.command()(chat.chat)
 app.command(rich_help_panel="With a service")(serve.serve)
 app.command(rich_help_panel="With a service")(submit.submit)
@@ -76,3 +78,12 @@ def main() -> None:
     except (UserError, RunError) as error:
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UserError) else 1)
+    except ModuleNotFoundError:
+        if find_spec("mixtune_trainers"):
+            raise
+        print(
+            "Error: This command does its work on this machine, and mixtune-client only talks to a service. "
+            "Use `mixtune submit`, or `pip uninstall mixtune-client` and install mixtune itself.",
+            file=sys.stderr,
+        )
+        sys.exit(2)

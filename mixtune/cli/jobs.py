@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 from rich.filesize import decimal
 
+from mixtune.cli.export import Format, Quantized, gguf_type
 from mixtune.cli.submit import JobId, Overrides
 from mixtune.cli.sweeps import print_sweep
 from mixtune.cli.tables import AsJson, local_time, print_json, print_table
@@ -103,11 +104,17 @@ def download(
     ] = None,
     merged: Annotated[bool, typer.Option("--merged", "--merge", help="LoRA merged into the base model.")] = False,
     step: Annotated[int | None, typer.Option(min=0, help="A checkpoint instead of the delivered model.")] = None,
+    format: Format = None,
+    quantize: Quantized = None,
 ) -> None:
     """Fetch a job's model, and print where it is."""
+    gguf = gguf_type(format, quantize)
     with Client() as client:
         try:
-            print(printable(str(client.download(job_id, output or job_id, merged=merged, step=step, on_wait=_say))))
+            place = client.download(job_id, output or job_id, merged=merged, step=step, gguf=gguf, on_wait=_say)
+            print(printable(str(place)))
+            if gguf:
+                _say(f"{place / 'README.md'} says what quantising cost, and how to run the file.")
         except OSError as error:
             raise RunError(f"Cannot write {output or job_id}: {error.strerror}. Mend that, and run it again.") from None
 

@@ -1,6 +1,7 @@
 """Prints what a finished run achieved."""
 
 from rich.console import Console
+from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
@@ -40,6 +41,10 @@ def print_outcome(summary: Summary) -> None:
     for task, metrics in summary.benchmarks.items():
         figures = (f"{name} {shown(name, one.before)} to {shown(name, one.after)}" for name, one in metrics.items())
         console.print(printable(f"Benchmark {task}: {', '.join(figures)}"))
+    if gguf := summary.gguf:
+        console.print(f"gguf/{gguf.file} has {decimal(gguf.bytes)}. {gguf.cost}")
+    if summary.hub:
+        console.print(printable(f"On the Hub, {'private' if summary.hub.private else 'public'}: {summary.hub.url}"))
     if summary.verdict:
         console.print(
             printable(summary.verdict),

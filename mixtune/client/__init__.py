@@ -25,7 +25,7 @@ from mixtune.client.team_objects import Limits, Sweep, Usage, Webhook
 from mixtune.runs.estimate import Estimate
 from mixtune.runs.evaluation import AnsweredRow, EvaluationResult
 from mixtune.runs.events import CheckpointEvent, EvalEvent, Event, MixEvent, NoticeEvent, StatusEvent, StepEvent
-from mixtune.runs.summary import Summary
+from mixtune.runs.summary import Pushed, Summary
 
 __all__ = [
     "AnsweredRow",
@@ -48,6 +48,7 @@ __all__ = [
     "Metrics",
     "MixEvent",
     "NoticeEvent",
+    "Pushed",
     "Secret",
     "ServiceError",
     "StatusEvent",

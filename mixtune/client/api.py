@@ -29,16 +29,18 @@ from mixtune.client.objects import (
     Metrics,
     Page,
     PendingExport,
+    Push,
     Secret,
 )
 from mixtune.client.tables import is_table, saved, with_saved_tables
 from mixtune.client.team_objects import Limits, Sweep, Usage, Webhook
-from mixtune.errors import UserError
+from mixtune.errors import RunError, UserError
 from mixtune.runs.evaluation import AnsweredRow, EvaluationResult
 from mixtune.runs.events import EVENT, Event
-from mixtune.runs.summary import Summary
+from mixtune.runs.summary import Pushed, Summary
 from mixtune.runs.team_secrets import SecretName
-from mixtune.spec import EvaluationSpec, JobSpec, load_spec, parse_evaluation, parse_spec
+from mixtune.spec import EvaluationSpec, HubSpec, JobSpec, load_spec, parse_evaluation, parse_spec
+from mixtune.spec.export import Quantize
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 _POLL_SECONDS = 1.0
@@ -212,15 +214,18 @@ class Client:
         *,
         merged: bool = False,
         step: int | None = None,
+        gguf: Quantize | None = None,
         on_wait: Callable[[str], None] | None = None,
     ) -> Path:
         """Writes the model into `folder`, which must be new or empty. A download that breaks off leaves nothing.
 
-        `on_wait` is told why it has not begun: the service is still exporting the model.
+        With `gguf`, it is a file of that type for llama.cpp and Ollama. `on_wait` is told why the download has not
+        begun: the service is still exporting the model.
         """
         target, told = Path(folder).resolve(), None
         downloads.require_free(target)
-        path, params = _path("jobs", job_id, "model"), {"merged": merged, "step": step, "wait": _EXPORT_POLL_SECONDS}
+        path = _path("jobs", job_id, "model")
+        params = {"merged": merged, "step": step, "gguf": gguf, "wait": _EXPORT_POLL_SECONDS}
         while True:
             with self._connection.stream("GET", path, params=params, timeout=_WITH_STORAGE) as response:
                 if response.status_code != 202:
@@ -229,6 +234,33 @@ class Client:
                 waiting = PendingExport.model_validate_json(response.read()).message
             if on_wait and waiting != told:
                 on_wait(told := waiting)
+
+    def push(
+        self,
+        job_id: str,
+        hub: HubSpec | str,
+        *,
+        merged: bool | None = None,
+        gguf: Quantize | None = None,
+        step: int | None = None,
+        on_wait: Callable[[str], None] | None = None,
+    ) -> Pushed:
+        """Has the service put the model on the Hub, with your team's `HF_TOKEN`, and waits for that.
+
+        `hub` may be just `OWNER/NAME`. `merged` and `gguf` follow the job's `export` unless given.
+        """
+        place = {"repo": hub} if isinstance(hub, str) else hub.model_dump()
+        path, told = _path("jobs", job_id, "pushes"), None
+        push = Push.model_validate(self._post(path, json=place | {"merged": merged, "gguf": gguf, "step": step}))
+        while push.status in ("queued", "running"):
+            if on_wait and push.status != told:
+                on_wait("Waiting for other exports to finish." if push.status == "queued" else "Pushing the model.")
+            told = push.status
+            time.sleep(_POLL_SECONDS)
+            push = Push.model_validate(self._get(path + _path(push.id)))
+        if push.result is None:
+            raise RunError(push.error)
+        return push.result
 
     def inspect(self, spec: SpecOrPath, *, upload: bool = True, samples: int | None = None) -> Inspection:
         """Starts a dry run and waits for it."""

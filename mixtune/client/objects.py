@@ -5,6 +5,7 @@ from typing import Any, Generic, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict
 
 from mixtune.runs.estimate import Estimate
+from mixtune.runs.summary import Pushed
 from mixtune.runs.team_secrets import SecretName
 
 T = TypeVar("T")
@@ -119,6 +120,15 @@ class Checkpoint(ApiObject):
 class PendingExport(ApiObject):
     object: Literal["export"] = "export"
     message: str
+
+
+class Push(ApiObject):
+    id: str
+    object: Literal["push"] = "push"
+    status: Literal["queued", "running", "succeeded", "failed"]
+    result: Pushed | None = None
+    error: str | None = None
+    created_at: float
 
 
 class Curve(ApiObject):

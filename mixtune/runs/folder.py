@@ -85,6 +85,10 @@ class RunFolder:
         return self.location / "merged"
 
     @property
+    def gguf(self) -> Location:
+        return self.location / "gguf"
+
+    @property
     def trackers(self) -> Location:
         return self.location / "trackers"
 

@@ -90,6 +90,51 @@ class ExactMatch(BaseModel):
     after: float
 
 
+class GgufSummary(BaseModel):
+    """A GGUF file, and its mean loss in llama.cpp on a sample of the client's held-out rows."""
+
+    file: str
+    quantize: str
+    bytes: int
+    rows: int = 0
+    loss: float | None = None
+    """None if no row was scored."""
+    loss_unquantized: float | None = None
+    """On the same rows: as the run measured it, or else in llama.cpp at f16."""
+    loss_before: float | None = None
+    """The base model's, if the run measured it on those rows."""
+    warnings: list[str] = Field(default_factory=list)
+
+    @property
+    def lost(self) -> float | None:
+        """The share of training's gain that the file gives back."""
+        if self.loss is None or self.loss_unquantized is None or (self.loss_before or 0) <= self.loss_unquantized:
+            return None
+        return (self.loss - self.loss_unquantized) / ((self.loss_before or 0) - self.loss_unquantized)
+
+    @property
+    def cost(self) -> str:
+        """What quantising cost, in words."""
+        if self.loss is None or self.loss_unquantized is None:
+            return f"What {self.quantize} costs was not measured: no held-out row of the client could be scored."
+        rows = f"{self.rows} held-out {'row' if self.rows == 1 else 'rows'}"
+        said = f"On {rows}, loss is {self.loss:.4f} at {self.quantize}, and {self.loss_unquantized:.4f} as trained."
+        if self.lost is None:
+            return said
+        kept = f"{min(max(1 - self.lost, 0), 1):.1%}"
+        return f"{said} The base model has {self.loss_before:.4f}, so the file keeps {kept} of what training gained."
+
+
+class Pushed(BaseModel):
+    """A model on the Hub."""
+
+    repo: str
+    url: str
+    commit: str
+    private: bool
+    warnings: list[str] = Field(default_factory=list)
+
+
 class Summary(BaseModel):
     format_version: int = 1
     status: Literal["succeeded", "failed", "stopped"]
@@ -118,6 +163,9 @@ class Summary(BaseModel):
     sources: dict[str, SourceSummary] = Field(default_factory=dict)
     benchmarks: dict[str, dict[str, Metric]] = Field(default_factory=dict)
     """By lm-eval's task or group, and by its metric."""
+    gguf: GgufSummary | None = None
+    """Of `gguf/`. Like `hub`, None also if it was asked for and failed."""
+    hub: Pushed | None = None
 
     @property
     def missed_drift(self) -> str | None:

@@ -30,6 +30,7 @@ MODEL_FILES = (
     *("*.safetensors.index.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
 )
 """What decides which model a folder is."""
+GGUF_FILES = ("model-*.gguf", "Modelfile", "README.md")
 
 _CARRIED_OVER = (
     *("tokenizer.model", "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"),
@@ -113,6 +114,15 @@ class FileList:
                 self.remove(*parts)
             raise
         self._files = {name: digest for name, digest in self._files.items() if name not in globs} | digests
+        self.save()
+
+    def rewrite(self, name: str, content: bytes) -> None:
+        """Replaces one file of our own, and leaves those beside it."""
+        self.require_free([glob.escape(name)])
+        self._files[name] = None
+        self.save()
+        (self._root / name).write_bytes(content)
+        self._files[name] = self._digest(name)
         self.save()
 
     def save(self) -> None:

@@ -1,12 +1,13 @@
 """The job spec: what to train, on what, and how."""
 
 from mixtune.spec.evaluation import EvaluationSpec, parse_evaluation
+from mixtune.spec.export import ExportSpec, HubSpec
 from mixtune.spec.job import JobSpec, parse_spec
 from mixtune.spec.load import load_spec
 from mixtune.spec.model import ModelSpec, TuneSpec
 from mixtune.spec.self_replay import SelfReplaySpec
 from mixtune.spec.sources import Columns, MixPhase, MixSpec, SourceSpec
-from mixtune.spec.training import CheckpointsSpec, ComputeSpec, EvalSpec, ExportSpec, TrainSpec
+from mixtune.spec.training import CheckpointsSpec, ComputeSpec, EvalSpec, TrainSpec
 
 __all__ = [
     "CheckpointsSpec",
@@ -15,6 +16,7 @@ __all__ = [
     "EvalSpec",
     "EvaluationSpec",
     "ExportSpec",
+    "HubSpec",
     "JobSpec",
     "MixPhase",
     "MixSpec",

@@ -8,6 +8,7 @@ from pydantic import Field, ValidationError, field_validator, model_validator
 
 from mixtune.errors import UserError
 from mixtune.spec.benchmarks import is_task_file
+from mixtune.spec.export import ExportSpec
 from mixtune.spec.fields import AnyCase, NotAFlag, OneOrMany, Section, Text, refusal
 from mixtune.spec.keys import with_values
 from mixtune.spec.limits import check_limits
@@ -16,7 +17,7 @@ from mixtune.spec.model import ModelField, TuneSpec
 from mixtune.spec.self_replay import SelfReplayField
 from mixtune.spec.sources import MixSpec, SourceSpec, lacks_name, name_from_path
 from mixtune.spec.sweep import SweepField, combinations, label, swept_paths
-from mixtune.spec.training import CheckpointsSpec, ComputeSpec, EvalSpec, ExportSpec, TrainSpec
+from mixtune.spec.training import CheckpointsSpec, ComputeSpec, EvalSpec, TrainSpec
 
 Tracker = Annotated[Literal["tensorboard", "mlflow", "wandb"], AnyCase]
 
@@ -164,6 +165,15 @@ class JobSpec(Section):
             raise refusal("is missing, and the metric judge needs its url and model", "eval.judge")
         if self.eval.judge and not judged:
             raise refusal("would judge nothing. Add judge to a source's metrics", "eval.judge")
+        return self
+
+    @model_validator(mode="after")
+    def _others_can_load_the_export(self) -> Self:
+        for key in ("gguf", "hub"):
+            if self.model.factory and getattr(self.export, key):
+                raise refusal(
+                    "needs a transformers model, and model.factory builds another. Remove it", f"export.{key}"
+                )
         return self
 
     @model_validator(mode="after")

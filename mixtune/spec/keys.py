@@ -8,6 +8,9 @@ from typing import Any
 from mixtune.errors import UserError
 from mixtune.spec.sweep import set_in
 
+_SHORT_FORMS = {"model": "path", "hub": "repo"}
+"""Sections that may be written as the value of one of their keys."""
+
 
 def join_key(parts: Iterable[str | int]) -> str:
     return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in parts).removeprefix(".")
@@ -35,13 +38,13 @@ def with_values(settings: Mapping[str, Any], values: Mapping[str, Any]) -> dict[
         *parents, last = re.findall(r"[^.\[\]]+", key) or [key]
         if len(parents) > 32:
             raise UserError(f"Cannot set {key[:200]}: no setting lies so deep.", key[:200])
-        if parents[:1] == ["model"] and isinstance(result.get("model"), str):
-            result["model"] = {"path": result["model"]}
         node: Any = result
         for part in parents:
             slot = _slot(node, part, key)
             if isinstance(node, dict) and (node.get(slot) is None or node[slot] is True):
                 node[slot] = {}
+            elif part in _SHORT_FORMS and isinstance(node[slot], str):
+                node[slot] = {_SHORT_FORMS[part]: node[slot]}
             node = node[slot]
         node[_slot(node, last, key)] = copy.deepcopy(value)
     return result

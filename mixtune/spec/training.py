@@ -1,4 +1,4 @@
-"""Internal: the `train`, `eval`, `checkpoints`, `compute` and `export` sections."""
+"""Internal: the `train`, `eval`, `checkpoints` and `compute` sections."""
 
 from typing import Annotated, Literal, Self
 
@@ -143,12 +143,3 @@ class ComputeSpec(Section):
         if self.accelerator and self.device == "cpu":
             raise refusal("names a GPU, but compute.device is cpu. Remove one of them", "accelerator")
         return self
-
-
-class ExportSpec(Section):
-    """What is written besides `model/`."""
-
-    merge: bool = False
-    """Also write LoRA merged into the base, as `merged/`."""
-    with_base: Switch = "auto"
-    """Put a copy of the base beside an adapter; `auto` does where the adapter would not load or stop without it."""

@@ -1,4 +1,4 @@
-"""Inspections and exports. They need tokenizers or torch, so each runs as a `mixtune` command in another process."""
+"""Inspections, exports and pushes. They need tokenizers or torch, so each is a `mixtune` command in another process."""
 
 import json
 import logging
@@ -18,7 +18,8 @@ from typing import Any
 from mixtune.errors import RunError, UserError
 from mixtune.runs.confinement import Confinement
 from mixtune.runs.storage import Location
-from mixtune.spec import JobSpec
+from mixtune.spec import HubSpec, JobSpec
+from mixtune.spec.export import Quantize
 from mixtune.spec.job import stored_spec
 from mixtune_service.inputs import confinement, located
 from mixtune_service.reasons import cause_in, one_line
@@ -44,10 +45,18 @@ def inspection_task(spec: JobSpec, samples: int, needed_ids: Iterable[str], team
     return TaskRecord(new_id("inspection"), team, "inspection", arguments)
 
 
-def export_task(job: JobRecord, step: int, merged: bool) -> TaskRecord:
+def export_task(job: JobRecord, step: int, merged: bool, gguf: Quantize | None = None) -> TaskRecord:
     """The id says what is exported, so everyone who asks for the same shares one export."""
-    task_id = f"{job.submission_id}-step-{step}{'-merged' if merged else ''}"
-    return TaskRecord(task_id, job.team, "export", {"job": job.id, "step": step, "merged": merged})
+    task_id = f"{job.submission_id}-step-{step}{f'-{gguf}' if gguf else '-merged' * merged}"
+    return TaskRecord(task_id, job.team, "export", {"job": job.id, "step": step, "merged": merged, "gguf": gguf})
+
+
+def push_task(job: JobRecord, step: int, hub: HubSpec, merged: bool | None, gguf: Quantize | None) -> TaskRecord:
+    """Each is a task of its own: the repository may have changed since the last."""
+    flags = ["--public"] * hub.public + ["--with-system-prompt"] * hub.with_system_prompt
+    flags += {None: [], True: ["--merge"], False: ["--no-merge"]}[merged] + (["--gguf", gguf] if gguf else [])
+    arguments = {"job": job.id, "step": step, "repo": hub.repo, "flags": flags}
+    return TaskRecord(new_id(f"{job.id}-push"), job.team, "export", arguments)
 
 
 class TaskRunner:
@@ -83,19 +92,26 @@ class TaskRunner:
     def _export(self, task: TaskRecord) -> dict[str, Any]:
         if not (job := self._store.jobs.find(task.arguments["job"])):
             raise RunError("The job has been deleted.")
-        # A folder of its own for each try: the process of a service that was killed may still be writing.
-        name = secrets.token_hex(8)
-        run, output = self._store.places.run(job), self._store.places.exports(job) / name
-        arguments = ["export", str(run), "--step", str(task.arguments["step"]), "--output", str(output)]
+        run, asked = self._store.places.run(job), task.arguments
         allowed = confinement(self._store.jobs.needed_ids(job), self._store, own=run.location)
-        try:
-            done = self._run(task, [*arguments, *(["--merge"] if task.arguments["merged"] else [])], allowed)
+
+        def command(name: str, *arguments: str) -> str:
+            done = self._run(task, [name, str(run), "--step", str(asked["step"]), *arguments], allowed)
             if done.returncode:
                 raise RunError(_cause(done))
+            return done.stdout
+
+        if "repo" in asked:
+            return dict(json.loads(command("push", asked["repo"], "--json", *asked["flags"])))
+        # A folder of its own for each try: the process of a service that was killed may still be writing.
+        output = self._store.places.exports(job) / secrets.token_hex(8)
+        flags = ["--quantize", asked["gguf"]] if asked.get("gguf") else ["--merge"] * asked["merged"]
+        try:
+            command("export", "--output", str(output), *flags)
         except (RunError, _Abandoned):
             output.delete()
             raise
-        return {"folder": name}
+        return {"folder": output.name}
 
     def _run(
         self, task: TaskRecord, arguments: Sequence[str], allowed: Confinement
@@ -106,6 +122,7 @@ class TaskRunner:
                 [sys.executable, "-P", "-m", "mixtune", *arguments],
                 env={
                     **without_secrets(os.environ),
+                    "TMPDIR": folder,  # So that an export that is killed leaves no copy of the weights.
                     **allowed.as_environment(),
                     **grant(task.team, Location(folder) / "secrets", self._store),
                 },

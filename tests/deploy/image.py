@@ -1,7 +1,7 @@
 """Reads the Dockerfile, and runs its Python steps without Docker (`make check-image`).
 
-A virtual environment stands in for the base image, and a new folder for its root. The step that needs root (Debian's
-packages and the user) is left out. Arguments such as `TORCH_INDEX=...` are build arguments.
+A virtual environment stands in for the base image, and a new folder for its root. The steps that need root (Debian's
+packages, the user, llama.cpp) are left out. Arguments such as `TORCH_INDEX=...` are build arguments.
 """
 
 import os
@@ -17,7 +17,10 @@ ROOT = Path(__file__).parents[2]
 
 
 def instructions():
-    lines = [line for line in (ROOT / "Dockerfile").read_text().splitlines() if line and not line.startswith("#")]
+    """Of the last stage."""
+    text = (ROOT / "Dockerfile").read_text()
+    lines = [line for line in text[text.rindex("\nFROM ") :].splitlines() if line]
+    lines = [line for line in lines if not line.startswith(("#", "COPY --from"))]
     return [tuple(line.split(" ", 1)) for line in "\n".join(lines).replace("\\\n", "").splitlines()]
 
 

@@ -49,6 +49,7 @@ BODIES = (
     RunReport,
     FineTuningRequest,
     ChatRequest,
+    results.PushRequest,
     secrets.SecretValue,
     specs.SpecEdit,
     usage.LimitsRequest,

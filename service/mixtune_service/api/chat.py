@@ -21,8 +21,7 @@ from mixtune.runs.storage import Location
 from mixtune_service.api.bodies import documented_body, read_body, validated
 from mixtune_service.api.context import Service, TheCaller, TheService, TheStore
 from mixtune_service.api.errors import refusal_response
-from mixtune_service.api.results import _exported as exported
-from mixtune_service.api.results import _model_or_export as model_or_export
+from mixtune_service.api.results import exported, model_or_export
 from mixtune_service.chat.models import Named, look_up, names_of, target_of
 from mixtune_service.chat.relay import ModelLoading, pieces_of
 from mixtune_service.chat.replicas import reach

@@ -32,7 +32,9 @@ def test_a_second_team_is_denied_on_every_route(site, http):
         "inspection_id": http.post("/v1/inspections", json=source(file_id), headers=red).json()["id"],
     }
     site.reconcile()
+    site.save(ids["job_id"], 10)
     site.succeed(ids["job_id"])
+    ids["push_id"] = http.post(f"/v1/jobs/{ids['job_id']}/pushes", json={"repo": "a/b"}, headers=red).json()["id"]
     ids["webhook_id"] = http.post("/v1/webhooks", json={"url": "https://hooks.example"}, headers=red).json()["id"]
     site.run(ids["job_id"]).report_file.write_bytes(b"<p>A report.</p>")
     site.run(ids["job_id"]).synthesized_rows(0, "client").write_bytes(b"{}")

@@ -50,6 +50,7 @@ def test_schemathesis_finds_no_500_and_no_reply_outside_the_schema(make_site, po
             "query.step" = 10
             "query.merged" = false
             "query.dry_run" = false
+            "query.wait" = 0
             [phases.stateful]
             enabled = false
             [phases.coverage]

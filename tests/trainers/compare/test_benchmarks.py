@@ -10,6 +10,7 @@ from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
 from mixtune.errors import UserError
+from mixtune.runs import written
 from mixtune.runs.confinement import Confinement
 from mixtune.spec import parse_spec
 from mixtune_trainers.compare import benchmarks, harness
@@ -60,6 +61,9 @@ def test_a_run_reports_what_lm_eval_itself_gives_for_the_base_and_the_delivered_
             assert getattr(figures[name], side) == pytest.approx(plain["results"]["words"][f"{name},none"], abs=1e-4)
     assert figures["brier_score"].before != figures["brier_score"].after
     assert (figures["acc"].rows, figures["brier_score"].interval) == (12, None)
+    row = f"| words | acc | 12 | {figures['acc'].before:.4g} | {figures['acc'].after:.4g} |"
+    assert row in (run.folder.model.local / "README.md").read_text()
+    assert not written.files_of(run.folder).foreign(["model/*"])
     assert figures["acc"].interval is not None
     assert "words" in run.folder.report_file.read_bytes().decode()
 

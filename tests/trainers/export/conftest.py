@@ -1,9 +1,13 @@
 import itertools
 import re
+import shlex
 
 import pytest
 import torch
+from huggingface_hub import constants
+from typer.testing import CliRunner
 
+from mixtune.cli.app import app
 from mixtune.runs import base_model
 from mixtune.runs.checkpoints import merge_records, write_manifest
 from mixtune.runs.folder import RunFolder
@@ -14,6 +18,17 @@ from mixtune_trainers.checkpoints.shards import Piece, Shard, write_shard
 from mixtune_trainers.export.export import export_run
 from tests.support.runs import write_rows
 from tests.support.saved_models import built, eager, own, saved  # noqa: F401
+from tests.trainers.export.hub_server import WRITER, Hub
+
+
+def mixtune(*arguments, stdin=None):
+    return CliRunner().invoke(app, list(map(str, arguments)), input=stdin, catch_exceptions=False).stdout
+
+
+def card_commands(folder):
+    """The shell commands of a folder's model card."""
+    blocks = re.findall(r"^```sh\n(.*?)^```", (folder / "README.md").read_text(), re.DOTALL | re.MULTILINE)
+    return [shlex.split(line) for block in blocks for line in block.replace("\\\n", "").splitlines()]
 
 
 class Run:
@@ -71,3 +86,21 @@ def run_card(monkeypatch):
         return names
 
     return run
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """The only Hub that this process and its children know, with a token that may write."""
+    with Hub() as server:
+        settings = {"HF_HUB_CACHE": str(tmp_path / "cache"), "HF_TOKEN_PATH": str(tmp_path / "no-token")}
+        for name, value in (settings | {"HF_HUB_DISABLE_XET": "1"}).items():
+            monkeypatch.setenv(name, value)
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setenv("HF_TOKEN", WRITER)
+        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", server.url)
+        yield server

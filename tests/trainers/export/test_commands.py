@@ -6,9 +6,8 @@ from unittest.mock import patch
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
-from typer.testing import CliRunner
 
-from mixtune.cli.app import app, main
+from mixtune.cli.app import main
 from mixtune.errors import RunError, UserError
 from mixtune.runs import base_model
 from mixtune.runs.summary import Summary
@@ -18,10 +17,7 @@ from mixtune_trainers.export.chat import Chat, LanguageModel
 from mixtune_trainers.step.generation import Request
 from tests.support.models import save_tiny_model, tiny_tokenizer
 from tests.support.saved_models import logits
-
-
-def mixtune(*arguments, stdin=None):
-    return CliRunner().invoke(app, list(map(str, arguments)), input=stdin, catch_exceptions=False).stdout
+from tests.trainers.export.conftest import mixtune
 
 
 def test_export_takes_the_delivered_step_or_any_that_was_kept(saved, run_of, tmp_path):

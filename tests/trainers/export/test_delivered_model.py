@@ -14,6 +14,8 @@ from mixtune_data.store import load_plan, save_plan
 from mixtune_trainers.export.template import default_system, with_default_system
 from tests.support.models import CHATML, END_OF_TURN_ID, save_tiny_model, tiny_tokenizer
 from tests.support.saved_models import built, edit_json, held_out_loss, logits, stored
+from tests.trainers.export.conftest import card_commands, mixtune
+from tests.trainers.families.conftest import published  # noqa: F401
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -34,9 +36,18 @@ def test_the_cards_example_runs(saved, own, run_of, run_card, kind):
     folder = run.export(merge=kind == "merged", summary=summary)
     card = (folder / "README.md").read_text()
     assert "| a\\|b\\x1b\\[2J | 45.0% | 45.1% | 1.00 | none held out | 1.2500 |" in card
-    assert ("vllm serve" in card, "convert_hf_to_gguf" in card) == (kind != "own",) * 2
+    assert ("vllm serve" in card, "--format gguf" in card) == (kind != "own",) * 2
     assert not (folder / "base").exists()
     assert_same_logits(run_card(folder)["model"], run.model)
+
+
+def test_the_cards_command_merges_an_adapter_that_vllm_cannot_take(saved, run_of, run_card, tmp_path, monkeypatch):
+    run = run_of(saved(), dora=True)
+    merge, serve, _ = card_commands(run.export())
+    monkeypatch.chdir(tmp_path)
+    mixtune(*(run.folder if word == "RUN" else word for word in merge[1:]))
+    assert serve == ["vllm", "serve", "merged"]
+    assert_same_logits(run_card(tmp_path / "merged")["model"], run.model)
 
 
 def test_the_card_shows_a_preference_sources_objective_and_metrics(saved, run_of):
@@ -157,3 +168,10 @@ def test_full_tuning_in_bf16_is_delivered_as_the_bf16_copy_that_was_measured(sav
     folder = run.export()
     assert {tensor.dtype for tensor in stored(folder).values()} == {torch.bfloat16}
     assert json.loads((folder / "config.json").read_text())["dtype"] == "bfloat16"
+
+
+def test_an_adapter_on_the_experts_of_an_mxfp4_base_loads_as_the_card_says(published, run_of, run_card):  # noqa: F811
+    run = run_of(published("gpt-oss"), settings={"train.max_length": 512}, targets=["all-linear", "experts"])
+    folder = run.export()
+    assert "--enable-lora" not in (folder / "README.md").read_text()
+    torch.testing.assert_close(logits(run_card(folder)["model"]).float(), logits(run.model), atol=0.1, rtol=0)

@@ -174,6 +174,7 @@ class Run:
         with heavy_imports():
             from mixtune_trainers.driver.deliver import deliver
             from mixtune_trainers.export.export import check_export
+            from mixtune_trainers.export.hub import check_push
             from mixtune_trainers.models.build import count_parameters, skeleton
         launcher = connect()
         self._signals.install()
@@ -181,6 +182,7 @@ class Run:
         model = skeleton(self._spec.model, self._spec.tune)
         self._parameters = count_parameters(model)
         check_export(self._spec)
+        check_push(self._spec, self._journal.warn)
         self._code = factory_sources(self._spec.model.factory) | metric_code(self._spec)
         if self._start.new:
             check_judge(self._spec)

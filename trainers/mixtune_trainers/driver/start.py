@@ -9,7 +9,7 @@ from mixtune.runs.folder import RunFolder
 from mixtune.runs.model_files import ADAPTER_CONFIG, CONFIG
 from mixtune.runs.storage import Location
 from mixtune.runs.summary import Summary
-from mixtune.spec import JobSpec
+from mixtune.spec import ExportSpec, JobSpec
 from mixtune_data.prepare import check_unchanged
 from mixtune_trainers.driver.resume import Origin, continued, read_origin
 from mixtune_trainers.training.selection import saved_states, trained_steps
@@ -49,8 +49,10 @@ def decide(given: JobSpec, folder: RunFolder) -> Start:
     """Reads the folder, and writes nothing."""
     start = _decided(given, folder)
     if not start.finished:  # Now, and not after hours of training.
-        models = ("model", "merged") if start.spec.export.merge else ("model",)
+        export = start.spec.export
+        models = ("model", "merged") if export.merge and start.spec.tune.method == "lora" else ("model",)
         outputs = [f"{part}/{name}" for part in models for name in written.MODEL_FILES]
+        outputs += [f"{folder.gguf.name}/{name}" for name in written.GGUF_FILES if export.gguf]
         written.files_of(folder).require_free([*outputs, *written.REPORT, *(written.DATA if start.new else ())])
     return start
 
@@ -90,10 +92,17 @@ def _continued(given: JobSpec, folder: RunFolder, origin: Origin, state: Trainer
             "model",
         )
     check_unchanged(spec, folder)
-    delivered = _holds_model(folder.model) and (_holds_model(folder.merged) or not spec.export.merge)
     other_hours = state.stop_reason == "max_hours" and spec.compute.max_hours != stored.compute.max_hours
     same_length = limits_of(spec) == limits_of(stored) and not other_hours
+    delivered = done is not None and _is_delivered(spec.export, folder, done)
     return Start(spec, origin, new=False, finished=done if delivered and same_length else None)
+
+
+def _is_delivered(export: ExportSpec, folder: RunFolder, done: Summary) -> bool:
+    lacks_merged = export.merge and (folder.model / ADAPTER_CONFIG).exists() and not _holds_model(folder.merged)
+    gguf = done.gguf.quantize if done.gguf and (folder.gguf / done.gguf.file).exists() else None
+    lacks_push = export.hub and not (done.hub and done.hub.repo == export.hub.repo)
+    return _holds_model(folder.model) and export.gguf in (None, gguf) and not (lacks_merged or lacks_push)
 
 
 def _holds_model(place: Location) -> bool:

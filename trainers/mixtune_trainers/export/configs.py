@@ -23,11 +23,16 @@ def generation_config(base: Mapping[str, Any], tokens: TrainedTokenizer) -> Json
     return {key: value for key, value in config.items() if value is not None}
 
 
+def dequantized(config: Mapping[str, Any]) -> Json:
+    """FP8 and MXFP4 weights are exported in bf16."""
+    if (config.get("quantization_config") or {}).get("quant_method") not in ("fp8", "mxfp4"):
+        return dict(config)
+    gone = ("quantization_config", "expert_dtype", "torch_dtype")
+    return {key: value for key, value in config.items() if key not in gone} | {"dtype": "bfloat16"}
+
+
 def model_config(base: Mapping[str, Any], tokens: TrainedTokenizer, changes: Json, vocabulary: int | None) -> Json:
-    config = {key: value for key, value in base.items() if key not in ("_name_or_path", "transformers_weights")}
-    if (config.get("quantization_config") or {}).get("quant_method") in ("fp8", "mxfp4"):
-        config = {k: v for k, v in config.items() if k not in ("quantization_config", "expert_dtype", "torch_dtype")}
-        config["dtype"] = "bfloat16"
+    config = dequantized({k: v for k, v in base.items() if k not in ("_name_or_path", "transformers_weights")})
     if tokens.stops:
         # One id, which every config class accepts. The generation config has them all.
         changes = changes | {"eos_token_id": tokens.stops[0]}

@@ -3,7 +3,7 @@
 The config comes last, so that a folder whose export was cut off does not load.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -16,6 +16,8 @@ from mixtune.runs.base_model import BASE_FOLDER, BASE_INDEX
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.model_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, read_json
 from mixtune.spec import JobSpec, ModelSpec
+from mixtune_data.batch import Example
+from mixtune_data.plan import DataPlan
 from mixtune_data.store import load_held_out
 from mixtune_trainers.export import configs
 from mixtune_trainers.export.rounding import Rounding, measure_rounding
@@ -24,7 +26,7 @@ from mixtune_trainers.export.weights import Files, index_file, weight_files, wri
 from mixtune_trainers.models.adapters import lora_settings
 from mixtune_trainers.models.architecture import FACTORY_NOTE
 from mixtune_trainers.models.as_trained import as_seen_in_4bit
-from mixtune_trainers.models.base import empty_module, open_base
+from mixtune_trainers.models.base import Base, empty_module, open_base
 from mixtune_trainers.models.naming import aliases
 from mixtune_trainers.models.stored import Stored
 from mixtune_trainers.models.tuned import PEFT_PREFIX, TOKEN_ROWS, Tuning, tuned_tensors
@@ -38,9 +40,16 @@ _PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 class Trained:
     folder: RunFolder
     spec: JobSpec
+    plan: DataPlan
+    step: int
     tuning: Tuning
     tokenizer: TrainedTokenizer
     shard_bytes: int
+
+    def held_out(self) -> dict[str, list[Example]]:
+        """Of the sources that the model was to learn."""
+        others = {source.name for source in self.spec.sources if source.replay or source.weight == 0}
+        return {name: examples for name, examples in load_held_out(self.folder).items() if name not in others}
 
 
 @dataclass(frozen=True)
@@ -93,23 +102,41 @@ def adapter_contents(trained: Trained, with_base: bool | Literal["auto"]) -> Con
 
 def whole_contents(trained: Trained) -> Contents:
     spec, tuning = trained.spec, trained.tuning
-    base = open_base(spec.model)
-    before = as_seen_in_4bit(base, spec) if spec.tune.quantize == "4bit" else base.tensors
+    base, before = _untuned(spec)
     tensors = tuned_tensors(base.module, before, tuning)
     exact = tuned_tensors(base.module, before, tuning, exact=True)
     # Full tuning computes with a rounded copy of its weights, so in that type the copy is what was measured.
     narrow = {tensor.dtype for name, tensor in tensors.items() if tensor.dtype != exact[name].dtype}
     rounding = None
     if tuning.adapted_layers or narrow != {_PRECISIONS.get(spec.compute.precision)}:
-        replay = {source.name for source in spec.sources if source.replay or source.weight == 0}
-        held_out = [examples for name, examples in load_held_out(trained.folder).items() if name not in replay]
-        rounding = measure_rounding(spec.model, before, exact, tensors, held_out)
+        rounding = measure_rounding(spec.model, before, exact, tensors, list(trained.held_out().values()))
     wide = rounding is not None and rounding.harms
-
-    tied = _is_tied(base.module) and not _any_tied(base.module, (f"{layer}.weight" for layer in tuning.adapted_layers))
-    files = weight_files(exact if wide else tensors, trained.shard_bytes) | _small_files(trained)
-    files[CONFIG] = configs.encoded(_config(trained, base.module, tied=tied, wide=wide))
+    files = _whole_files(trained, base.module, exact if wide else tensors, wide=wide)
     return Contents(files, base.module, rounding=rounding)
+
+
+def half_contents(trained: Trained) -> Contents:
+    """Whole weights with their matrices in fp16, as GGUF has them. By way of bf16 they would lose three more bits."""
+
+    def halved(tensor: Stored) -> Stored:
+        wide_matrix = tensor.dtype == torch.float32 and len(tensor.shape) > 1
+        return Stored(tensor.shape, torch.float16, lambda: tensor.read().half()) if wide_matrix else tensor
+
+    base, before = _untuned(trained.spec)
+    exact = tuned_tensors(base.module, before, trained.tuning, exact=True)
+    tensors = {name: halved(tensor) for name, tensor in exact.items()}
+    return Contents(_whole_files(trained, base.module, tensors, wide=False), base.module)
+
+
+def _untuned(spec: JobSpec) -> tuple[Base, Mapping[str, Stored]]:
+    base = open_base(spec.model)
+    return base, as_seen_in_4bit(base, spec) if spec.tune.quantize == "4bit" else base.tensors
+
+
+def _whole_files(trained: Trained, module: nn.Module, tensors: Mapping[str, Stored], *, wide: bool) -> Files:
+    adapted = (f"{layer}.weight" for layer in trained.tuning.adapted_layers)
+    config = _config(trained, module, tied=_is_tied(module) and not _any_tied(module, adapted), wide=wide)
+    return weight_files(tensors, trained.shard_bytes) | _small_files(trained) | {CONFIG: configs.encoded(config)}
 
 
 def base_name(model: ModelSpec) -> str:

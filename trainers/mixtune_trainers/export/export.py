@@ -1,7 +1,7 @@
 """From a checkpoint to a model folder: whole, or not at all."""
 
 import glob
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
@@ -12,14 +12,16 @@ from mixtune.runs import base_model, written
 from mixtune.runs.checkpoints import Manifest, file_damage, list_checkpoints, read_manifest
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.storage import Location
-from mixtune.runs.summary import Summary
+from mixtune.runs.summary import GgufSummary, Summary
 from mixtune.spec import JobSpec
+from mixtune.spec.export import Quantize
 from mixtune_data.store import load_plan
 from mixtune_trainers.checkpoints.shards import ShardReader
-from mixtune_trainers.export.card import Card
+from mixtune_trainers.export.card import CARD, Card
 from mixtune_trainers.export.contents import Trained, adapter_contents, whole_contents
+from mixtune_trainers.export.gguf.convert import check_convertible, converted
 from mixtune_trainers.export.tokenizer import read_tokenizer
-from mixtune_trainers.export.weights import SHARD_BYTES
+from mixtune_trainers.export.weights import SHARD_BYTES, Files, write_files
 from mixtune_trainers.models.base import empty_module
 from mixtune_trainers.models.selection import select
 from mixtune_trainers.models.stored import Stored
@@ -29,10 +31,21 @@ _UNFINISHED = "unfinished-export.json"
 
 
 def check_export(spec: JobSpec) -> None:
-    """Refuses, before any training, an `export.merge` that could not be done after it."""
-    if spec.export.merge and spec.tune.method == "lora":
+    """Refuses, before any training, a merge or a conversion that could not be done after it."""
+    export = spec.export
+    merges = {"merge": export.merge, "gguf": export.gguf, "hub": export.hub and not base_model.on_hub(spec.model)}
+    if spec.tune.method == "lora" and (key := next(filter(merges.get, merges), None)):
         module = empty_module(spec.model, torch.float32, buffers=False)
-        check_mergeable(module, list(select(module, spec.tune).adapted), "export.merge")
+        check_mergeable(module, list(select(module, spec.tune).adapted), f"export.{key}")
+    if export.gguf:
+        check_convertible(spec.model)
+
+
+def read_trained(folder: RunFolder, step: int, shard_bytes: int = SHARD_BYTES) -> Trained:
+    spec, plan = folder.read_spec(), load_plan(folder)
+    tokenizer = read_tokenizer(folder, plan)
+    tuning = _tuning(folder.checkpoint(step), kept_manifest(folder, step), spec, tokenizer.new_ids)
+    return Trained(folder, spec, plan, step, tuning, tokenizer, shard_bytes)
 
 
 def export_run(
@@ -44,27 +57,37 @@ def export_run(
     with_base: bool | None = None,
     summary: Summary | None = None,
     shard_bytes: int = SHARD_BYTES,
-) -> None:
+) -> Card:
     """Writes an adapter for LoRA, unless `merge` is set or PEFT could not load its base; else whole weights.
 
     `output` is the run's own `model/` or `merged/`, or a folder that `clear_for_export` has passed.
     """
-    spec, plan = folder.read_spec(), load_plan(folder)
-    tokenizer = read_tokenizer(folder, plan)
-    tuning = _tuning(folder.checkpoint(step), kept_manifest(folder, step), spec, tokenizer.new_ids)
-    trained = Trained(folder, spec, tuning, tokenizer, shard_bytes)
-    if tuning.adapted_layers and not (merge or spec.model.factory or base_model.adapter_base(spec.model)):
+    trained = read_trained(folder, step, shard_bytes)
+    spec = trained.spec
+    if trained.tuning.adapted_layers and not (merge or spec.model.factory or base_model.adapter_base(spec.model)):
         contents = adapter_contents(trained, spec.export.with_base if with_base is None else with_base)
     else:
         contents = whole_contents(trained)
-    card = Card(trained, contents, plan, step, summary).text().encode()
-    files = {"README.md": card, **tokenizer.files, **contents.files}
-    with _writing(folder, output, list(files)):
-        for name, content in files.items():
-            if isinstance(content, bytes):
-                (output / name).write_bytes(content)
-            else:
-                content(output / name)
+    card = Card(trained, contents, summary)
+    _write(folder, output, {CARD: card.text().encode(), **trained.tokenizer.files, **contents.files})
+    return card
+
+
+def export_gguf(
+    folder: RunFolder,
+    step: int,
+    output: Location,
+    quantize: Quantize,
+    *,
+    summary: Summary | None = None,
+    on_progress: Callable[[], None] = lambda: None,
+) -> GgufSummary:
+    """Writes the GGUF file, a Modelfile and a card. `output` is the run's own `gguf/`, or as for `export_run`."""
+    trained = read_trained(folder, step)
+    with converted(trained, quantize, on_progress) as (contents, gguf):
+        card = Card(trained, contents, summary, gguf=gguf, gguf_alone=True)
+        _write(folder, output, {CARD: card.text().encode(), **contents.files})
+    return gguf
 
 
 def clear_for_export(output: Location) -> None:
@@ -75,9 +98,14 @@ def clear_for_export(output: Location) -> None:
     unfinished.discard()
 
 
+def _write(folder: RunFolder, output: Location, files: Files) -> None:
+    with _writing(folder, output, list(files)):
+        write_files(files, output)
+
+
 @contextmanager
 def _writing(folder: RunFolder, output: Location, names: list[str]) -> Iterator[None]:
-    if output in (folder.model, folder.merged):
+    if output in (folder.model, folder.merged, folder.gguf):
         with written.replacing(folder, [glob.escape(f"{output.name}/{name}") for name in names]):
             yield
         return

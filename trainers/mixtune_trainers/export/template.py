@@ -37,9 +37,13 @@ _IN_FIRST_QUESTION = """\
 
 def with_default_system(template: str, prompt: str, tokenizer: Any) -> str:
     """A conversation without a system message gets `prompt`, in place of any default from an earlier run."""
-    own = _OURS.sub("", template)
+    own = without_default_system(template)
     code = _AS_MESSAGE if _has_system_role(own, tokenizer) else _IN_FIRST_QUESTION
     return f"{_START}{json.dumps(prompt, ensure_ascii=False)} %}}\n{code}{_END}{own}"
+
+
+def without_default_system(template: str) -> str:
+    return _OURS.sub("", template)
 
 
 def default_system(template: str) -> str | None:

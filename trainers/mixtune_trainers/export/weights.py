@@ -19,6 +19,14 @@ Files = dict[str, bytes | Callable[[Location], None]]
 """By name, the content or what writes it."""
 
 
+def write_files(files: Files, folder: Location) -> None:
+    for name, content in files.items():
+        if isinstance(content, bytes):
+            (folder / name).write_bytes(content)
+        else:
+            content(folder / name)
+
+
 def weight_files(tensors: Mapping[str, Stored], shard_bytes: int) -> Files:
     shards = _shards(tensors, shard_bytes)
     files: Files = {name: partial(write_safetensors, shard) for name, shard in shards.items()}

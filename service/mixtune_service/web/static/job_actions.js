@@ -9,7 +9,7 @@ import { isFinished } from "./status.js";
 const LARGEST_DOWNLOAD = 2e9;
 
 /** Runs what a button does, once at a time, and shows a refusal. The button stays focusable meanwhile. */
-async function act(button, doing, action) {
+export async function act(button, doing, action) {
   if (button.ariaDisabled === "true") return;
   button.ariaDisabled = "true";
   say(byId("refusal"), null);
@@ -24,9 +24,9 @@ async function act(button, doing, action) {
   }
 }
 
-export function downloadModel(button, id, { merged = false, step = null } = {}) {
-  const query = new URLSearchParams({ merged, ...(step !== null && { step }) });
-  const command = `mixtune download ${id}${merged ? " --merged" : ""}${step === null ? "" : ` --step ${step}`}`;
+export function downloadModel(button, id, { merged = false, step = null, gguf = null } = {}) {
+  const query = new URLSearchParams({ merged, ...(step !== null && { step }), ...(gguf && { gguf }) });
+  const command = `mixtune download ${id}${merged ? " --merged" : ""}${gguf ? ` --format gguf --quantize ${gguf}` : ""}${step === null ? "" : ` --step ${step}`}`;
   return act(button, "Preparing the model…", async () => {
     const response = await request(`${jobPath(id)}/model?${query}`, { patient: true });
     const size = Number(response.headers.get("Content-Length"));
@@ -36,7 +36,7 @@ export function downloadModel(button, id, { merged = false, step = null } = {}) 
     }
     say(byId("doing"), `Downloading ${format.bytes(size)}…`);
     const archive = await response.blob().catch(() => Promise.reject(new Error(`The download broke off. Try again, or use: ${command}`)));
-    save(archive, `${id}${step === null ? "" : `-step-${step}`}${merged ? "-merged" : ""}.tar`);
+    save(archive, `${id}${step === null ? "" : `-step-${step}`}${merged ? "-merged" : ""}${gguf ? `-${gguf}` : ""}.tar`);
   });
 }
 
@@ -85,6 +85,8 @@ export function showActions(job) {
     evaluate: hasModel,
     "written-rows": isOurs && writtenSources.length > 0,
     download: hasModel,
+    gguf: hasModel && !job.spec.model.factory,
+    hub: hasModel && !job.spec.model.factory,
     "download-merged": hasModel && job.spec.tune?.method !== "full" && !job.spec.model.factory,
   };
   for (const [name, isOffered] of Object.entries(offered)) byId(name).hidden = !isOffered;
