@@ -3,6 +3,7 @@
 import pytest
 
 from mixtune.client import Client
+from mixtune.client.local_files import open_upload
 from mixtune.errors import UserError
 from mixtune.spec.job import stored_spec
 from mixtune_service.inputs import confinement, located
@@ -37,14 +38,16 @@ def test_a_dataset_or_a_dataframe_is_a_source(site):
 
 def test_an_uploads_text_is_kept_beside_it_and_goes_with_it(site, http, monkeypatch, tmp_path):
     monkeypatch.setattr("huggingface_hub.constants.HF_HOME", str(tmp_path / "cache"))
-    archive = made.zipped({"a.epub": made.epub()})
-    file_id = http.post("/v1/files", files={"file": ("my manuals.zip", archive)}).json()["id"]
+    (tmp_path / "docs/files/2026").mkdir(parents=True)
+    (tmp_path / "docs/files/2026/a.epub").write_bytes(made.epub())
+    with open_upload(str(tmp_path / "docs")) as (name, content):
+        file_id = http.post("/v1/files", files={"file": (name, content.read())}).json()["id"]
     (source,) = located(stored_spec(spec(sources=[{"path": file_id}])), site.store).sources
     with monkeypatch.context() as confined:
         for name, value in confinement([file_id], site.store).as_environment().items():
             confined.setenv(name, value)
         assert "Boats for hire" in read(source.path).texts[0]
-    assert any("/extracted/" in name for name in site.store.places.root.files())
+    assert any(f"{file_id}/extracted/" in name for name in site.store.places.root.files())
     http.delete(f"/v1/files/{file_id}")
     assert (site.store.places.root.files(), (tmp_path / "cache").exists()) == ({}, False)
 

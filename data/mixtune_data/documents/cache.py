@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import re
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -22,8 +23,8 @@ def entry_for(file: DataFile, original: Original) -> Location:
 
     digest = hashlib.sha256(f"{_versions()} {original.suffix} {original.encoding}\0".encode())
     digest.update(original.content)
-    if upload := service_id(file.url):
-        folder = Location(file.url.rpartition(f"/{upload}/")[0]) / upload / "extracted"
+    if service_id(file.url) and (upload := re.match(r".*?/(files/file|jobs/job)-\w+(?=/)", file.url)):
+        folder = Location(upload[0]) / "extracted"
     else:
         folder = Location(Path(constants.HF_HOME, "mixtune", "documents"))
     return folder / f"{digest.hexdigest()[:32]}.json"
