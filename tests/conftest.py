@@ -25,6 +25,7 @@ os.environ.update(
     AWS_DEFAULT_REGION="us-east-1",
     AWS_EC2_METADATA_DISABLED="true",
     CUDA_VISIBLE_DEVICES="",
+    MIXTUNE_SPEEDS=os.devnull,  # Nothing can be kept there, so no test changes the estimates of this machine.
     MIXTUNE_THREADS="1",
     OMP_NUM_THREADS="1",
     TORCHINDUCTOR_COMPILE_THREADS="1",

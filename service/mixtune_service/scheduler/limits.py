@@ -87,12 +87,12 @@ def _disk_is_full(account: Account) -> str | None:
 def _hours_are_gone(account: Account, gpus: int, saves: int) -> str | None:
     if (hours := account.limits.gpu_hours) is None:
         return None
-    kept = saves * min(_SAVE_SECONDS * gpus, _MOST_KEPT_SHARE * 3600 * hours)
+    kept = saves * gpus * min(_SAVE_SECONDS, _MOST_KEPT_SHARE * 3600 * hours)
     if account.gpu_seconds + kept < 3600 * hours:
         return None
     return (
-        f"Team {account.limits.team} is at its limit of {hours:,g} GPU hours for this month. "
-        "The job goes on next month, or when the operator raises the limit."
+        f"Team {account.limits.team} has used {account.gpu_seconds / 3600:,.2f} of its limit of {hours:,g} GPU hours "
+        "for this month, which leaves too few. The job goes on next month, or when the operator raises the limit."
     )
 
 

@@ -98,7 +98,7 @@ def test_a_job_saves_and_pauses_before_the_hours_are_gone_and_goes_on_next_month
     site.reconcile()
     assert [site.job(one).status for one in (job_id, waiting)] == ["paused", "queued"]
     assert all("limit of 2 GPU hours" in site.job(one).reason for one in (job_id, waiting))
-    assert 1.8 < site.job(job_id).gpu_seconds / HOUR <= 2.01
+    assert 1.7 < site.job(job_id).gpu_seconds / HOUR <= 2.01
 
     site.reconcile(30 * 24 * HOUR)
     assert (site.job(job_id).status, site.job(job_id).attempt) == ("starting", 2)

@@ -23,7 +23,7 @@ from tests.support.training import layout
 
 @pytest.fixture
 def spec(tmp_path, tiny_model, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.constants.HF_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("MIXTUNE_SPEEDS", str(tmp_path / "speeds"))
     return load_spec(mixed_spec(tmp_path, tiny_model), ["self_replay=false", "train.steps=6"])
 
 

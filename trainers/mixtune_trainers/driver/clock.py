@@ -12,6 +12,19 @@ _NOT_COUNTED = ("waiting", "succeeded", "failed", "stopped")
 _COMPUTING = tuple(f"{phase.doing}." for phase in (RunPhase.SCORING, RunPhase.WRITING))
 
 
+def _begins_command(event: Event | None) -> bool:
+    return isinstance(event, StatusEvent) and event.reason == FIRST_WORDS
+
+
+def of_last_command(events: Iterable[Event]) -> list[Event]:
+    own: list[Event] = []
+    for event in events:
+        if _begins_command(event):
+            own.clear()
+        own.append(event)
+    return own
+
+
 def _stretches(events: Iterable[Event], now: float) -> Iterator[tuple[StatusEvent, float]]:
     """The seconds from each event to the next, with the status that held. A driver that died leaves a gap."""
     status = None
@@ -19,8 +32,7 @@ def _stretches(events: Iterable[Event], now: float) -> Iterator[tuple[StatusEven
         assert event is not None
         if isinstance(event, StatusEvent):
             status = event
-        begins_anew = isinstance(following, StatusEvent) and following.reason == FIRST_WORDS
-        if status and not begins_anew:
+        if status and not _begins_command(following):
             yield status, max((following.time if following else now) - event.time, 0)
 
 
@@ -37,7 +49,8 @@ def seconds_computing_or_waiting(events: Iterable[Event], now: float) -> float:
         is_computing = status.status == "running" or (
             status.status == "starting" and (is_computing or status.reason in _COMPUTING)
         )
-        total += seconds * (is_computing or status.status in ("waiting", "restarting"))
+        is_long_with_data = status.status == "preparing" and not _begins_command(status)
+        total += seconds * (is_computing or is_long_with_data or status.status in ("waiting", "restarting"))
     return total
 
 

@@ -7,31 +7,25 @@ sooner, and Ray reads its settings as it is imported.
 import functools
 import os
 import sys
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-import psutil
-
 from mixtune.cluster.connection import RayConnection
 from mixtune.errors import RunError, UserError
-from mixtune.runs import confinement, written
+from mixtune.runs import written
 from mixtune.runs.claim import claimed
-from mixtune.runs.estimate import Speed
 from mixtune.runs.event_log import EventLog, read_events
 from mixtune.runs.events import Event, StatusEvent
 from mixtune.runs.folder import RunFolder
-from mixtune.runs.storage import Location
 from mixtune.runs.summary import Summary
 from mixtune.spec import ComputeSpec, JobSpec
-from mixtune.spec.sweep import SHARED_DATA_VARIABLE
 from mixtune_data.prepare import DataPlan, load_held_out, prepare
 from mixtune_data.self_replay import own_prompts
-from mixtune_data.sharing import copy_prepared
+from mixtune_data.sharing import shared_plan
 from mixtune_trainers.compare.benchmarks import check_benchmarks
-from mixtune_trainers.driver import clock
+from mixtune_trainers.driver import clock, time_limit
 from mixtune_trainers.driver.attempt import Attempt, Outcome
 from mixtune_trainers.driver.checkpointer import Checkpointer
 from mixtune_trainers.driver.code import factory_sources
@@ -46,14 +40,12 @@ from mixtune_trainers.driver.start import Resume, Start, check_folder, decide
 from mixtune_trainers.driver.summarise import ending_of, summarise
 from mixtune_trainers.driver.watchdog import Watchdog
 from mixtune_trainers.driver.working_dir import check_places, staged
-from mixtune_trainers.estimate.history import remember
 from mixtune_trainers.imports import heavy_imports
 from mixtune_trainers.phases import RunPhase
 from mixtune_trainers.sizing.layout import Devices, Layout
 from mixtune_trainers.sizing.reference import reference_for
 from mixtune_trainers.synthesis.synthesize import Synthesizer
 from mixtune_trainers.trackers.feed import Trackers, require_installed
-from mixtune_trainers.training.deadline import OUT_OF_TIME
 from mixtune_trainers.training.messages import Assignment
 from mixtune_trainers.training.state import TrainerState, limits_of
 
@@ -63,7 +55,6 @@ if TYPE_CHECKING:
 Connect = Callable[[], Launcher]
 
 _SURELY_SHORT = 2048  # Up to so many tokens an example, the data is prepared without waiting to see the devices.
-_EXPORT_SHARE, _EXPORT_SECONDS = 0.05, 300  # Of compute.max_hours, kept for the last save, the model and the report.
 
 
 @dataclass(frozen=True)
@@ -132,10 +123,6 @@ def train(
                 return Run(start, folder, journal, signals, watchdog).execute(connect, watchers.activity)
 
 
-def _cut_short(step: int) -> str:
-    return f"compute.max_hours ended the run at step {step:,}. With a higher one, it goes on from there."
-
-
 def _leave_at_once() -> None:
     print("Error: Another driver took over the run folder while this one was stalled.", file=sys.stderr, flush=True)
     os._exit(1)
@@ -152,7 +139,6 @@ class Run:
         self._checkpointer = Checkpointer(folder, start.spec.checkpoints.keep, journal.warn)
         self._parameters = (0, 0)
         self._code: dict[str, bytes] = {}
-        self._began = time.time()
         self._trained_on: tuple[Devices, Layout] | None = None
         self._begun = False
         """Whether the folder's `spec.json` is this command's, and so its `summary.json` is ours to write."""
@@ -173,6 +159,7 @@ class Run:
         self._watchdog.enter(RunPhase.CONNECTING)
         with heavy_imports():
             from mixtune_trainers.driver.deliver import deliver
+            from mixtune_trainers.driver.speed import recorded_speed
             from mixtune_trainers.export.export import check_export
             from mixtune_trainers.export.hub import check_push
             from mixtune_trainers.models.build import count_parameters, skeleton
@@ -194,12 +181,11 @@ class Run:
         self._watchdog.enter(RunPhase.EXPORTING)
         selected, latest = self._checkpointer.selected(self._spec.eval.select), self._checkpointer.latest
         summary = self._summary(Summary(status="succeeded", stop_reason=latest.stop_reason or ""), selected)
-        if latest.stop_reason == OUT_OF_TIME:
-            self._journal.warn(_cut_short(summary.steps))
+        if warning := time_limit.cut_short(summary):
+            self._journal.warn(warning)
         summary = deliver(self._spec, self._folder, self._journal, summary, selected, self._watchdog.feed)
-        with suppress(Exception):  # A model that has been delivered is not failed for the sake of later estimates.
-            summary = summary.model_copy(update={"speed": self._speed(plan, model)})
-        return summary
+        speed = self._trained_on and recorded_speed(self._folder, plan, model, *self._trained_on)
+        return summary.model_copy(update={"speed": speed})
 
     def _prepare(self, launcher: Launcher, model: "nn.Module", on_progress: Callable[[str], None]) -> DataPlan:
         from mixtune_trainers.sizing.choose import longest_example
@@ -225,7 +211,7 @@ class Run:
         if self._start.new:
             written.forget_start(self._folder)
         synthesize = Synthesizer(self._spec, self._folder, writing, on_ray=launcher.stream is None)
-        plan = self._shared_plan() or prepare(
+        plan = (shared_plan(self._spec, self._folder) if self._start.new else None) or prepare(
             self._spec, self._folder, progressed, launcher.stream, longest_fit=longest_fit, synthesize=synthesize
         )
         for problem in plan.problems:
@@ -237,16 +223,9 @@ class Run:
         self._begun = True
         return plan
 
-    def _shared_plan(self) -> DataPlan | None:
-        if self._start.new and (origin := os.environ.get(SHARED_DATA_VARIABLE)):
-            with suppress(UserError, OSError):  # That run may have been deleted since.
-                return copy_prepared(self._spec, RunFolder(Location(origin)), self._folder)
-        return None
-
     def _train(self, plan: DataPlan, launcher: Launcher, model: "nn.Module") -> None:
         restarts, state = Restarts(), self._resume_point()
-        # A run that compute.max_hours ended goes on once that has been raised.
-        goes_on = state.stop_reason == OUT_OF_TIME and ((due := self._deadline()) is None or due > time.time())
+        goes_on = time_limit.has_more_time(state, time_limit.deadline(self._spec, self._folder, self._journal))
         first_step = state.step
 
         def is_over() -> bool:
@@ -286,37 +265,14 @@ class Run:
         self._journal.emit(StatusEvent(status="starting", reason=f"{layout.describe()}.", workers=layout.workers))
         self._folder.write_spec(with_layout(self._spec, layout))
         job = Assignment(self._spec, self._folder, layout, plan.steps, state, self._code, fingerprint, answer_step)
-        job = replace(job, own_prompts=own_prompts(self._spec), deadline=self._deadline())
+        job = replace(
+            job,
+            own_prompts=own_prompts(self._spec),
+            deadline=time_limit.deadline(self._spec, self._folder, self._journal),
+        )
         attempt = Attempt(job, self._checkpointer, self._journal, self._signals, self._watchdog)
         self._watchdog.enter(RunPhase.LAUNCHING)
         return attempt.follow(launcher.launch(job, plan)), layout
-
-    def _deadline(self) -> float | None:
-        if (hours := self._spec.compute.max_hours) is None:
-            return None
-        self._journal.flush()
-        now, allowed = time.time(), 3600 * hours
-        used = clock.seconds_used(read_events(self._folder), now)
-        return now + allowed - used - min(_EXPORT_SHARE * allowed, _EXPORT_SECONDS)
-
-    def _speed(self, plan: DataPlan, model: "nn.Module") -> Speed | None:
-        from mixtune_trainers.estimate.work import work_of
-
-        events = [event for event in read_events(self._folder) if event.time >= self._began]
-        if self._trained_on is None or not (rate := clock.tokens_per_second(events)):
-            return None
-        (devices, layout), now = self._trained_on, time.time()
-        work = work_of(plan, model)
-        speed = Speed(
-            flops_per_second=rate * work.token_flops / (layout.workers if devices.kind == "gpu" else 1),
-            fixed_seconds=now - psutil.Process().create_time() - clock.seconds_computing_or_waiting(events, now),
-            token_flops=work.token_flops,
-            precisions=(work.precision, layout.precision),
-            own_answers_key=work.own_answers_key,
-        )
-        if confinement.current() is None:
-            remember(speed, devices)
-        return speed
 
     def _resume_point(self) -> TrainerState:
         self._watchdog.enter(RunPhase.VERIFYING)
@@ -361,8 +317,7 @@ class Run:
         with self._signals.deferred():
             if self._begun:
                 self._folder.write_summary(summary)
-            reason = summary.error or summary.missed_budget or summary.missed_drift
-            reason = reason or (_cut_short(summary.steps) if summary.stop_reason == OUT_OF_TIME else None)
+            reason = summary.error or summary.missed_budget or summary.missed_drift or time_limit.cut_short(summary)
             self._journal.end(
                 StatusEvent(status=summary.status, reason=reason, step=summary.steps, user_error=user_error)
             )

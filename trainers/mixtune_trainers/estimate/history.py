@@ -46,4 +46,5 @@ def _read(hardware: str) -> list[Speed]:
 def _file(hardware: str) -> Location:
     from huggingface_hub.constants import HF_HOME
 
-    return Location(HF_HOME) / "mixtune" / "speeds" / f"{hardware.replace('/', '-')}.json"
+    folder = Location(os.environ.get("MIXTUNE_SPEEDS") or f"{HF_HOME}/mixtune/speeds")
+    return folder / f"{hardware.replace('/', '-')}.json"
