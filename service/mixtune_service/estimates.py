@@ -1,5 +1,7 @@
 """Time and cost of jobs that have not started: an inspection's work, at the speed of the cluster's earlier jobs."""
 
+import hashlib
+import json
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -7,6 +9,7 @@ from dataclasses import replace
 from mixtune.cluster.capacity import need_of
 from mixtune.runs.estimate import Estimate, Work, estimate, price_of
 from mixtune.spec.job import stored_spec
+from mixtune.spec.sweep import shaping_data
 from mixtune_service.inputs import parent_ids
 from mixtune_service.refusals import NotFound, QueueFull
 from mixtune_service.scheduler.cluster import ClusterBackend, ClusterUnavailable
@@ -51,8 +54,10 @@ def estimate_waiting(store: Store, cluster: ClusterBackend, now: float | None = 
 
 
 def _task_id(job: JobRecord) -> str:
-    """It begins with the job's id, and so is removed with the job. A resume may have changed the spec."""
-    return f"{job.submission_id}-estimate"
+    """A sweep's runs on the same data share one. A resume may have changed the length or the workers."""
+    length = [job.spec.get("train", {}).get(key) for key in ("epochs", "steps", "tokens")]
+    facts = [job.sweep or job.id, shaping_data(job.sweep_values or {}), length, job.spec.get("compute")]
+    return f"estimate-{hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:24]}"
 
 
 def _task(job: JobRecord, store: Store) -> TaskRecord:

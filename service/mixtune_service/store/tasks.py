@@ -63,4 +63,5 @@ class Tasks:
 
     def remove_inspections(self, created_before: float) -> None:
         with self._database.write() as connection:
-            connection.execute(delete(tasks).where(tasks.c.kind == "inspection", tasks.c.created_at < created_before))
+            inspections = tasks.c.kind.in_(("inspection", "estimate"))
+            connection.execute(delete(tasks).where(inspections, tasks.c.created_at < created_before))

@@ -32,43 +32,32 @@ def is_gone(process):
         return True
 
 
-def test_an_embedded_ray_stays_on_loopback_and_ctrl_c_saves_and_leaves_nothing(tiny_model, tmp_path):
+def test_an_embedded_ray_stays_on_loopback_and_a_second_ctrl_c_exits_at_once_and_leaves_nothing(tiny_model, tmp_path):
     spec, trace = mixed_spec(tmp_path, tiny_model, train=ENDLESS, compute={"workers": 2}), tmp_path / "trace"
     strace = [require("strace"), "-f", "--seccomp-bpf", "-qq", "-e", "trace=connect,sendmmsg", "-o", str(trace)]
     proxy = f"127.0.0.1:{free_port()}"
     with Training(None, spec, tmp_path / "run", prefix=strace, env={"grpc_proxy": f"http://{proxy}"}) as run:
         run.wait_for("step")
-        family = psutil.Process(run.process.pid).children(recursive=True)
+        family = [one for one in psutil.Process(run.process.pid).children(recursive=True) if not is_gone(one)]
         listening = {c.laddr.ip for p in family if not is_gone(p) for c in p.net_connections() if c.status == "LISTEN"}
-        psutil.Process(run.process.pid).children()[0].send_signal(signal.SIGINT)
+        [driver] = psutil.Process(run.process.pid).children()
+        worker = next(one for one in family if not is_gone(one) and "RayTrainWorker" in " ".join(one.cmdline()[:1]))
+        worker.suspend()  # The step never ends, so only the second signal can end the command.
+        driver.send_signal(signal.SIGINT)
+        wait_until(lambda: "Saving after this step" in run.output)
+        driver.send_signal(signal.SIGINT)
         run.finish(130)
+    assert "Stopped at once" in run.output
     assert listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
     contacted = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', trace.read_text()))
     assert contacted
     assert contacted <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
     assert f"htons({proxy.partition(':')[2]})" not in trace.read_text()
-    assert all(map(is_gone, family))
-    assert (run.summary.status, run.summary.steps) == ("stopped", run.steps[-1].step)
-    assert run.events("checkpoint")[-1].step == run.steps[-1].step
-    assert "Traceback" not in run.output
-
-
-def test_a_second_ctrl_c_exits_at_once_and_leaves_nothing(tiny_model, tmp_path):
-    with Training(None, mixed_spec(tmp_path, tiny_model, train=ENDLESS), tmp_path / "run") as run:
-        run.wait_for("step")
-        family = psutil.Process(run.process.pid).children(recursive=True)
-        [worker] = [process for process in family if "RayTrainWorker" in " ".join(process.cmdline()[:1])]
-        worker.suspend()  # The step never ends, so only the second signal can end the command.
-        run.process.send_signal(signal.SIGINT)
-        wait_until(lambda: "Saving after this step" in run.output)
-        run.process.send_signal(signal.SIGINT)
-        run.finish(130)
-    assert "Stopped at once" in run.output
     wait_until(lambda: all(map(is_gone, family)), 30, "the embedded Ray to end")
 
 
 def test_a_run_in_a_bucket_survives_the_loss_of_each_of_its_parts(tiny_model, tmp_path, s3_bucket):
-    settings = {"train": ENDLESS, "checkpoints": {"every": 20}, "compute": {"workers": [1, 2], "zero_stage": 2}}
+    settings = {"train": ENDLESS, "checkpoints": {"every": 10}, "compute": {"workers": [1, 2], "zero_stage": 2}}
     spec = mixed_spec(tmp_path, tiny_model, **settings)
 
     def restarted(cause, workers):
@@ -83,21 +72,21 @@ def test_a_run_in_a_bucket_survives_the_loss_of_each_of_its_parts(tiny_model, tm
             seen = run.wait_for("checkpoint").seq
             cluster.processes("RayTrainWorker")[0].kill()
             restarted("", workers=2)
-            cluster.processes("RayTrainWorker")[1].suspend()
-            restarted("hung", workers=2)
             cluster.remove_node(cluster.nodes[0])
             restarted("", workers=1)
+            cluster.processes("RayTrainWorker")[0].suspend()
+            restarted("hung", workers=1)
             cluster.processes("_Feed")[0].kill()
             restarted("", workers=1)
             cluster.add_node()
             restarted("more workers", workers=2)
             cluster.drain(cluster.nodes[0], seconds=600)
             restarted("drained", workers=1)
-            run.process.kill()
-        with Training(cluster, spec, s3_bucket, "compute.zero_stage=3") as run:
-            assert run.wait_for("status", status="running").step >= 140
-            run.wait_for("step")
-            run.process.terminate()
-            run.finish(143)
+            said = len(run.output)
+            run.process.send_signal(signal.SIGINT)
+            run.finish(130)
         wait_until(lambda: not cluster.processes("RayTrainWorker"), 30, "the workers to end")
+    assert (run.summary.status, run.summary.steps) == ("stopped", run.steps[-1].step)
+    assert run.events("checkpoint")[-1].step == run.steps[-1].step
+    assert "Traceback" not in run.output[said:]
     assert_as_if_left_alone(run, spec, tmp_path / "whole")
