@@ -13,6 +13,7 @@ from mixtune.runs import model_files
 from mixtune.runs.confinement import Confinement, code_allowed, current, require_allowed
 from mixtune.runs.factory_config import factory_config
 from mixtune.runs.folder import RunFolder
+from mixtune.runs.hub_model import hub_copy
 from mixtune.runs.model_files import ADAPTER_CONFIG, CONFIG, read_json, small_files, weight_files
 from mixtune.runs.storage import Location
 from mixtune.spec import ModelSpec
@@ -75,7 +76,7 @@ def fetch(model: ModelSpec, *, weights: bool) -> Path:
     if model.path is not None and model.path.startswith("job:"):
         raise UserError(f"{model.path} works only on the service. Name that job's run folder instead.", "model")
     if model.path is not None and on_hub(model):
-        return model_files.hub_copy(model.path, model.revision, weights=weights)
+        return hub_copy(model.path, model.revision, weights=weights)
     if not weights and "://" in (model.path or model.weights or ""):
         recent = _recent_copy(model.model_dump_json(), int(time.monotonic() / 60))
         if recent.exists():

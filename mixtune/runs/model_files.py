@@ -1,8 +1,7 @@
-"""Which files make up a model, and getting them onto this node from the Hub or a bucket, once."""
+"""Which files make up a model, and getting them onto this node from a bucket, once."""
 
 import hashlib
 import json
-import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatch
@@ -14,7 +13,6 @@ from filelock import FileLock
 from mixtune.errors import UserError
 from mixtune.runs.confinement import require_allowed
 from mixtune.runs.storage import Location, retried
-from mixtune.runs.team_secrets import token_advice, use_team_secrets
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -23,9 +21,9 @@ WEIGHTS = "model.safetensors"
 INDEX = ".index.json"
 
 # In order of preference. Repositories often hold the same weights in several formats; we fetch one.
-_WEIGHT_ENTRIES = (WEIGHTS, WEIGHTS + INDEX, "pytorch_model.bin", "pytorch_model.bin" + INDEX, ADAPTER_WEIGHTS)
+WEIGHT_ENTRIES = (WEIGHTS, WEIGHTS + INDEX, "pytorch_model.bin", "pytorch_model.bin" + INDEX, ADAPTER_WEIGHTS)
 _TOKENIZER_FILES = ("tokenizer*.json", "*_tokens*.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken", "*.jinja")
-_SMALL_FILES = (*_TOKENIZER_FILES, "*.json", "*.py")
+SMALL_FILES = (*_TOKENIZER_FILES, "*.json", "*.py")
 _SAMPLES, _SAMPLE_BYTES = 16, 16 << 10
 
 
@@ -41,7 +39,7 @@ def read_json(file: Location | Path) -> dict[str, Any]:
 
 def weight_files(folder: Location) -> list[str]:
     """The names of the files that should hold the weights in `folder`; none if it has no weights."""
-    entry = next((name for name in _WEIGHT_ENTRIES if (folder / name).is_file()), None)
+    entry = next((name for name in WEIGHT_ENTRIES if (folder / name).is_file()), None)
     if entry is None:
         return []
     return _shards(folder / entry) if entry.endswith(INDEX) else [entry]
@@ -56,7 +54,7 @@ def _shards(index: Location) -> list[str]:
 
 def small_files(folder: Location, *, shared: bool) -> list[str]:
     """The names of the config, tokenizer and code files. A `shared` folder may hold other things, such as data."""
-    patterns = _TOKENIZER_FILES if shared else _SMALL_FILES
+    patterns = _TOKENIZER_FILES if shared else SMALL_FILES
     names = (child.name for child in folder.children())
     return [name for name in names if any(fnmatch(name, pattern) for pattern in patterns)]
 
@@ -97,49 +95,3 @@ def local_copy(folder: Location, names: list[str]) -> Path:
         absent = [name for name in names if not (cache / name).exists()]
         list(pool.map(lambda name: (folder / name).copy_to(Location(cache / name)), absent))
     return cache
-
-
-def hub_copy(repository: str, revision: str | None, *, weights: bool) -> Path:
-    """The folder of one commit in the Hub's cache. Its name is that commit."""
-    folder = _snapshot(repository, revision, _SMALL_FILES)
-    if not weights:
-        return folder
-    for entry in _WEIGHT_ENTRIES:
-        if not entry.endswith(INDEX):
-            _snapshot(repository, folder.name, [entry])
-        if (folder / entry).exists():
-            return _snapshot(repository, folder.name, weight_files(Location(folder)))
-    return folder
-
-
-def _snapshot(repository: str, revision: str | None, patterns: Iterable[str]) -> Path:
-    from huggingface_hub import errors, snapshot_download
-    from huggingface_hub.utils import disable_progress_bars, logging  # type: ignore[attr-defined]
-
-    use_team_secrets()
-    logging.get_logger("huggingface_hub._snapshot_download").setLevel("ERROR")  # It warns when a pattern finds nothing.
-    page = f"https://huggingface.co/{repository}"
-    try:
-        with disable_progress_bars():
-            patterns = list(patterns)
-            return Path(
-                snapshot_download(repository, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
-            )
-    except errors.GatedRepoError:
-        fix = "check that HF_TOKEN is that account's" if os.environ.get("HF_TOKEN") else token_advice()
-        raise UserError(f"{repository} is a gated model. Ask for access at {page}, and {fix}.", "model") from None
-    except errors.RevisionNotFoundError:
-        raise UserError(f"{repository} has no revision {revision!r}. See {page}.", "model.revision") from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise UserError(
-            f"The model {repository} is neither a folder nor a model on the Hub. Check the spelling; "
-            f"for a private model, {token_advice()}.",
-            "model",
-        ) from None
-    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
-        cause = str(error.__cause__ or error).strip().splitlines()[0]
-        raise UserError(
-            f"The model {repository} is no folder, and could not be fetched from the Hub ({cause}). "
-            "Check the name, the network and HF_TOKEN.",
-            "model",
-        ) from None

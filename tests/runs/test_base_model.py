@@ -29,24 +29,20 @@ FILES = {
 
 
 class Hub(BaseHTTPRequestHandler):
-    """Has `acme/open` and `acme/gated`."""
+    """Has `acme/open` and `acme/gated`. Like some mirrors, it serves files by their commit, but lists only `main`."""
 
     def do_GET(self):
+        self.server.requests += 1
         repository, kind, revision, file = re.match(
-            r"(?:/api/models)?/(.*?)/(revision|tree|resolve)/(\w+)/?([^?]*)", self.path
+            r"(?:/api/models)?/([^/]+/[^/]+)(?:/(revision|tree|resolve)/(\w+))?/?([^?]*)", self.path
         ).groups()
         if repository not in ("acme/open", "acme/gated"):
             return self.answer(404, error="RepoNotFound")
-        if revision not in ("main", COMMIT):
+        if revision not in (None, "main") and (kind, revision) != ("resolve", COMMIT):
             return self.answer(404, error="RevisionNotFound")
-        if kind == "revision":
-            return self.answer(200, json.dumps({"id": repository, "sha": COMMIT}).encode())
-        if kind == "tree":
-            tree = [
-                {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
-                for name, data in FILES.items()
-            ]
-            return self.answer(200, json.dumps(tree).encode())
+        if kind != "resolve":
+            siblings = [{"rfilename": name} for name in FILES]
+            return self.answer(200, json.dumps({"id": repository, "sha": COMMIT, "siblings": siblings}).encode())
         if repository == "acme/gated":
             return self.answer(401, error="GatedRepo")
         if self.command == "GET":
@@ -72,7 +68,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture(autouse=True)
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.downloads = []
+        server.downloads, server.requests = [], 0
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", url)
@@ -105,6 +101,26 @@ def test_a_hub_model_is_pinned_without_its_weights_which_come_once_in_one_format
     hub.downloads.clear()
     assert fetch(model, weights=True) == fetch(model, weights=True)
     assert sorted(hub.downloads) == ["model-1.safetensors", "model-2.safetensors"]
+    hub.requests = 0
+    fetch(pin(model), weights=True)
+    assert hub.requests == 0
+
+
+def test_offline_a_filled_cache_serves_and_weights_that_it_lacks_are_not_called_absent(monkeypatch, tmp_path):
+    def fetch_offline(**options):
+        shutil.rmtree(tmp_path / "home", ignore_errors=True)  # As if another program had filled the cache.
+        with monkeypatch.context() as offline:
+            offline.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+            return fetch(at("acme/open"), **options)
+
+    with pytest.raises(UserError, match="could not be fetched from the Hub"):
+        fetch_offline(weights=False)
+    folder = fetch(at("acme/open"), weights=False)
+    assert fetch_offline(weights=False) == folder
+    with pytest.raises(UserError, match="could not be fetched from the Hub"):
+        fetch_offline(weights=True)
+    fetch(at("acme/open"), weights=True)
+    assert fetch_offline(weights=True) == folder
 
 
 @pytest.mark.parametrize(

@@ -68,8 +68,9 @@ def test_a_paused_run_goes_on_with_the_batches_decisions_and_losses_of_its_relea
     assert run.digests[13:] == expected["digests"]
     assert [event.learning_rate for event in run.steps[13:]] == pytest.approx(expected["learning_rates"], rel=1e-3)
     assert [event.loss for event in run.steps[13:]] == pytest.approx(expected["losses"], abs=1e-3)
-    held_out = {name: source.eval_loss_after for name, source in run.summary.sources.items()}
-    assert held_out == pytest.approx(expected["held_out"], abs=1e-3)
+    [last] = (event for event in run.events("eval") if event.step == 30)
+    assert {name: source.loss for name, source in last.sources.items()} == pytest.approx(expected["held_out"], abs=1e-3)
+    assert (run.summary.scaled_back.step, run.summary.forgetting_budget.held) == (30, True)  # That step was outside.
     answers = [json.loads(line) for line in run.folder.predictions_file.read_bytes().splitlines()]
     assert any(row["base"] != row["tuned"] for row in answers)
     assert "Answers, side by side" in run.folder.report_file.read_bytes().decode()

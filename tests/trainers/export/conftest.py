@@ -103,4 +103,6 @@ def hub(monkeypatch, tmp_path):
             constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
         )
         monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", server.url)
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None)
+        monkeypatch.setattr(constants, "HF_HOME", str(tmp_path / "home"))
         yield server
