@@ -95,10 +95,9 @@ def compare(workload: Workload, options: argparse.Namespace, bf16: bool, scratch
 def run_python(arguments: list[str]) -> None:
     """Both trainers get the threads that the ceiling is measured with."""
     threads = dict.fromkeys(("OMP_NUM_THREADS", "MIXTUNE_THREADS"), str(torch.get_num_threads()))
+    env = {key: value for key, value in os.environ.items() if key != "GOMP_SPINCOUNT"} | threads  # mixtune sets it.
     command = [sys.executable, *arguments]
-    done = subprocess.run(
-        command, env=os.environ | threads, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    )
+    done = subprocess.run(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     if done.returncode:
         sys.exit(f"\npython {' '.join(arguments)} failed:\n{done.stdout[-4000:]}")
 
@@ -196,7 +195,7 @@ def overview(comparisons: list[Comparison], bf16: bool, ceiling: float) -> Table
                 f"{speeds[name]:.0f}",
                 ", ".join(f"{one.rate(one.tokens, run):.0f}" for run in runs),
                 f"{one.median_rate([one.workload.batch_examples] * len(one.tokens), runs):.2f}",
-                "" if one.workload.data == "pairs" else f"{one.median_rate(one.flops, runs) / ceiling:.0%}",
+                "" if one.workload.data in ("pairs", "shared") else f"{one.median_rate(one.flops, runs) / ceiling:.0%}",
                 f"{peaks[name] / 2**30:.2f}",
                 *(judge(one.workload, speeds, peaks, bf16) if name == "mixtune" else ()),
                 end_section=name == "TRL",

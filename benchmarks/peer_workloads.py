@@ -1,7 +1,9 @@
 """The work that mixtune and TRL are both given, and how much arithmetic it takes."""
 
 import argparse
+import json
 import os
+import random
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -16,7 +18,7 @@ class Workload:
     name: str
     title: str
     method: Literal["lora", "full"]
-    data: Literal["chat", "mix", "long", "pairs"]
+    data: Literal["chat", "mix", "long", "pairs", "shared"]
     aim_with_bf16: float
     aim_without: float
     max_length: int = 1024
@@ -31,11 +33,12 @@ class Workload:
 WORKLOADS = {
     workload.name: workload
     for workload in (
-        Workload("W1", "LoRA, GSM8K as chat", "lora", "chat", 3, 1.75),
-        Workload("W2", "full tuning, GSM8K as chat", "full", "chat", 2.5, 1.5),
+        Workload("W1", "LoRA, GSM8K as chat", "lora", "chat", 4, 2.3),
+        Workload("W2", "full tuning, GSM8K as chat", "full", "chat", 3, 1.9),
         Workload("W3", "LoRA, 45% GSM8K and 55% C4", "lora", "mix", 2.5, 1.5),
         Workload("W4", "LoRA, one 8,192-token example", "lora", "long", 0.7, 0.7, LONG_EXAMPLE_TOKENS, 1),
         Workload("W5", "DPO with LoRA, on pairs of chat answers", "lora", "pairs", 2, 2, batch_examples=4),
+        Workload("W6", "LoRA, 1,000 shared tokens and 100 of each row's own", "lora", "shared", 10, 10, 2048),
     )
 }
 
@@ -77,6 +80,8 @@ def _sources(workload: Workload, data: Path | None, scratch: Path) -> list[dict[
         text = scratch / "long.txt"
         text.write_text(" ".join(f"{n} squared is {n * n}." for n in range(LONG_EXAMPLE_TOKENS)))
         return [{"name": "long", "path": str(text), "overflow": "truncate"}]
+    if workload.data == "shared":
+        return [{"name": "shared", "path": str(_rows_behind_one_prompt(scratch / "shared.jsonl"))}]
     if workload.data == "pairs":
         path = str(data / "dpo_en_demo.json") if data else "hf://datasets/trl-lib/ultrafeedback_binarized"
         return [{"name": "pairs", "path": path, "overflow": "drop"}]
@@ -86,6 +91,19 @@ def _sources(workload: Workload, data: Path | None, scratch: Path) -> list[dict[
         gsm8k = {"name": "gsm8k", "path": str(data / "gsm8k_train.jsonl")}
         c4 = {"name": "c4", "path": str(data / "c4_sample.jsonl")}
     return [gsm8k] if workload.data == "chat" else [gsm8k | {"weight": 0.45}, c4 | {"weight": 0.55}]
+
+
+def _rows_behind_one_prompt(file: Path) -> Path:
+    """Each of these words is one token. The chat template adds 8 to the shared beginning, and 8 to each row."""
+    chance, words = random.Random(0), ["the", "boat", "leaves", "at", "nine", "from", "north", "and", "back", "we"]
+
+    def turn(role: str, tokens: int) -> dict[str, str]:
+        return {"role": role, "content": " ".join(chance.choices(words, k=tokens))}
+
+    system = turn("system", 992)
+    rows = ({"messages": [system, turn("user", 42), turn("assistant", 50)]} for _ in range(128))
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return file
 
 
 def example_flops(workload: Workload, config: Any, tokens: int, targets: int) -> float:

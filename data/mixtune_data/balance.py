@@ -3,10 +3,15 @@
 import heapq
 from collections.abc import Sequence
 
+import numpy as np
+from numpy.typing import NDArray
+
 from mixtune_data.batch import Example
 
 # For a token, attention over an example of this length costs about as much as all the other layers.
 ATTENTION_PARITY = 16_384
+# Sharing costs a gather of all keys and values in every layer, which a shared BOS token alone would not repay.
+MIN_SHARED_TOKENS = 8
 
 
 def balance(examples: Sequence[Example], ranks: int, micro_batch_tokens: int) -> list[list[list[Example]]]:
@@ -56,3 +61,34 @@ def _pack(share: Sequence[Example], count: int, capacity: int) -> list[list[Exam
         return even
     tight = _first_fit(share, capacity)
     return tight + [[] for _ in range(count - len(tight))]
+
+
+def common_beginning(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
+    """The tokens that two sequences need to compute only once."""
+    length = min(len(first), len(second))
+    common = int(np.flatnonzero(first[:length] != second[:length]).min(initial=length))
+    return common if common >= MIN_SHARED_TOKENS else 0
+
+
+def regroup(parts: Sequence[Sequence[Example]], capacity: int, shared_cost: float) -> list[list[Example]]:
+    """Micro-batches in which examples that begin alike lie together. The `parts` follow each other.
+
+    A token that an example shares with the one before it takes `shared_cost` of the room that another takes.
+    """
+    groups: list[list[Example]] = []
+    room = 0.0
+    for example in (one for part in parts for one in sorted(part, key=lambda one: _trunk(one).tobytes())):
+        shared = common_beginning(_trunk(groups[-1][-1]), _trunk(example)) if groups else 0
+        if (cost := example.tokens - shared * (1 - shared_cost)) <= room:
+            groups[-1].append(example)
+            room -= cost
+        else:
+            groups.append([example])
+            room = capacity - example.tokens
+    return groups
+
+
+def _trunk(example: Example) -> NDArray[np.int32]:
+    """The tokens that the step computes in one run: up to the last target, or to where a pair's answers part."""
+    end = example.branches[0] if example.branches else np.flatnonzero(example.loss_mask).max(initial=0)
+    return example.input_ids[:end]

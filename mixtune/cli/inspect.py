@@ -54,13 +54,16 @@ def inspect(
 
 
 def _inspected(spec: JobSpec, samples: int, hardware: str | None, *, as_json: bool) -> "InspectionReport":
-    from mixtune.cli.inspect_view import reading_progress
-    from mixtune_data.inspection import as_problem, inspect_data
-    from mixtune_data.plan import Problem
-    from mixtune_trainers.estimate.history import estimate_here
-    from mixtune_trainers.estimate.runs import inspect_runs
-    from mixtune_trainers.export.export import check_export
-    from mixtune_trainers.sizing.devices import described
+    from mixtune_trainers.imports import heavy_imports
+
+    with heavy_imports():
+        from mixtune.cli.inspect_view import reading_progress
+        from mixtune_data.inspection import as_problem, inspect_data
+        from mixtune_data.plan import Problem
+        from mixtune_trainers.estimate.history import estimate_here
+        from mixtune_trainers.estimate.runs import inspect_runs
+        from mixtune_trainers.export.export import check_export
+        from mixtune_trainers.sizing.devices import described
 
     devices = described(hardware) if hardware else None
     with reading_progress() as on_progress:
@@ -83,10 +86,10 @@ def _inspected(spec: JobSpec, samples: int, hardware: str | None, *, as_json: bo
 
 
 def _longest_fit(described: "Devices | None", spec: JobSpec, tokens: int) -> int:
-    from mixtune_trainers.sizing.choose import longest_example
+    from mixtune_trainers.sizing.choose import SURELY_SHORT, longest_example
 
     try:
-        return longest_example(spec, *_hardware(spec, described), tokens)
+        return tokens if tokens <= SURELY_SHORT else longest_example(spec, *_hardware(spec, described), tokens)
     except UserError:  # sizing the job reports it, after the data
         return tokens
 

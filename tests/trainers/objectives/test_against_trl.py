@@ -17,7 +17,7 @@ from mixtune_trainers.objectives.sft import CrossEntropy
 from mixtune_trainers.step.generation import Request
 from mixtune_trainers.training.group import Ranks
 from mixtune_trainers.training.loss import StepLoss
-from mixtune_trainers.training.scoring import Scorer
+from mixtune_trainers.training.scoring import Scorer, flat
 from tests.support import training
 from tests.support.models import HYBRID, VOCAB_SIZE, tiny_model, tiny_tokenizer
 from tests.support.ranks import on_ranks
@@ -113,7 +113,8 @@ def of_mixtune(base, model, objectives, batch, method, where, folder):
         mine = balance(batch, where.data_ranks, where.micro_batch_tokens)[engine.data_rank]
         for step in (1, 2):  # The second would show anything that the first left behind.
             loss = StepLoss(objectives, sources, mine, scorer)
-            measured = loss.measured(engine.train_step(step, mine, loss, 0).log_probs)
+            log_probs = engine.train_step(step, mine, loss, 0).log_probs
+            measured = loss.measured(dict(zip(flat(mine), log_probs, strict=True)))
         losses = sum(values["loss"] for values in measured.values()) / where.sequence_parallel
         return losses, save(engine, folder / "end"), scorer.log_probs(batch, reference=True)
 

@@ -84,6 +84,13 @@ def test_by_default_the_model_learns_its_task_and_keeps_its_other_answers(start)
     assert OWN_ANSWER in lost.folder.report_file.read_bytes().decode().partition('id="drift"')[2]
 
 
+def test_own_answers_weigh_the_same_in_the_mixs_micro_batch_as_in_their_own(start):
+    short = {"train": TRAIN | {"steps": 2}}
+    joined, apart = (start(str(n), **short).train(layout(micro_batch_tokens=n)).steps for n in (4096, 1))
+    for field in ("loss", "grad_norm"):
+        assert [getattr(one, field) for one in joined] == pytest.approx([getattr(one, field) for one in apart], 1e-3)
+
+
 def test_with_no_checkpoint_inside_the_limit_the_change_is_scaled_back(start):
     settings = {"self_replay": {"share": 1e-9}, "checkpoints": {"keep": 1}}
     run = start("run", **settings).train(deliver=True)

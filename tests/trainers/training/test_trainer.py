@@ -8,10 +8,10 @@ import torch.distributed as dist
 
 from mixtune.errors import RunError
 from mixtune.runs.checkpoints import checkpoint_steps
-from mixtune.spec import load_spec
+from mixtune.spec import load_spec, parse_spec
 from tests.support.local_run import LocalRun
 from tests.support.models import save_tiny_model
-from tests.support.runs import mixed_spec
+from tests.support.runs import mixed_spec, write_rows
 from tests.support.training import layout
 
 
@@ -52,6 +52,28 @@ def test_in_the_same_layout_the_final_weights_are_bit_identical_with_dropout(tmp
     stopped = LocalRun(spec, tmp_path / "stopped").train(two, stop_at=3).train(two).weights()
     assert whole.keys() == stopped.keys()
     assert all(torch.equal(whole[name], stopped[name]) for name in whole)
+
+
+def test_a_long_system_prompt_is_computed_once_a_step_with_the_same_losses(tmp_path, tiny_model):
+    system = {"role": "system", "content": "Be brief and kind. " * 6}
+    turns = ([{"role": "user", "content": f"{n}?"}, {"role": "assistant", "content": f"{n}!"}] for n in range(30))
+    rows = write_rows(tmp_path / "rows.jsonl", [{"messages": [system, *one]} for one in turns])
+    settings = {"train": {"steps": 3, "batch_examples": 8, "learning_rate": 1e-2}, "self_replay": False}
+    spec = parse_spec({"model": str(tiny_model), "sources": [{"path": str(rows), "holdout": 6}], **settings})
+    apart = LocalRun(spec, tmp_path / "apart").train(layout(micro_batch_tokens=1))
+
+    def in_one_pass(trainer):
+        def train_step(step, micro_batches, *rest, own=trainer.engine.train_step):
+            assert list(map(len, micro_batches)) == [4]
+            return own(step, micro_batches, *rest)
+
+        trainer.engine.train_step = train_step
+
+    two_rows = layout(2, 3, micro_batch_tokens=2 * apart.plan.longest)
+    shared = LocalRun(spec, tmp_path / "shared").train(two_rows, prepare=in_one_pass)
+    for field in ("loss", "grad_norm"):
+        assert column(shared, field) == pytest.approx(column(apart, field), rel=1e-4)
+    assert shared.checkpointer.latest.losses == pytest.approx(apart.checkpointer.latest.losses, abs=1e-4)
 
 
 def spoil(steps):

@@ -24,6 +24,7 @@ from mixtune.spec import ComputeSpec, JobSpec
 from mixtune_data.prepare import DataPlan, load_held_out, prepare
 from mixtune_data.self_replay import own_prompts
 from mixtune_data.sharing import shared_plan
+from mixtune_data.store import load_plan, save_plan
 from mixtune_trainers.compare.benchmarks import check_benchmarks
 from mixtune_trainers.driver import clock, time_limit
 from mixtune_trainers.driver.attempt import Attempt, Outcome
@@ -53,8 +54,6 @@ if TYPE_CHECKING:
     from torch import nn
 
 Connect = Callable[[], Launcher]
-
-_SURELY_SHORT = 2048  # Up to so many tokens an example, the data is prepared without waiting to see the devices.
 
 
 @dataclass(frozen=True)
@@ -111,7 +110,8 @@ def train(
                     return start.finished
             if not folder.origin_file.exists():
                 write_origin(folder, start.origin)
-            start = replace(start, spec=staged(start.spec, folder, new=start.new))
+            if (spec := staged(start.spec, folder, new=start.new)) is not start.spec:
+                start = replace(start, spec=spec, plan=None)
 
             def stored(events: Sequence[Event]) -> None:
                 watchers.stored(events)
@@ -188,7 +188,7 @@ class Run:
         return summary.model_copy(update={"speed": speed})
 
     def _prepare(self, launcher: Launcher, model: "nn.Module", on_progress: Callable[[str], None]) -> DataPlan:
-        from mixtune_trainers.sizing.choose import longest_example
+        from mixtune_trainers.sizing.choose import SURELY_SHORT, longest_example
 
         def progressed(news: str) -> None:
             self._watchdog.hear(RunPhase.AWAITING_ROWS if news.startswith("Waiting") else RunPhase.READING, news)
@@ -200,7 +200,7 @@ class Run:
             self._journal.emit(StatusEvent(status="preparing", reason=f"{news[0].lower()}{news[1:]}."))
 
         def longest_fit(spec: JobSpec, tokens: int) -> int:
-            if tokens <= _SURELY_SHORT:
+            if tokens <= SURELY_SHORT:
                 return tokens
             workers = spec.compute.min_workers
             devices = self._devices(launcher, workers)[1]
@@ -211,9 +211,12 @@ class Run:
         if self._start.new:
             written.forget_start(self._folder)
         synthesize = Synthesizer(self._spec, self._folder, writing, on_ray=launcher.stream is None)
-        plan = (shared_plan(self._spec, self._folder) if self._start.new else None) or prepare(
-            self._spec, self._folder, progressed, launcher.stream, longest_fit=longest_fit, synthesize=synthesize
-        )
+        if (plan := shared_plan(self._spec, self._folder) if self._start.new else self._start.plan) is None:
+            plan = prepare(
+                self._spec, self._folder, progressed, launcher.stream, longest_fit=longest_fit, synthesize=synthesize
+            )
+        elif plan != load_plan(self._folder):
+            save_plan(plan, self._folder)
         for problem in plan.problems:
             self._journal.warn(str(problem))
         self._spec = with_defaults(plan, [name for name, examples in load_held_out(self._folder).items() if examples])

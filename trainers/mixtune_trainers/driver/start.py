@@ -10,7 +10,7 @@ from mixtune.runs.model_files import ADAPTER_CONFIG, CONFIG
 from mixtune.runs.storage import Location
 from mixtune.runs.summary import Summary
 from mixtune.spec import ExportSpec, JobSpec
-from mixtune_data.prepare import check_unchanged
+from mixtune_data.prepare import DataPlan, check_unchanged
 from mixtune_trainers.driver.resume import Origin, continued, read_origin
 from mixtune_trainers.training.selection import saved_states, trained_steps
 from mixtune_trainers.training.state import TrainerState, limits_of
@@ -27,6 +27,8 @@ class Start:
     """Nothing in the folder is of use."""
     finished: Summary | None = None
     """Set if nothing is left to do."""
+    plan: DataPlan | None = None
+    """Of a run that goes on, with its data checked."""
 
 
 def check_folder(folder: RunFolder, resume: Resume) -> None:
@@ -91,11 +93,11 @@ def _continued(given: JobSpec, folder: RunFolder, origin: Origin, state: Trainer
             f"({stored.model.path or stored.model.weights}, as it was then). Name it, or choose another --output.",
             "model",
         )
-    check_unchanged(spec, folder)
+    plan = check_unchanged(spec, folder)
     other_hours = state.stop_reason == "max_hours" and spec.compute.max_hours != stored.compute.max_hours
     same_length = limits_of(spec) == limits_of(stored) and not other_hours
     delivered = done is not None and _is_delivered(spec.export, folder, done)
-    return Start(spec, origin, new=False, finished=done if delivered and same_length else None)
+    return Start(spec, origin, new=False, finished=done if delivered and same_length else None, plan=plan)
 
 
 def _is_delivered(export: ExportSpec, folder: RunFolder, done: Summary) -> bool:

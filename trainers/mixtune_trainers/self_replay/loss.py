@@ -16,7 +16,7 @@ _AFTER_THE_OPENING = 0.25
 
 
 class WithOwnAnswers:
-    """Own answers come in micro-batches of their own, and the mix's loss stays as it is."""
+    """The mix's loss stays as it is."""
 
     def __init__(self, mix: Loss, own: Sequence[Example], weight: float) -> None:
         """`own` are those of all ranks."""
@@ -24,16 +24,18 @@ class WithOwnAnswers:
         self._scale = weight / max(sum(float(_weights(example).sum()) for example in own), 1)
 
     def is_summed(self, examples: Sequence[Example]) -> bool:
-        return not self._are_own(examples) and self._mix.is_summed(examples)
+        return self._own.isdisjoint(examples) and self._mix.is_summed(examples)
 
     def __call__(self, examples: Sequence[Example], output: StepOutput) -> Tensor:
-        if not self._are_own(examples):
+        """In a micro-batch, own answers come after the mix's examples."""
+        own = [example for example in examples if example in self._own]
+        if not own:
             return self._mix(examples, output)
-        weights = torch.from_numpy(np.concatenate([_weights(example) for example in examples]))
-        return -self._scale * (output.log_probs * weights.to(output.log_probs.device)).sum()
-
-    def _are_own(self, examples: Sequence[Example]) -> bool:
-        return bool(examples) and examples[0] in self._own
+        weights = torch.from_numpy(np.concatenate([_weights(example) for example in own]))
+        of_mix, of_own = output.log_probs.split([len(output.log_probs) - len(weights), len(weights)])
+        term = -self._scale * (of_own * weights.to(of_own.device)).sum()
+        others = examples[: -len(own)]
+        return term + self._mix(others, output._replace(log_probs=of_mix)) if others else term
 
 
 def _weights(example: Example) -> NDArray[np.float32]:

@@ -16,6 +16,8 @@ from mixtune_trainers.sizing.layout import Devices, ReferenceKind, Sizing
 from mixtune_trainers.sizing.search import Workload, fastest_fit, fits_easily, longest_fit
 from mixtune_trainers.sizing.sizes import measure, text_config
 
+SURELY_SHORT = 2048
+"""Up to so many tokens an example, the data is prepared without a look at the devices."""
 _SMALL_MODEL = 10**9
 _GUESS_TOO_LOW_BY = 4
 _IN_4BIT = {"quantize", "quantize_experts"}  # These change no activation.

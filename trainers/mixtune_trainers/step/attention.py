@@ -84,6 +84,7 @@ class PackedAttention:
             return batched_attention(query, key, value, self.segments, scoring.scale)
         # torch's CPU kernel works in tiles of 512 keys: wasteful on short examples, good for the cache on long ones.
         long = query.is_cpu and max(self.segments.keys) > KEEP_UP_TO and scoring.sinks is None
+        long = long and sum(self.segments.keys) < 1.5 * len(query)  # It would compute a shared beginning each time.
         if long and not scoring.softcap and not scoring.window and value.shape[-1] == query.shape[-1]:
             return sdpa_by_example(query, key, value, self.segments, scoring)
         return blocked_attention(query, key, value, self.segments, scoring)

@@ -10,7 +10,7 @@ from mixtune_trainers.step.kernels import EAGER, compiled
 from mixtune_trainers.step.recurrent import recurrent_modules
 from mixtune_trainers.step.shortcuts import Shortcut
 from mixtune_trainers.step.step import SequenceSplit, Step, StepConfig
-from mixtune_trainers.step.structure import decoder_of, has_sinks, transformers_model
+from mixtune_trainers.step.structure import has_sinks, head_dim, transformers_model
 
 _OWN_MODULE = CheckResult(frozenset(), {Shortcut.PACKING: "the model is not a transformers model"})
 
@@ -41,7 +41,7 @@ def build_step(
     faults = {shortcut.value: reason for shortcut, reason in verdict.refused.items()}
 
     flash = device.type == "cuda" and dtype != torch.float32 and Shortcut.PACKING in verdict.accepted
-    if flash and (fault := flash_fault(device, dtype, _head_dim(model), sinks=has_sinks(model))):
+    if flash and (fault := flash_fault(device, dtype, head_dim(model), sinks=has_sinks(model))):
         flash, faults["flash attention"] = False, fault
     if compile and (fault := compile_fault(device, dtype)):
         compile, faults["compiled kernels"] = False, fault
@@ -65,9 +65,3 @@ def _require_splittable(model: nn.Module, verdict: CheckResult) -> None:
             "Set compute.sequence_parallel to 1.",
             param="compute.sequence_parallel",
         )
-
-
-def _head_dim(model: nn.Module) -> int:
-    config = decoder_of(model).config
-    width = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None)
-    return int(width or config.hidden_size // config.num_attention_heads)

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from mixtune_data.balance import MIN_SHARED_TOKENS
 from mixtune_data.batch import Example
 from mixtune_trainers.step.attention import Attend, PackedAttention
 from mixtune_trainers.step.kernels import EAGER, Kernels, compiled
 from mixtune_trainers.step.miniature import VOCABULARY, miniature
-from mixtune_trainers.step.packing import MIN_SHARED_TOKENS, pack_examples
+from mixtune_trainers.step.packing import pack_examples
 from mixtune_trainers.step.shortcuts import NEED_PACKING, Shortcut
 from mixtune_trainers.step.step import MicroBatch, Step, StepConfig
 

@@ -1,6 +1,7 @@
 """Generation, for many prompts at once. A prompt's answer depends on no other prompt, up to rounding."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import takewhile
 
@@ -9,8 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from mixtune_data.balance import MIN_SHARED_TOKENS
 from mixtune_trainers.step.decoders import can_batch, decoder_for
-from mixtune_trainers.step.packing import MIN_SHARED_TOKENS
+from mixtune_trainers.step.linear import FixedWeights
 from mixtune_trainers.step.shortcuts import Shortcut
 from mixtune_trainers.step.step import Decoder, Step
 
@@ -44,6 +46,7 @@ def generate(
     When the step is sharded, all ranks generate together, each for its own requests.
     """
     call = call or step
+    weights = nullcontext if step.settings.sharded else FixedWeights().in_use
     for live in _batches(step, requests):
         batch = [requests[index] for index in live]
         decoder = decoder_for(step, [one.prompt for one in batch], max(one.max_tokens for one in batch))
@@ -51,7 +54,8 @@ def generate(
         made = 0
         while live:
             _any_rank(step, busy=True)
-            logits = call(decoder)[:, :vocabulary]
+            with weights():
+                logits = call(decoder)[:, :vocabulary]
             temperatures = [requests[index].temperature for index in live]
             tokens = sample_tokens(logits, temperatures, [draws[index].random() for index in live])
             made += 1

@@ -3,10 +3,12 @@
 PEFT makes an adapter's output as a tensor of its own, scales it and adds it: three passes over the widest activations,
 and as many in the backward pass. Here the products accumulate into one buffer. Layers that read the same input (q, k
 and v; gate and up) also share one product with their stacked A matrices, and one buffer for the input's gradient.
-The parameters stay PEFT's own, and nothing is copied or cached.
+The parameters stay PEFT's own, and only generation keeps a copy of them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -97,14 +99,18 @@ def _ranks(layers: Sequence[Weights]) -> list[int]:
     return [0 if layer.a is None else len(layer.a) for layer in layers]
 
 
+def _base_output(x: Tensor, layer: Weights) -> Tensor:
+    weight, bias = layer.weight, None if layer.bias is None else layer.bias.to(x.dtype)
+    return weight.linear(x, bias) if isinstance(weight, FourBit) else F.linear(x, weight.to(x.dtype), bias)
+
+
 def forward_layers(x: Tensor, layers: Sequence[Weights], scales: Sequence[float]) -> tuple[list[Tensor], Tensor]:
     """x: [rows, in]. Returns each layer's output, and the adapters' low-rank activations [rows, sum of ranks]."""
     stacked = _stacked_a(layers, scales, x.dtype)
     low = x.new_empty(len(x), 0) if stacked is None else x @ stacked.T
     outputs = []
     for layer, own_low in zip(layers, low.split(_ranks(layers), dim=1), strict=True):
-        weight, bias = layer.weight, None if layer.bias is None else layer.bias.to(x.dtype)
-        output = weight.linear(x, bias) if isinstance(weight, FourBit) else F.linear(x, weight.to(x.dtype), bias)
+        output = _base_output(x, layer)
         if layer.b is not None:
             output.addmm_(own_low, layer.b.T.to(x.dtype).contiguous())
         outputs.append(output)
@@ -168,8 +174,56 @@ class _Project(torch.autograd.Function):
         return grad_x, None, *weight_gradients(grads, needed, layers, scales, x, low, grad_low)
 
 
+class _FixedLayers:
+    """Layers that read one input, with their adapters cast. One that adds nothing, as at step 0, is left out."""
+
+    def __init__(self, modules: Sequence[nn.Module], dtype: torch.dtype) -> None:
+        tensors, constants = weights_of(modules)
+        layers = constants.layers(tensors)
+        self._layers = [one if one.b is not None and one.b.any() else one._replace(a=None, b=None) for one in layers]
+        self._dtype, self._ranks = dtype, _ranks(self._layers)
+        self._a = _stacked_a(self._layers, constants.scales, dtype)
+        self._b = [None if layer.b is None else layer.b.T.to(dtype).contiguous() for layer in self._layers]
+
+    def __call__(self, x: Tensor) -> list[Tensor]:
+        rows = x.flatten(0, -2).to(self._dtype)
+        outputs = [_base_output(rows, layer) for layer in self._layers]
+        if self._a is not None:
+            for output, low, b in zip(outputs, F.linear(rows, self._a).split(self._ranks, 1), self._b, strict=True):
+                if b is not None:
+                    output.addmm_(low, b)
+        return outputs if x.ndim == 2 else [output.view(*x.shape[:-1], output.shape[1]) for output in outputs]
+
+
+class FixedWeights:
+    """For many calls without a gradient, between which no weight changes or moves.
+
+    A generated token costs less arithmetic than finding and casting its adapters does, so that is done once.
+    """
+
+    current: ContextVar["FixedWeights | None"] = ContextVar("fixed_weights", default=None)
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[nn.Module, ...], _FixedLayers | None] = {}
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        token = self.current.set(self)
+        try:
+            yield
+        finally:
+            self.current.reset(token)
+
+    def layers(self, modules: Sequence[nn.Module], x: Tensor) -> _FixedLayers | None:
+        if (key := tuple(modules)) not in self._known:
+            self._known[key] = _FixedLayers(modules, compute_dtype(x)) if all(map(fusable, modules)) else None
+        return self._known[key]
+
+
 def project(x: Tensor, modules: Sequence[nn.Module]) -> list[Tensor]:
     """The output of each of `modules` for the input `x`."""
+    if (fixed := FixedWeights.current.get()) and (layers := fixed.layers(modules, x)):
+        return layers(x)
     if not all(map(fusable, modules)):
         return [module(x) for module in modules]
     rows = x.reshape(-1, x.shape[-1]).to(compute_dtype(x))
@@ -181,6 +235,8 @@ def project(x: Tensor, modules: Sequence[nn.Module]) -> list[Tensor]:
 
 def layer_forward(module: Any, x: Tensor) -> Tensor:
     """The forward pass of one layer on its own, which has LoRA or is in four bits."""
+    if (fixed := FixedWeights.current.get()) and (layers := fixed.layers([module], x)):
+        return layers(x)[0]
     if fusable(module):
         return project(x, [module])[0]
     # The base runs its own code. The adapter still stays in the base's dtype, where PEFT would copy x to fp32.

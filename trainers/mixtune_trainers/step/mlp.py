@@ -7,10 +7,10 @@ import typing
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from mixtune_trainers.step import linear
-from mixtune_trainers.step.kernels import Activation, Kernels, activate
+from mixtune_trainers.step.kernels import Activation, Kernels, activate, gated
 from mixtune_trainers.step.precision import compute_dtype, without_autocast
 from mixtune_trainers.step.structure import has_only, takes_one_argument
 
@@ -34,10 +34,13 @@ def activation_of(module: Any) -> Activation | None:
     return None
 
 
-def mlp_forward(module: nn.Module, activation: Activation, kernels: Kernels, x: Tensor) -> Tensor:
+def mlp_forward(module: Any, activation: Activation, kernels: Kernels, x: Tensor) -> Tensor:
+    limit = CPU_ROWS if x.is_cpu else GPU_ROWS
+    if linear.FixedWeights.current.get() and x.shape[:-1].numel() <= limit:
+        gate, up = linear.project(x, [module.gate_proj, module.up_proj])
+        return linear.project(gated(gate, up, activation), [module.down_proj])[0]
     rows = x.reshape(-1, x.shape[-1]).to(compute_dtype(x))
     tensors, constants = linear.weights_of([getattr(module, name) for name in _PROJECTIONS])
-    limit = CPU_ROWS if x.is_cpu else GPU_ROWS
     with without_autocast(x):
         parts = rows.split(limit) if len(rows) > limit else [rows]
         outputs: list[Tensor] = [_GatedMlp.apply(part, activation, kernels, constants, *tensors) for part in parts]  # type: ignore[no-untyped-call]

@@ -14,12 +14,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from mixtune_data.balance import common_beginning
 from mixtune_data.batch import Example
 
 Indices = NDArray[np.int64]
-
-# Sharing costs a gather of all keys and values in every layer, which a shared BOS token alone would not repay.
-MIN_SHARED_TOKENS = 8
 
 
 @dataclass(frozen=True)
@@ -107,7 +105,9 @@ def _lay_out(examples: Sequence[Example], trim: bool) -> _Layout:
     tokens, positions, key_rows = [], [], []
     used = 0
     for before, index in zip([None, *order], order, strict=False):
-        shared = rows[before][: _shared(inputs[before], inputs[index])] if trim and before is not None else _NONE
+        shared = _NONE
+        if trim and before is not None:
+            shared = rows[before][: common_beginning(inputs[before], inputs[index])]
         own = np.arange(len(shared), len(inputs[index]))
         rows[index] = np.concatenate([shared, own - len(shared) + used])
         used += len(own)
@@ -128,12 +128,6 @@ def _lay_out(examples: Sequence[Example], trim: bool) -> _Layout:
 
 
 _NONE: Indices = np.zeros(0, np.int64)
-
-
-def _shared(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
-    length = min(len(first), len(second))
-    common = int(np.flatnonzero(first[:length] != second[:length]).min(initial=length))
-    return common if common >= MIN_SHARED_TOKENS else 0
 
 
 def to_device(arrays: Sequence[Indices], device: torch.device) -> tuple[Tensor, ...]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -21,7 +21,7 @@ from mixtune_trainers.step.packing import Pack, filler, pack_examples, pack_slic
 from mixtune_trainers.step.precision import autocast, cast_embeddings
 from mixtune_trainers.step.recurrent import isolate_examples, length_batches, recurrent_modules
 from mixtune_trainers.step.shortcuts import NEED_PACKING, Shortcut, checkpoint_layers, fuse
-from mixtune_trainers.step.structure import decoder_of, has_sinks, layers_of, routers_of, transformers_model
+from mixtune_trainers.step.structure import decoder_of, has_sinks, head_dim, layers_of, routers_of, transformers_model
 
 
 class SequenceSplit(Protocol):
@@ -111,6 +111,20 @@ class Step(nn.Module):
         if settings.sharded:
             for leaf in self.leaves:
                 leaf.register_forward_pre_hook(_track_input, with_kwargs=True)
+
+    @cached_property
+    def shared_token_cost(self) -> float | None:
+        """The memory of a token that an example shares, beside that of its own. None if examples may not be regrouped.
+
+        Only its keys and values are held again. A token's activations are at least 12 times the model's width.
+        """
+        if Shortcut.TRIMMING not in self.shortcuts:
+            return None
+        if self.settings.sequence or self._recurrent or self._long_rope:
+            return 1.0
+        config = decoder_of(self.model).config
+        heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+        return min(float(2 * heads * head_dim(self.model) / (12 * config.hidden_size)), 1.0)
 
     def passes(self, examples: Sequence[Example], *, summed: bool = False) -> list[MicroBatch]:
         """The forward passes for one micro-batch's examples. Each needs its own backward pass.

@@ -68,3 +68,9 @@ def has_only(module: nn.Module, children: set[str]) -> bool:
 
 def takes_one_argument(module: nn.Module) -> bool:
     return len(inspect.signature(module.forward).parameters) == 1
+
+
+def head_dim(model: nn.Module) -> int:
+    config = decoder_of(model).config
+    width = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None)
+    return int(width or config.hidden_size // config.num_attention_heads)

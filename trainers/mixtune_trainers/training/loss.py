@@ -47,10 +47,9 @@ class StepLoss:
         parts = [self._weights[one.example.source] * self._objectives[one.example.source].loss(one) for one in scored]
         return balancing + torch.stack(parts).sum()
 
-    def measured(self, log_probs: Sequence[Tensor]) -> dict[Example, Values]:
+    def measured(self, log_probs: Mapping[Example, Tensor]) -> dict[Example, Values]:
         """The loss and the metrics of each of this rank's examples."""
-        pairs = zip(self._examples, log_probs, strict=True)
-        return {one: measure(self._objectives[one.source], self._scored(one, own)) for one, own in pairs}
+        return {one: measure(self._objectives[one.source], self._scored(one, log_probs[one])) for one in self._examples}
 
     def _scored(self, example: Example, log_probs: Tensor) -> Scored:
         return Scored(example, log_probs, self._reference.get(example, ()))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mixtune.errors import RunError
-from mixtune_data.balance import balance
+from mixtune_data.balance import balance, regroup
 from mixtune_data.batch import Example
 from mixtune_trainers.engine.engine import Engine, MicroBatches
 from mixtune_trainers.objectives.base import Scored
@@ -30,11 +30,22 @@ class Scorer:
     def log_probs(self, examples: Sequence[Example], *, reference: bool = False) -> list[Tensor]:
         """Every rank passes the same examples, scores its share, and gets all."""
         shares = balance(examples, self._engine.data_ranks, self._layout.micro_batch_tokens)
-        mine = [values.numpy() for values in self._own(shares[self._engine.data_rank], reference)]
+        groups = self.regrouped(shares[self._engine.data_rank])
+        scored = dict(zip(flat(groups), self._own(groups, reference), strict=True))
+        mine = [scored[example].numpy() for example in flat(shares[self._engine.data_rank])]
         found: dict[Example, Tensor] = {}
         for data_rank, theirs in self._ranks.gather((self._engine.data_rank, mine)):
             found.update(zip(flat(shares[data_rank]), map(torch.from_numpy, theirs), strict=True))
         return [found[example] for example in examples]
+
+    def regrouped(self, *parts: MicroBatches) -> MicroBatches:
+        """This rank's examples in fewer micro-batches, where all ranks have room: `balance` counts every token."""
+        given, cost = [examples for part in parts for examples in part], self._engine.step.shared_token_cost
+        if cost is None or len(given) < 2:
+            return given
+        groups = regroup([flat(part) for part in parts], self._layout.micro_batch_tokens, cost)
+        count = max(1, *self._ranks.gather(len(groups)))
+        return groups + [[]] * (count - len(groups)) if count < len(given) else given
 
     def held_out_reference(self, examples: Sequence[Example]) -> list[Sums]:
         """Scored in the same micro-batches as the model will score them, so that at step 0 the two are equal."""

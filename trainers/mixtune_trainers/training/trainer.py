@@ -12,7 +12,7 @@ from mixtune.runs.checkpoints import read_manifest
 from mixtune.runs.events import EvalEvent, MixEvent, NoticeEvent
 from mixtune.runs.summary import ScaledBack
 from mixtune_data.balance import balance
-from mixtune_data.batch import BatchInfo, RankBatch
+from mixtune_data.batch import BatchInfo, Example, RankBatch
 from mixtune_data.batches import local_batches
 from mixtune_data.mix.schedule import WeightChanges
 from mixtune_data.self_replay import settings_for
@@ -20,7 +20,7 @@ from mixtune_data.store import load_held_out, load_plan, load_repeats
 from mixtune_trainers.answers.sample import Sample
 from mixtune_trainers.budget.probes import divide
 from mixtune_trainers.budget.steering import Steering
-from mixtune_trainers.engine.engine import Engine, Loss, MicroBatches
+from mixtune_trainers.engine.engine import Engine, Loss
 from mixtune_trainers.objectives.choice import objectives_of
 from mixtune_trainers.phases import RunPhase
 from mixtune_trainers.self_replay.loss import WithOwnAnswers
@@ -37,7 +37,7 @@ from mixtune_trainers.training.messenger import Messenger
 from mixtune_trainers.training.saver import Saver
 from mixtune_trainers.training.scale_back import largest_share
 from mixtune_trainers.training.schedule import is_due, learning_rate
-from mixtune_trainers.training.scoring import Scorer
+from mixtune_trainers.training.scoring import Scorer, flat
 from mixtune_trainers.training.selection import candidates, saved_states
 from mixtune_trainers.training.stored_reference import score_ahead
 
@@ -185,14 +185,19 @@ class Trainer:
         info, arrived = batch.info, time.perf_counter()
         rate = learning_rate(self.spec, info.step, info.progress_before, info.progress, self.assignment.total_steps)
         rate *= self.state.rate_factor
-        self.messenger.micro_batches = batch.micro_batches
-        loss = StepLoss(self.objectives, info.sources, batch.micro_batches, self.scorer)
-        result = self.engine.train_step(info.step, *self._with_own_answers(batch, loss), rate)
+        own = self._own_answers(info.step)
+        shares = balance(own, self.layout.data_ranks, self.layout.micro_batch_tokens)
+        micro_batches = self.scorer.regrouped(batch.micro_batches, shares[self.engine.data_rank])
+        self.messenger.micro_batches = micro_batches
+        replayed = set(own)
+        of_mix = [[example for example in examples if example not in replayed] for examples in micro_batches]
+        loss = StepLoss(self.objectives, info.sources, of_mix, self.scorer)
+        result = self.engine.train_step(info.step, micro_batches, self._with_own_answers(loss, own), rate)
         self.messenger.micro_batches = []
         computed = time.perf_counter()
 
         mine = step_events.RankTally.of(
-            loss.measured(result.log_probs[: sum(map(len, batch.micro_batches))]),
+            loss.measured(dict(zip(flat(micro_batches), result.log_probs, strict=True))),
             skipped=result.skipped,
             data_rank=self.engine.data_rank,
             data_seconds=arrived - started,
@@ -213,12 +218,13 @@ class Trainer:
             self.messenger.report(step_events.skip_notice(info.step, tallies))
         return tallies
 
-    def _with_own_answers(self, batch: RankBatch, loss: StepLoss) -> tuple[MicroBatches, Loss]:
-        if not (self.self_replay and (state := self.state.self_replay)):
-            return batch.micro_batches, loss
-        own = self.self_replay.examples(state, batch.info.step)
-        mine = balance(own, self.layout.data_ranks, self.layout.micro_batch_tokens)[self.engine.data_rank]
-        return [*batch.micro_batches, *mine], WithOwnAnswers(loss, own, self.self_replay.weight(state))
+    def _own_answers(self, step: int) -> list[Example]:
+        state = self.state.self_replay
+        return self.self_replay.examples(state, step) if self.self_replay and state else []
+
+    def _with_own_answers(self, loss: StepLoss, own: list[Example]) -> Loss:
+        state = self.state.self_replay
+        return WithOwnAnswers(loss, own, self.self_replay.weight(state)) if self.self_replay and state else loss
 
     def _evaluate(self) -> None:
         if self.self_replay and self.state.self_replay:

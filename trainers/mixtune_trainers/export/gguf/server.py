@@ -11,7 +11,6 @@ from typing import Any
 
 import httpx2
 
-from mixtune.cluster.state import usable_cores
 from mixtune_trainers.export.gguf.programs import LlamaCpp, ProgramFailed, environment, failure
 
 # The server ends when its stdin closes, so it does not outlive us even if we are killed.
@@ -54,6 +53,8 @@ class Server:
 
 @contextmanager
 def serving(llama: LlamaCpp, file: Path, context: int) -> Iterator[Server]:
+    from mixtune.cluster.state import usable_cores  # It imports Ray, which `inspect` need not wait for.
+
     with (
         tempfile.TemporaryDirectory(prefix="mixtune-") as folder,
         tempfile.TemporaryFile("w+", errors="replace") as log,
