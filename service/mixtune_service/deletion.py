@@ -33,6 +33,8 @@ def sweep(store: Store, now: float | None = None) -> None:
 def _free_job(job: JobRecord, store: Store) -> None:
     store.tasks.remove_exports(job.id)
     store.places.job_folder(job).delete()
+    if job.sweep and not store.jobs.of_sweep(job.sweep):
+        store.tasks.remove_exports(job.sweep)
     store.jobs.remove(job)
     log.info("job=%s deleted", job.id)
 

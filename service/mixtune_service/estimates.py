@@ -9,15 +9,16 @@ from dataclasses import replace
 from mixtune.cluster.capacity import need_of
 from mixtune.runs.estimate import Estimate, Work, estimate, price_of
 from mixtune.spec.job import stored_spec
-from mixtune.spec.sweep import shaping_data
 from mixtune_service.inputs import parent_ids
 from mixtune_service.refusals import NotFound, QueueFull
 from mixtune_service.scheduler.cluster import ClusterBackend, ClusterUnavailable
 from mixtune_service.store.records import JobRecord, TaskRecord
 from mixtune_service.store.store import Store
+from mixtune_service.sweeps.data import kind_of_data
 from mixtune_service.task_runner import inspection_task
 
 WORTH_ESTIMATING_SECONDS = 60
+_RETRY_SECONDS = 1800
 
 
 def estimate_of(task: TaskRecord, store: Store, cluster: ClusterBackend) -> Estimate | None:
@@ -44,20 +45,25 @@ def estimate_waiting(store: Store, cluster: ClusterBackend, now: float | None = 
         if not all(parent and parent.status == "succeeded" for parent in parents):
             continue
         with suppress(QueueFull, NotFound):
-            task = store.tasks.find(_task_id(job)) or store.tasks.ensure(
-                _task(job, store), store.settings.max_queued_jobs
-            )
+            task = store.tasks.find(_task_id(job))
+            if task and _gave_nothing(task) and task.created_at < since - _RETRY_SECONDS:
+                store.tasks.remove(task.id)
+                task = None
+            task = task or store.tasks.ensure(_task(job, store), store.settings.max_queued_jobs)
             if task.status in ("queued", "running"):
                 return
             if found := estimate_of(task, store, cluster):
                 _keep(job, found, store)
 
 
+def _gave_nothing(task: TaskRecord) -> bool:
+    return task.status in ("failed", "succeeded") and not (task.result or {}).get("work")
+
+
 def _task_id(job: JobRecord) -> str:
-    """A sweep's runs on the same data share one. A resume may have changed the length or the workers."""
-    length = [job.spec.get("train", {}).get(key) for key in ("epochs", "steps", "tokens")]
-    facts = [job.sweep or job.id, shaping_data(job.sweep_values or {}), length, job.spec.get("compute")]
-    return f"estimate-{hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:24]}"
+    """A sweep's runs on the same data share one. It begins with their id, and so is removed with them."""
+    facts = json.dumps([kind_of_data(job), job.spec.get("compute")])
+    return f"{job.sweep or job.id}-estimate-{hashlib.sha256(facts.encode()).hexdigest()[:16]}"
 
 
 def _task(job: JobRecord, store: Store) -> TaskRecord:

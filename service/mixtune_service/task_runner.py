@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from mixtune.errors import RunError, UserError
+from mixtune.runs.checkpoints import checkpoint_steps
 from mixtune.runs.confinement import Confinement
 from mixtune.runs.storage import Location
 from mixtune.spec import HubSpec, JobSpec
@@ -75,6 +76,8 @@ class TaskRunner:
                 task = replace(task, status="failed", error=one_line(str(error)))
             except _Abandoned:
                 task = replace(task, status="queued", leased_until=0)
+            if task.status != "queued":  # Its job's disk is measured until a while after this.
+                task = replace(task, leased_until=time.time())
             self._store.tasks.save(task)
             log.info("task=%s status=%s %s", task.id, task.status, task.error or "")
 
@@ -103,6 +106,7 @@ class TaskRunner:
 
         if "repo" in asked:
             return dict(json.loads(command("push", asked["repo"], "--json", *asked["flags"])))
+        self._remove_outdated_exports(job)
         # A folder of its own for each try: the process of a service that was killed may still be writing.
         output = self._store.places.exports(job) / secrets.token_hex(8)
         flags = ["--quantize", asked["gguf"]] if asked.get("gguf") else ["--merge"] * asked["merged"]
@@ -112,6 +116,14 @@ class TaskRunner:
             output.delete()
             raise
         return {"folder": output.name}
+
+    def _remove_outdated_exports(self, job: JobRecord) -> None:
+        """Nobody can ask for a step whose checkpoint is gone, and the playground exports each new one."""
+        kept = checkpoint_steps(self._store.places.run(job))
+        for task in self._store.tasks.finished_exports(job.id):
+            if task.result and task.arguments["step"] not in kept:
+                (self._store.places.exports(job) / task.result["folder"]).delete()
+                self._store.tasks.remove(task.id)
 
     def _run(
         self, task: TaskRecord, arguments: Sequence[str], allowed: Confinement

@@ -3,6 +3,7 @@
 import io
 import re
 import tarfile
+from types import SimpleNamespace
 
 import pytest
 
@@ -62,6 +63,28 @@ def test_a_title_that_later_pages_repeat_stays_once_and_lines_that_only_look_ali
     assert " ".join(joined(pages).split()) == kept
 
 
+def test_a_value_that_a_few_pages_share_is_no_footer():
+    ends = ("Price: 340 EUR", "Price: 340 EUR", "Price: 340 EUR", "It costs 40.", "It costs 41.")
+    pages = [f"Boat {name}\nHas sails{name}\nAnd oars{name}\n{end}" for name, end in zip("ABCDE", ends, strict=True)]
+    assert joined(pages) == "\n\n".join(pages)
+
+
+@pytest.mark.parametrize(
+    ("page", "text"),
+    [
+        (
+            "<h2><button>Why?</button></h2><div aria-hidden=true>Because it is so.</div><button>OK</button>",
+            "## Why? Because it is so.",
+        ),
+        ("<p>10<sup>6</sup></p>", "10<sup>6</sup>"),
+        ("<table><tr><td rowspan=2>A<td>1<tr><td>2</table>", "| A | 1 | | --- | --- | | A | 2 |"),
+        ("<meta charset=iso-8859-1><p>It’s 4 €</p>", "It’s 4 €"),
+    ],
+)
+def test_a_page_keeps_folded_answers_powers_spanning_cells_and_its_signs(page, text):
+    assert " ".join(extracted(page.encode("cp1252"), ".html").text.split()) == text
+
+
 def test_a_page_keeps_its_declared_encoding_and_text_under_a_name_that_menus_have():
     page = '<meta charset="windows-1252"><form><div class="menu"><h2>Café</h2><p>Crêpes cost 4 €.</p></div></form>'
     assert extracted(page.encode("cp1252"), ".html").text == "## Café\n\nCrêpes cost 4 €."
@@ -99,6 +122,19 @@ def test_a_file_past_a_limit_is_refused(tmp_path, monkeypatch):
     with (tmp_path / "huge.pdf").open("wb") as file:
         file.truncate(1 << 30)
     assert "over 256 MiB" in read(tmp_path / "huge.pdf").detail("too_large")
+
+
+def test_a_page_that_is_taken_for_one_row_of_a_table_is_read_as_plain_text(monkeypatch):
+    page = SimpleNamespace(page=0, needs_ocr=False, ocr_reason=None, markdown=f"|{'mixed up ' * 50}|x|")
+    monkeypatch.setattr("pdf_inspector.extract_pages_markdown_bytes", lambda _: SimpleNamespace(pages=[page]))
+    assert numbers(extracted(made.scanned_pdf("text"), ".pdf").text) == list(range(30))
+
+
+def test_documents_are_not_left_out_for_names_that_a_datasets_other_files_have(tmp_path):
+    names = ["Pump testing.pdf", "Safety training.pdf", "install/README.md", "license.pdf"]
+    for folder, read_names in ((tmp_path / "a", names), (tmp_path / "b", names[:2])):
+        folder_of(folder, dict.fromkeys([*read_names, "README.md"], "text"))
+        assert sorted(file.name for file in list_files(str(folder), SourceSpec(path="x")).files) == read_names
 
 
 def test_an_extractor_that_dies_costs_only_its_file():

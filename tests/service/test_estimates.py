@@ -58,3 +58,25 @@ def test_queued_jobs_show_their_place_and_start_when_those_before_them_should_en
     assert site.store.tasks.lease("estimate", time.time()) is None
     estimate_waiting(site.store, site.ray, time.time() + 600)
     assert outlook() == [(1, 100), (2, pytest.approx(3700)), (3, pytest.approx(10_900))]
+
+
+def test_an_estimate_that_failed_is_tried_again_later_and_goes_with_its_job(site, http):
+    job_id = site.submit()
+    estimate_waiting(site.store, site.ray, time.time() + 600)
+    failed = replace(site.store.tasks.lease("estimate", time.time()), status="failed")
+    site.store.tasks.save(failed)
+    for seconds, status in ((600, "failed"), (3600, "queued")):
+        estimate_waiting(site.store, site.ray, time.time() + seconds)
+        assert site.store.tasks.find(failed.id).status == status
+    http.post(f"/v1/jobs/{job_id}/cancel")
+    http.delete(f"/v1/jobs/{job_id}")
+    assert site.store.tasks.find(failed.id) is None
+
+
+def test_the_hours_that_a_job_has_used_count_against_its_limit_in_the_outlook(site):
+    site.ray.room = Capacity([{"CPU": 8, "GPU": 1}])
+    running, queued = site.start(compute={"max_hours": 1}), site.submit()
+    site.write(running, step(1).model_copy(update={"eta_seconds": 100_000}))
+    site.reconcile(600)
+    site.reconcile(0)
+    assert site.job(queued).expected_start - site.now == pytest.approx(3000, abs=25)

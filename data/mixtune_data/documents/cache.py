@@ -14,7 +14,7 @@ from mixtune_data.documents.document import Document, Original
 from mixtune_data.documents.extractors import LIBRARIES
 from mixtune_data.files.file import DataFile
 
-_VERSION = 1
+_VERSION = 2
 
 
 def entry_for(file: DataFile, original: Original) -> Location:

@@ -11,6 +11,7 @@ _CONTENTS_ENTRY = re.compile(r"^ *(?:-|\d+\.) \[[^\n]{1,300}\]\(#[^)\s]*\)\n+", 
 _INNER_LINK = re.compile(r"\[((?:[^\]\\\n]|\\.){0,300})\]\(#[^)\s]*\)|<a id=\"[^\"]*\"></a>")
 _RULE = re.compile(r"(?:[.~=_*·-] ?){10,}")
 _PICTURE = re.compile(r"\[Image: [^\]]*\]")
+_FALSE_TABLE = re.compile(r"\|[^|\n]{400,}\|")
 _WHOLE_PAGE = [0.0, 0.0, 1e6, 1e6]
 _LEAST_PAGE_CHARS = 100
 """A scan may carry a stamp or a page number as text."""
@@ -55,19 +56,21 @@ def _page_texts(content: bytes) -> list[str | None]:
     """None for a page that cannot be read.
 
     The library gives no Markdown for a page that it doubts, among them those with dotted lines and the scans to
-    which OCR has added a text. Their plain text is taken.
+    which OCR has added a text. It may also take a whole page for part of a small ruled table, and deal its lines
+    among the cells. Of all these, the plain text is taken.
     """
     import pdf_inspector
 
     pages = pdf_inspector.extract_pages_markdown_bytes(content).pages
     texts: list[str | None] = [page.markdown for page in pages]
-    doubted = [page for page in pages if page.needs_ocr and page.ocr_reason]
+    doubted = [page for page in pages if (page.needs_ocr and page.ocr_reason) or _FALSE_TABLE.search(page.markdown)]
     regions = [(page.page, [_WHOLE_PAGE]) for page in doubted]
     found = pdf_inspector.extract_text_in_regions_bytes(content, regions) if doubted else []
     for page, plain in zip(doubted, found, strict=True):
         text = _PICTURE.sub("", plain.regions[0].text).strip()
         is_garbled = "\ufffd" in text or (plain.regions[0].needs_ocr and not _RULE.search(text))
-        texts[page.page] = None if is_garbled or len(text) < _LEAST_PAGE_CHARS else _RULE.sub(" ", text)
+        is_read = not is_garbled and len(text) >= _LEAST_PAGE_CHARS
+        texts[page.page] = _RULE.sub(" ", text) if is_read else page.markdown or None
     return texts
 
 

@@ -16,7 +16,7 @@ from mixtune.runs.storage import Location
 from mixtune.spec import SourceSpec
 from mixtune_data.files.file import ARCHIVES, KINDS, READER_VERSION, DataFile
 from mixtune_data.files.opening import open_stored
-from mixtune_data.files.sidecars import is_clutter, without_sidecars
+from mixtune_data.files.sidecars import is_clutter, without_clutter, without_sidecars
 from mixtune_data.files.splits import NoSuchSplitError, are_splits, chosen_split, group_by_split, matches
 
 _FORMATS = ", ".join(KINDS)
@@ -78,7 +78,9 @@ def with_earlier(listing: Listing, earlier: list[DataFile]) -> list[DataFile]:
     names = {file.name for file in earlier}
     files = listing.files + [file for file in listing.left_out if file.name in names]
     if any(file.reader_version < 3 for file in earlier):
-        return [file for file in files if file.kind != "extracted" and file.suffix != ".markdown"]
+        unknown_then = (one for one in files if one.kind == "extracted" or one.suffix == ".markdown" or is_clutter(one))
+        left_out = {file.name for file in unknown_then} - names
+        return [file for file in files if file.name not in left_out]
     return files
 
 
@@ -226,6 +228,8 @@ def _in_folder(files: list[DataFile], path: str, source: SourceSpec) -> Listing:
     rows = without_sidecars(listing.files)
     splits = group_by_split(names := [file.name for file in rows])
     warnings = listing.warnings
+    if source.split == "train" and any(file.kind == "extracted" and " " in file.name for file in rows):
+        splits = group_by_split([name for name in names if " " not in name.partition("/")[0]])  # Pump testing.pdf
     if source.split == "train" and not are_splits(splits, names):
         if "train" in splits and (others := [*splits.get("validation", []), *splits.get("test", [])]):
             warnings.append(f"All files are trained, also {some_of(others)}. A glob as the path picks fewer.")
@@ -273,7 +277,7 @@ def _saved_dataset(files: list[DataFile], path: str, source: SourceSpec) -> list
 
 
 def _readable(files: Iterable[DataFile], path: str) -> Listing:
-    files = sorted((file for file in files if not is_clutter(file.name)), key=lambda file: _natural(file.name))
+    files = sorted(without_clutter(list(files)), key=lambda file: _natural(file.name))
     known = [file for file in files if file.suffix in KINDS]
     unknown = [file.name for file in files if file.suffix not in KINDS]
     if not known:

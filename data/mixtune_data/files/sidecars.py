@@ -2,7 +2,7 @@
 
 import re
 
-from mixtune_data.files.file import DataFile
+from mixtune_data.files.file import KINDS, DataFile
 
 _CLUTTER = re.compile(r"(readme|licen[cs]e|changelog)(\.\w+)?|dataset_(infos?|dict)\.json|config\.json|_success")
 _ABOUT_ROWS = re.compile(
@@ -14,10 +14,18 @@ _ABOUT_A_PROJECT = re.compile(
 )
 
 
-def is_clutter(name: str) -> bool:
-    """Hidden files, an office program's lock files, and files that are never data."""
-    parts = name.split("/")
-    return any(part.startswith((".", "~$", "__")) for part in parts) or bool(_CLUTTER.fullmatch(parts[-1].lower()))
+def without_clutter(files: list[DataFile]) -> list[DataFile]:
+    """Among documents, a README in a folder below is a chapter, and `license.pdf` is one of them."""
+    visible = [file for file in files if not any(part.startswith((".", "~$", "__")) for part in file.name.split("/"))]
+    rest = [file for file in visible if not is_clutter(file)]
+    if not all(file.is_prose for file in rest if file.suffix in KINDS):
+        return rest
+    named = (file for file in visible if is_clutter(file) and file.suffix in KINDS)
+    return rest + [file for file in named if file.kind == "extracted" or (file.is_prose and "/" in file.name)]
+
+
+def is_clutter(file: DataFile) -> bool:
+    return _is_named(file, _CLUTTER)
 
 
 def without_sidecars(files: list[DataFile]) -> list[DataFile]:

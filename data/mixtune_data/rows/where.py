@@ -92,7 +92,7 @@ def _ordered(compare: Callable[[Any, Any], bool], one: Any, other: Any) -> bool:
     if any(map(_spells_number, (one, other))) or not (isinstance(one, str) and isinstance(other, str)):
         one, other = _number(one), _number(other)
         return one is not None and other is not None and compare(one, other)
-    texts = [one.strip(), other.strip()]
+    texts = [re.sub(r"^(\d{4}-\d\d-\d\d)T", r"\1 ", text.strip()) for text in (one, other)]
     dates = [_ISO_DATE.match(text) for text in texts]
     if any(dates) and not all(dates):
         raise _Mismatch(f"{texts[bool(dates[0])][:40]!r} is no date of the form 2026-01-31")

@@ -22,9 +22,11 @@ class Finding(NamedTuple):
     kind: str
 
 
+# Between a label and its value, also in Markdown's bold, code and tables.
+_AFTER_LABEL = r"""[ "'`*.]{0,4}(?:[:=|]|\b(?:is|at|on)\b)?[ "'`*]{0,4}"""
 _MAY_HOLD_KEY = re.compile(r"[\w+/-]{16}", re.ASCII)
 _KEY = re.compile(
-    r"(?<![A-Za-z0-9_-])("
+    r"(?:(?<![A-Za-z0-9_-])|(?<=\\[nrt]))("
     r"sk-(?:(?:proj|ant|svcacct|admin|or)-[\w-]{20,300}|[A-Za-z0-9]{32,200})"  # OpenAI, Anthropic
     r"|[sr]k_(?:live|test)_[A-Za-z0-9]{16,200}|whsec_[A-Za-z0-9]{24,100}"  # Stripe
     r"|(?:AKIA|ASIA)[A-Z0-9]{16}\b"
@@ -38,7 +40,7 @@ _KEY = re.compile(
 )
 _NAMED_KEY = re.compile(
     r"(?:(?:api|secret|access|account|private)[ _-]?key|(?:api|access|auth|refresh)[ _-]?token|client[ _-]?secret)"
-    r"""["']?(?: ?[:=] ?| is )["']?([\w+/-]{20,500}={0,2})|Bearer ([\w+/.-]{20,2000}\w={0,2})""",
+    r"(?=[^\w.-])" + _AFTER_LABEL + r"([\w+/-]{20,500}={0,2})|Bearer ([\w+/.-]{20,2000}\w={0,2})",
     re.ASCII | re.IGNORECASE,
 )
 _PRIVATE_KEY = re.compile(
@@ -53,8 +55,9 @@ _EMAIL_NAME = re.compile(r"[A-Za-z0-9À-ɏ][A-Za-z0-9À-ɏ_.%+'-]{0,63}\Z")
 _MAY_HOLD_NUMBER = re.compile(r"[0-9](?:[ .()/\u00a0-]{0,2}[0-9]){6}")
 _ALONE, _ENDED = r"(?<![A-Za-z0-9_/+-])(?<![0-9][.,])", r"(?![A-Za-z0-9_]|[.,-][0-9])"
 _CARD = re.compile(
-    rf"{_ALONE}(?<![0-9]{{4}} )(?:[2-6][0-9]{{13,18}}|[2-6][0-9]{{3}}([ \u00a0.-])(?:[0-9]{{4}}\1[0-9]{{4}}\1[0-9]{{4}}"
-    rf"|[0-9]{{6}}\1[0-9]{{4,5}})(?!\1[0-9]{{4}}\b)){_ENDED}"
+    r"(?<![A-Za-z0-9_/+-])(?<![0-9]\.)(?<!\b0,)(?<![0-9]{4} )"  # It may stand between a CSV line's commas.
+    r"(?:[2-6][0-9]{13,18}|[2-6][0-9]{3}([ \u00a0.-])(?:[0-9]{4}\1[0-9]{4}\1[0-9]{4}"
+    r"|[0-9]{6}\1[0-9]{4,5})(?!\1[0-9]{4}\b))(?![A-Za-z0-9_]|[.-][0-9])"
 )
 _ISSUED = re.compile(
     r"(4...|5[1-5]..|222[1-9]|22[3-9].|2[3-6]..|27[01].|2720|6011|64[4-9].|65..|62..|352[89]|35[3-8].).{12}"
@@ -62,7 +65,7 @@ _ISSUED = re.compile(
 )
 _IBAN = re.compile(r"(?<![A-Za-z0-9])[A-Z]{2}[0-9]{2}(?: ?[A-Z0-9]{4}){2,7}(?: ?[A-Z0-9]{1,3})?(?![A-Za-z0-9])")
 _NAMED_ACCOUNT = re.compile(
-    r"""\b(?:account|acct\.?|routing)[ _]?(?:number|no\.?|#)["']?(?: is|:)? ?["']?([0-9](?:[ -]?[0-9]){6,19})\b""",
+    r"\b(?:account|acct\.?|routing)[ _]?(?:number|no\.?|#)" + _AFTER_LABEL + r"([0-9](?:[ -]?[0-9]){6,19})\b",
     re.IGNORECASE,
 )
 _PHONE = re.compile(
@@ -70,8 +73,8 @@ _PHONE = re.compile(
     rf"|(?:1[ .-])?(?:\([2-9][0-9]{{2}}\) ?[0-9]{{3}}[ .-]|[2-9][0-9]{{2}}([.-])[0-9]{{3}}\1)[0-9]{{4}}){_ENDED}"
 )
 _NAMED_PHONE = re.compile(
-    r"""\b(?:tel|(?:tele)?phone|telefon|mobile|fax|call(?: me| us)?)(?:[ _](?:number|no))?["'.:]{0,2}"""
-    r"""(?: (?:is|at|on))? ?["']?(\(?[0-9](?:[ .()/-]{0,2}[0-9]){8,13})\b""",
+    r"\b(?:tel|(?:tele)?phone|telefon|mobile|fax|call(?: me| us)?)(?:[ _](?:number|no))?"
+    rf"{_AFTER_LABEL}(\(?[0-9](?:[ .()/-]{{0,2}}[0-9]){{8,13}})\b",
     re.IGNORECASE,
 )
 

@@ -44,7 +44,7 @@ class Screen:
                 text, ((start, _), *literals) = self._text(shape.text, ((shape.answer_start, 0), *shape.literals))
                 changes: dict[str, Any] = {"text": text, "answer_start": start, "literals": tuple(literals)}
             case Conversation():
-                changes = {"messages": [*map(self._message, shape.messages)], "tools": self._value(shape.tools)}
+                changes = {"messages": [*map(self._message, shape.messages)], "tools": self.value(shape.tools)}
             case Preference():
                 changes = {"sides": tuple(map(self._shape, shape.sides))}
             case _:
@@ -54,18 +54,18 @@ class Screen:
     def _message(self, message: Message) -> Message:
         before = self._masks
         content, masked = self._text(message.content, message.masked)
-        calls = tuple(replace(call, arguments=self._value(call.arguments)) for call in message.calls)
-        reasoning = message.reasoning and self._value(message.reasoning)
+        calls = tuple(replace(call, arguments=self.value(call.arguments)) for call in message.calls)
+        reasoning = message.reasoning and self.value(message.reasoning)
         if self._masks == before:
             return message
         return replace(message, content=content, masked=masked, calls=calls, reasoning=reasoning)
 
-    def _value(self, value: Any, name: str = "") -> Any:
+    def value(self, value: Any, name: str = "") -> Any:
         """A value is read after its name, which may say what it is."""
         if isinstance(value, dict):
-            return {key: self._value(inner, f"{key}: ") for key, inner in value.items()}
+            return {key: self.value(inner, f"{key}: ") for key, inner in value.items()}
         if isinstance(value, list):
-            return [self._value(inner, name) for inner in value]
+            return [self.value(inner, name) for inner in value]
         if not isinstance(value, str | int):
             return value
         text, ((start, _),) = self._text(f"{name}{value}", ((len(name), 0),))

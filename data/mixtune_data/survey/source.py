@@ -155,7 +155,8 @@ class SourceSurvey:
             with blaming(source.name, self.index, "eval_path"):
                 eval_files = list_eval_files(source.eval_path, source).files
                 whole = replace(recipe, source=recipe.source.model_copy(update={"where": None}))
-                self.evaluated = self._read_evaluated(eval_files, bench, whole)
+                own_split = source.eval_path == source.path
+                self.evaluated = self._read_evaluated(eval_files, bench, recipe if own_split else whole)
         elif validation:
             eval_files = validation
             entries = self._read_evaluated(validation, bench, recipe)

@@ -17,6 +17,7 @@ from mixtune_data.rows.json_values import as_text
 from mixtune_data.rows.record import Row, SkippedRowError
 from mixtune_data.rows.shapes import RowContent, read_row
 from mixtune_data.rows.windows import RawRow, Reading
+from mixtune_data.sensitive.screen import Screen
 from mixtune_data.survey.choice import require_choices
 from mixtune_data.survey.objective import require_clear_meaning
 from mixtune_data.synthesis.passages import passages
@@ -133,7 +134,8 @@ def _of_row(row: RawRow, file: str, source: SourceSpec, tally: Tally) -> Iterato
         for number, (headings, text) in enumerate(passages(shape.text, source.synthesize.passage_chars), 1):
             yield Excerpt(file, row.line, number, headings, text, content.group)
         return
-    written = as_text({name: value for name, value in values.items() if name not in content.unused})
+    used = {name: value for name, value in values.items() if name not in content.unused}
+    written = as_text(Screen(source.redact).value(used))
     if not (isinstance(shape, Conversation) and shape.messages[-1].content == _OPEN):
         yield Answered(written)
     elif shape.tools or any(message.calls for message in shape.messages):

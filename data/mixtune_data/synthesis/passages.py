@@ -15,7 +15,7 @@ def passages(text: str, most_chars: int) -> Iterator[tuple[str, str]]:
         head = ""
         for part in _parts(body, most_chars):
             whole = head + part if part.startswith("|") else part
-            if len(re.findall(r"\w", part)) >= _LEAST_LETTERS:
+            if re.search(r"\w", part) and len(re.findall(r"\w", headings + part)) >= _LEAST_LETTERS:
                 yield headings, whole.strip()
             table = _TABLE_HEAD.match(whole.rpartition("\n\n")[2])
             head = table[0] if table else ""

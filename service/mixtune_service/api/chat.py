@@ -99,6 +99,7 @@ def _parsed(body: bytes) -> Any:
 async def _export(named: Named, service: Service, request: Request, wait: int | None) -> Location:
     """The folder that a download of this model gives."""
     found = await to_thread.run_sync(model_or_export, named.job, service.store, False, named.step)
+    wait = 300 if wait is None else wait
     folder = found if isinstance(found, Location) else await exported(found, named.job, service, request, wait)
     if isinstance(folder, PendingExport):
         raise ModelLoading(f"The model is loading. {folder.message}")

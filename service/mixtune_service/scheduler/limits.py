@@ -1,5 +1,6 @@
 """What a team's limits mean for its jobs. Pure."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
@@ -45,6 +46,13 @@ def obstacle(account: Account, gpus: int) -> str | None:
     return None
 
 
+def affordable(account: Account) -> float:
+    """How many more GPUs the team's hours leave twice the time to save for."""
+    if not (hours := account.limits.gpu_hours):
+        return math.inf
+    return (3600 * hours - account.gpu_seconds) // (2 * _save_seconds(hours)) - account.gpus
+
+
 def to_pause(active: Iterable[JobRecord], accounts: Accounts) -> Iterator[tuple[JobRecord, str]]:
     """The jobs that have reached a limit, with the reason. Where a limit on GPUs was lowered, the newest give way."""
     kept: dict[str, int] = {}
@@ -87,13 +95,17 @@ def _disk_is_full(account: Account) -> str | None:
 def _hours_are_gone(account: Account, gpus: int, saves: int) -> str | None:
     if (hours := account.limits.gpu_hours) is None:
         return None
-    kept = saves * gpus * min(_SAVE_SECONDS, _MOST_KEPT_SHARE * 3600 * hours)
+    kept = saves * gpus * _save_seconds(hours)
     if account.gpu_seconds + kept < 3600 * hours:
         return None
     return (
         f"Team {account.limits.team} has used {account.gpu_seconds / 3600:,.2f} of its limit of {hours:,g} GPU hours "
         "for this month, which leaves too few. The job goes on next month, or when the operator raises the limit."
     )
+
+
+def _save_seconds(hours: float) -> float:
+    return min(_SAVE_SECONDS, _MOST_KEPT_SHARE * 3600 * hours)
 
 
 def _gpus(count: int) -> str:

@@ -81,6 +81,9 @@ def _when_free(held: Sequence[_Holding], spare: int) -> float:
 
 def _seconds_left(job: JobRecord) -> float:
     limit = 3600 * (job.compute.max_hours or math.inf)
+    limit = max(limit - job.gpu_seconds / (job.gpus or job.compute.min_workers), 0)
     if job.status == "running" and job.eta_seconds is not None:
         return min(job.eta_seconds, limit)
-    return Estimate.model_validate(job.estimate).likeliest_seconds * (1 - job.progress) if job.estimate else limit
+    if job.estimate and job.progress < 1:  # Of a finished job that is made longer, the part that is done is unknown.
+        return Estimate.model_validate(job.estimate).likeliest_seconds * (1 - job.progress)
+    return limit

@@ -95,6 +95,8 @@ def plan(
             blocked.add(need)
         else:
             most = compute.max_workers if allowed is None else min(compute.max_workers, allowed - account.gpus)
+            if gpus:  # Or it would be paused as soon as it had started, again and again.
+                most = int(max(compute.min_workers, min(most, limits.affordable(account))))
             most -= most % compute.sequence_parallel
             started.append(_Reservation(need, most))
             granted[job.team] = granted.get(job.team, 0) + most * bool(gpus)

@@ -110,7 +110,7 @@ class Reconciler:
 
     def _book(self, job: JobRecord) -> None:
         """Each minute, and when its workers change: so what has been booked was seen, even if the service then dies."""
-        workers, now = job.workers if job.status == "running" else None, self._clock()
+        workers, now = job.workers, self._clock()
         if job.gpus and (workers not in (None, job.gpus) or now >= (job.gpus_since or 0) + _BOOK_SECONDS):
             self._update(job, lambda job: job.holding(workers or job.gpus, now))
 
@@ -251,6 +251,8 @@ class Reconciler:
             hardware=hardware,
             price=price_of(hardware, self._store.settings.prices),
             most_workers=most_workers,
+            workers=job.workers and job.compute.min_workers,
+            awaits_nodes=False,
             queue_position=None,
             expected_start=None,
             status="starting",

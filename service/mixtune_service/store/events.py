@@ -96,6 +96,8 @@ def _told(job: JobRecord, event: Event) -> JobRecord:
         step = min(MAX_SEQ, max(0, event.step))
         job = replace(job, status="running", step=step, progress=progress, eta_seconds=eta)
         return job if job.stop_requested else replace(job, reason=None)
+    if isinstance(event, StatusEvent):
+        job = replace(job, awaits_nodes=event.status == "waiting")
     if isinstance(event, StatusEvent) and event.workers:
         job = replace(job, workers=min(max(event.workers, 1), job.most_workers or job.compute.max_workers))
     if isinstance(event, StatusEvent) and not job.stop_requested:

@@ -127,6 +127,7 @@ class JobRecord:
     most_workers: int | None = None  # how far this attempt may grow
     workers: int | None = None  # as its run last reported
     gpus: int = 0  # what it is charged for now
+    awaits_nodes: bool = False  # meanwhile it is not charged
     gpus_since: float | None = None  # what it used before this time has been booked
     price: float | None = None  # of a GPU hour, when this attempt began
     gpu_seconds: float = 0.0  # booked, in all months
@@ -145,7 +146,7 @@ class JobRecord:
     def holding(self, gpus: int, since: float) -> "JobRecord":
         """Storing this books what it held until then."""
         since = max(since, self.gpus_since or since)
-        used = self.gpus * (since - (self.gpus_since or since))
+        used = self.gpus * (not self.awaits_nodes) * (since - (self.gpus_since or since))
         return replace(self, gpus=gpus, gpus_since=since, gpu_seconds=self.gpu_seconds + used)
 
     @property

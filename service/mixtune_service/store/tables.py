@@ -101,6 +101,7 @@ jobs = Table(
     Column("workers", Integer),
     Column("gpus", Integer, nullable=False, server_default="0"),
     Column("gpus_since", Double),
+    Column("awaits_nodes", Boolean, nullable=False, server_default=false()),
     Column("price", Double),
     Column("gpu_seconds", Double, nullable=False, server_default="0"),
     Column("disk_bytes", BigInteger),

@@ -57,11 +57,20 @@ class Tasks:
     def renew(self, task: TaskRecord) -> bool:
         return self.save(replace(task, leased_until=time.time() + LEASE_SECONDS))
 
+    def finished_exports(self, job_id: str) -> list[TaskRecord]:
+        finished = select(tasks).where(tasks.c.id.startswith(job_id), tasks.c.status == "succeeded")
+        with self._database.read() as connection:
+            found = [TaskRecord(**row._asdict()) for row in connection.execute(finished)]
+        return [task for task in found if task.result and "folder" in task.result]
+
+    def remove(self, task_id: str) -> None:
+        with self._database.write() as connection:
+            connection.execute(delete(tasks).where(tasks.c.id == task_id))
+
     def remove_exports(self, job_id: str) -> None:
         with self._database.write() as connection:
             connection.execute(delete(tasks).where(tasks.c.id.startswith(job_id)))
 
     def remove_inspections(self, created_before: float) -> None:
         with self._database.write() as connection:
-            inspections = tasks.c.kind.in_(("inspection", "estimate"))
-            connection.execute(delete(tasks).where(inspections, tasks.c.created_at < created_before))
+            connection.execute(delete(tasks).where(tasks.c.kind == "inspection", tasks.c.created_at < created_before))

@@ -109,7 +109,7 @@ class Usage:
 
 def charges(job: JobRecord, until: float) -> Iterator[tuple[str, Charge]]:
     """By month, for the GPUs that the job has held since they were last booked."""
-    for month, seconds in by_month(job.gpus_since or until, until) if job.gpus else ():
+    for month, seconds in by_month(job.gpus_since or until, until) if job.gpus and not job.awaits_nodes else ():
         cost = None if job.price is None else job.price * job.gpus * seconds / 3600
         yield month, Charge(job.team, job.id, job.spec.get("name"), job.created_by, job.gpus * seconds, cost)
 

@@ -11,11 +11,17 @@ def has_prepared(job: JobRecord) -> bool:
     return job.workers is not None
 
 
+def kind_of_data(job: JobRecord) -> object:
+    """A resume may have changed one run's length, which its plan holds too."""
+    train = job.spec.get("train", {})
+    return shaping_data(job.sweep_values or {}), [train.get(key) for key in ("epochs", "steps", "tokens")]
+
+
 def preparer(job: JobRecord, group: Sequence[JobRecord]) -> JobRecord | None:
     """The other run whose data this one takes, or waits for."""
     if has_prepared(job):
         return None
-    alike = [one for one in group if shaping_data(one.sweep_values or {}) == shaping_data(job.sweep_values or {})]
+    alike = [one for one in group if kind_of_data(one) == kind_of_data(job)]
     candidates = [
         *filter(has_prepared, alike),
         *(one for one in alike if one.is_active and one.id != job.id and not job.is_active),

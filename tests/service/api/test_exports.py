@@ -5,6 +5,7 @@ import threading
 
 import pytest
 
+from mixtune.runs.storage import Location
 from mixtune.runs.summary import GgufSummary, Pushed
 from mixtune_service.task_runner import TaskRunner
 
@@ -43,6 +44,20 @@ def test_a_gguf_file_is_the_runs_own_or_is_exported_once(site, http):
     (command,) = run_tasks(site)
     assert command[:3] + command[-2:] == ["export", "--step", "10", "--quantize", "q4_k_m"]
     assert http.get(path, params={"gguf": "q5"}).status_code == 400
+
+
+def test_an_export_goes_once_its_checkpoint_has_gone(site, http):
+    job_id = site.start()
+    exports = site.store.places.exports(site.job(job_id))
+    folders = []
+    for step in (10, 20, 30):
+        site.save(job_id, step)
+        site.run(job_id).checkpoint(step - 20).delete()
+        assert http.get(f"/v1/jobs/{job_id}/model", params={"step": step, "wait": 0}).status_code == 202
+        (command,) = run_tasks(site)
+        (folder := Location(command[-1]) / "weights").write_bytes(b"weights")
+        folders.append(folder.parent.name)
+    assert {child.name for child in exports.children()} == set(folders[1:])
 
 
 def test_a_model_that_is_whole_is_not_merged_again(site, http):

@@ -151,8 +151,17 @@ def test_a_tool_call_comes_as_one_and_other_json_stays_text(sdk, jobs):
         calls = [(one.function.name, json.loads(one.function.arguments)) for one in choice.message.tool_calls]
         assert calls == [("weather", {"in": 2})] * 2
         assert (choice.message.content, choice.finish_reason) == ("As 1 < 2, I look.", "tool_calls")
-    with saying(lambda prompt: call.replace("weather", "unknown")):
-        assert said(ask(sdk, jobs[0], **settings))[0] == call.replace("weather", "unknown")
+    for text in (call.replace("weather", "unknown"), f"Never send {call} to it.", call + call.replace("}}", "")):
+        with saying(lambda prompt, text=text: text):
+            assert said(ask(sdk, jobs[0], **settings))[0] == text
+
+
+def test_an_argument_without_quotes_is_text_where_the_tool_says_so(sdk, jobs):
+    schema = {"properties": {"zip": {"type": "string"}, "days": {"type": "integer"}}}
+    tool = {"type": "function", "function": {"name": "f", "parameters": schema}}
+    with saying(lambda _: "<function=f><parameter=zip>\n3.10\n</parameter><parameter=days>2</parameter></function>"):
+        [call] = ask(sdk, jobs[0], tools=[tool], max_tokens=200).choices[0].message.tool_calls
+    assert json.loads(call.function.arguments) == {"zip": "3.10", "days": 2}
 
 
 @pytest.mark.parametrize(

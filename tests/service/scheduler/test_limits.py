@@ -132,6 +132,26 @@ def test_hours_follow_the_real_workers_are_split_by_month_and_outlive_the_job(si
     assert [(job["name"], job["status"], job["gpu_hours"]) for job in february["jobs"]] == [("night", None, 2)]
 
 
+def test_an_elastic_job_near_the_end_of_the_hours_is_not_paused_as_it_starts(site):
+    limit(site, gpu_hours=1)
+    earlier = site.start()
+    run_for(site, 45 * 60)
+    site.succeed(earlier)
+    job_id = site.start(compute={"workers": [1, 8]})
+    site.reconcile()
+    assert (site.job(job_id).most_workers, site.job(job_id).stop_requested) == (3, False)
+
+
+@pytest.mark.parametrize(("status", "workers", "hours"), [("starting", 8, 4), ("waiting", None, 0)])
+def test_workers_are_charged_while_they_load_and_not_while_they_are_waited_for(site, status, workers, hours):
+    job_id = site.start(compute={"workers": [2, 8]})
+    for _ in range(30):
+        site.store.events.append(job_id, site.write(job_id, StatusEvent(status=status, workers=workers)))
+        site.reconcile(0)
+        site.reconcile(60)
+    assert site.store.usage.accounts(site.now)["default"].gpu_seconds / HOUR == pytest.approx(hours, abs=0.01)
+
+
 def test_cpu_workers_are_free_where_there_are_gpus_and_count_where_there_are_none(site):
     limit(site, gpus=0, gpu_hours=0)
     assert site.job(site.start(compute={"device": "cpu"})).gpus == 0

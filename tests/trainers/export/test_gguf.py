@@ -123,6 +123,11 @@ def test_llama_cpp_reads_the_prompts_of_training_and_answers_and_stops_as_transf
             assert chat(http, question) == (tokenizer.decode(greedy[:-1]), "stop")
 
 
+def test_the_model_keeps_sentencepieces_file_for_a_run_that_goes_on_from_it(run):
+    own = run.folder.location.parent / "base" / "tokenizer.model"
+    assert (run.folder.model / "tokenizer.model").read_bytes() == own.read_bytes()
+
+
 def test_the_loss_in_llama_cpp_at_f16_is_the_one_that_the_run_measured(run):
     gguf, source = run.summary.gguf, run.summary.sources["rows"]
     assert (gguf.rows, gguf.warnings) == (8, [])

@@ -78,6 +78,19 @@ def test_support(answer, supported):
     assert is_supported("What about the kettle?", answer, passage) == supported
 
 
+def test_a_yes_or_no_in_the_questions_own_words_is_supported_and_a_short_section_is_a_passage():
+    assert is_supported("Can staff work from home?", "No, staff cannot work from home.", "Staff never work from home.")
+    assert not is_supported("Can staff work from home?", "Yes, staff can work from home.", "Boats cost 340.")
+    assert list(passages("# Tern\n## Price\n$340", 100)) == [("Tern > Price", "$340")]
+
+
+def test_the_written_file_holds_what_redact_masks_only_masked(tmp_path, job):
+    (tmp_path / "prompts.jsonl").write_text(json.dumps({"prompt": "Bill 4111 1111 1111 1111"}))
+    with writer_server() as (server, _):
+        [row], _ = written(job(tmp_path / "prompts.jsonl", server, redact=True), tmp_path)
+    assert row["prompt"] == "Bill [CARD]"
+
+
 def test_only_supported_answers_are_kept_in_several_wordings_with_their_passage(tmp_path, job, monkeypatch):
     monkeypatch.setenv("MIXTUNE_SYNTHESIS_API_KEY", "letmein")
     with writer_server() as (server, requests):

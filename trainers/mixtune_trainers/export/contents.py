@@ -21,7 +21,7 @@ from mixtune_data.plan import DataPlan
 from mixtune_data.store import load_held_out
 from mixtune_trainers.export import configs
 from mixtune_trainers.export.rounding import Rounding, measure_rounding
-from mixtune_trainers.export.tokenizer import TrainedTokenizer
+from mixtune_trainers.export.tokenizer import SENTENCEPIECE, TrainedTokenizer, sentencepiece_file
 from mixtune_trainers.export.weights import Files, index_file, weight_files, write_safetensors
 from mixtune_trainers.models.adapters import lora_settings
 from mixtune_trainers.models.architecture import FACTORY_NOTE
@@ -192,6 +192,8 @@ def _small_files(trained: Trained) -> Files:
     below = base_model.fetch(base_model.adapter_base(model) or model, weights=False)
     carried = (file for pattern in _CARRIED_OVER for file in below.glob(pattern))
     files: Files = {file.name: file.read_bytes() for file in carried if model.trust_remote_code or file.suffix != ".py"}
+    if pieces := sentencepiece_file(model):
+        files[SENTENCEPIECE] = pieces.read_bytes()
     generation = configs.generation_config(_base_generation_config(model), trained.tokenizer)
     return files | {_GENERATION_CONFIG: configs.encoded(generation)}
 

@@ -17,6 +17,7 @@ from mixtune_trainers.export.configs import encoded
 from mixtune_trainers.export.contents import BaseNeeds, Contents, Trained, adapter_contents, whole_contents
 from mixtune_trainers.export.gguf.convert import converted
 from mixtune_trainers.export.template import without_default_system
+from mixtune_trainers.export.tokenizer import SENTENCEPIECE
 from mixtune_trainers.export.weights import Files, write_files
 from mixtune_trainers.models.structure import changes_its_weight
 
@@ -79,6 +80,7 @@ def _cleaned(files: Files) -> Files:
     while more := {f"{(a or b).decode()}.py" for n in needed for a, b in _IMPORTED.findall(small.get(n, b""))} - needed:
         needed |= more
     kept = {name: content for name, content in files.items() if name in needed or not name.endswith(".py")}
+    kept.pop(SENTENCEPIECE, None)  # It names the files that it was trained on.
     return kept | {name: encoded(config) for name, config in configs.items()}
 
 

@@ -1,14 +1,21 @@
 """The tokenizer that a run trained with. Its special tokens overrule whatever the base's configs say."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from transformers import AutoTokenizer
 
+from mixtune.runs import base_model
+from mixtune.runs.confinement import require_allowed
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.model_files import local_copy
+from mixtune.runs.storage import Location
+from mixtune.spec import ModelSpec
 from mixtune_data.plan import DataPlan
 from mixtune_trainers.export.template import default_system, with_default_system
+
+SENTENCEPIECE = "tokenizer.model"
 
 
 @dataclass(frozen=True)
@@ -54,3 +61,15 @@ def read_tokenizer(folder: RunFolder, plan: DataPlan) -> TrainedTokenizer:
         chat=bool(tokenizer.chat_template),
         system_prompt=default_system(files.get("chat_template.jinja", b"").decode()),
     )
+
+
+def sentencepiece_file(model: ModelSpec) -> Path | None:
+    """transformers no longer saves it. Without it llama.cpp's converter fails, or gives every piece the same score."""
+    if model.tokenizer and model.tokenizer.lower().endswith((".model", ".json")):
+        require_allowed(str(file := Location(model.tokenizer)), "model.tokenizer")
+        return local_copy(file.parent, [file.name]) / file.name if file.name.endswith(".model") else None
+    owner = ModelSpec(path=model.tokenizer) if model.tokenizer else model
+    for candidate in filter(None, (owner, base_model.adapter_base(owner))):
+        if (found := base_model.fetch(candidate, weights=False) / SENTENCEPIECE).exists():
+            return found
+    return None

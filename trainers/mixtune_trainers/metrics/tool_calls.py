@@ -3,9 +3,10 @@
 import ast
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from mixtune_trainers.metrics.figure import Case, Figure, Mean
@@ -44,6 +45,8 @@ _PYTHON_MARKS = re.compile(r"<\|(?:python_tag|python_start|python_end|tool_call_
 _UNREADABLE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 _DECODER = json.JSONDecoder()
 
+IsText = Callable[[str, str], bool]
+
 
 @dataclass(frozen=True)
 class Call:
@@ -69,10 +72,10 @@ def calls_in(answer: str) -> list[Call]:
     return []
 
 
-def written_calls(answer: str) -> list[tuple[str, Any]]:
+def written_calls(answer: str, is_text: IsText = lambda tool, argument: False) -> list[tuple[str, Any]]:
     """Each name with its arguments. A call that is cut off or malformed is none."""
     text = answer if "to=functions." in answer else without_reasoning(answer)
-    for form in (_named_json, _tagged, _gemma, _json_objects, _python):
+    for form in (_named_json, partial(_tagged, is_text=is_text), _gemma, _json_objects, _python):
         with suppress(*_UNREADABLE):
             if calls := list(form(text)):
                 return calls
@@ -84,10 +87,15 @@ def _named_json(text: str) -> Iterator[tuple[str, Any]]:
         yield found[found.lastindex or 0], _unquoted(_DECODER.raw_decode(text[found.end() :].lstrip())[0])
 
 
-def _tagged(text: str) -> Iterator[tuple[str, Any]]:
+def _tagged(text: str, is_text: IsText) -> Iterator[tuple[str, Any]]:
+    """Values have no quotes, so only the tool's schema tells the text `3.10` from a number."""
+
+    def read(name: str, key: str, value: str) -> Any:
+        return value.removeprefix("\n").removesuffix("\n") if is_text(name, key) else _unquoted(value.strip())
+
     for call, argument in _TAGGED:
         for name, body in re.findall(call, text, re.DOTALL):
-            yield name, {key: _unquoted(value.strip()) for key, value in re.findall(argument, body, re.DOTALL)}
+            yield name, {key: read(name, key, value) for key, value in re.findall(argument, body, re.DOTALL)}
 
 
 def _gemma(text: str) -> Iterator[tuple[str, Any]]:

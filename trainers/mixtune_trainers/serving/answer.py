@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 
 from mixtune.runs.chat import Call, ChatTask, Piece
 from mixtune_trainers.answers.questions import Wording
@@ -50,8 +51,17 @@ class Answer:
         return self._piece(text).model_copy(update={"calls": calls, "finish": finish})
 
     def _calls(self, text: str) -> tuple[Call, ...]:
-        """What names no tool of the request stays text."""
-        offered, written = {tool["function"]["name"] for tool in self._task.tools}, written_calls(text)
+        """What names no tool of the request stays text, and so does a call that is only quoted."""
+        offered = {tool["function"]["name"]: tool["function"] for tool in self._task.tools}
+
+        def is_text(tool: str, argument: str) -> bool:
+            with suppress(LookupError, TypeError):
+                return offered[tool]["parameters"]["properties"][argument]["type"] in ("string", ["string", "null"])
+            return False
+
+        written, said = written_calls(text, is_text), text.rpartition("</think>")[2].rstrip()
+        if not said.endswith(tuple("}])>`")) or said.count("<tool_call>") > len(written):
+            return ()
         if not all(name in offered and isinstance(arguments, dict) for name, arguments in written):
             return ()
         return tuple(

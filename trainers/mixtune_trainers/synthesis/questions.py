@@ -73,7 +73,7 @@ class _Passage:
     """While it is being asked about."""
 
     def __init__(self, excerpt: Excerpt, questions: int) -> None:
-        self.outcome, self.subject, self.room = Outcome(), _subject(excerpt), questions
+        self.outcome, self.subject, self.room = Outcome(), subject_of(excerpt), questions
         self.shown = self.unasked = self._showing(excerpt.text)
         self._sentences, self._asked_about = sentences_of(excerpt.text), set[str]()
         self._questions: set[str] = set()
@@ -120,8 +120,10 @@ def ask_about(excerpts: Sequence[Excerpt], writer: Writer, settings: SynthesisSp
     return [passage.outcome for passage in passages]
 
 
-def _subject(excerpt: Excerpt) -> str:
-    return excerpt.headings or re.sub(r"[_-]+", " ", excerpt.file.rpartition("/")[2].partition(".")[0])
+def subject_of(excerpt: Excerpt) -> str:
+    """A heading such as Specifications does not say whose they are."""
+    name = re.sub(r"[_-]+", " ", excerpt.file.rpartition("/")[2].partition(".")[0])
+    return " > ".join(filter(None, ("" if name.casefold() in excerpt.headings.casefold() else name, excerpt.headings)))
 
 
 def _request(task: str, solved: dict[str, str], material: str) -> Messages:
@@ -136,8 +138,14 @@ def _facts(reply: Reply) -> list[Fact]:
     for block in blocks if reply.is_whole else blocks[:-1]:
         question, *answers = (part.strip().strip("*").strip() for part in _ANSWER.split(block))
         if question and answers and answers[0]:
-            facts.append(Fact(wordings=[question], answer=answers[0]))
+            facts.append(Fact(wordings=[question], answer=_without_closing_remark(answers[0])))
     return facts
+
+
+def _without_closing_remark(answer: str) -> str:
+    """An answer is one paragraph, unless that opens a list."""
+    first = answer.partition("\n\n")[0].rstrip()
+    return answer if first.endswith(":") else first
 
 
 def _confirm(passages: list[_Passage], writer: Writer) -> None:

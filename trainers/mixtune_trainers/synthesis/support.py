@@ -15,7 +15,9 @@ def is_supported(question: str, answer: str, passage: str) -> bool:
     """All numbers of the answer are the passage's, and most of the words that it adds to the question."""
     if not _numbers(answer) <= _numbers(passage):
         return False
-    added = _stems(answer) - _stems(question)
+    added = _stems(answer) - _stems(question) - {"canno"}
+    if not added and re.match(r"\W*(yes|no)\b\W+\w", answer, re.IGNORECASE):
+        added = _stems(answer) - {"canno"}
     return bool(added) and len(added & _stems(passage)) >= _FOUND * len(added)
 
 

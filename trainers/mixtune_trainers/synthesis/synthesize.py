@@ -15,7 +15,7 @@ from mixtune_data.files.listing import Listing
 from mixtune_data.synthesis.material import Answered, BarePrompt, Excerpt, Item, Material
 from mixtune_data.synthesis.written_rows import about_excerpt, listing_of, with_answer
 from mixtune_data.tokenizer import encoder_of, load_tokenizer
-from mixtune_trainers.synthesis.questions import Fact, Outcome, ask_about
+from mixtune_trainers.synthesis.questions import Fact, Outcome, ask_about, subject_of
 from mixtune_trainers.synthesis.stored import Parts, Receipt, RowsFile
 from mixtune_trainers.synthesis.writer import Writer
 
@@ -158,7 +158,7 @@ def _answer(prompts: Sequence[BarePrompt], writer: Writer, settings: SynthesisSp
 def _key(item: Item, author: _Author, settings: SynthesisSpec) -> str:
     match item:
         case Excerpt():
-            return _hash(author.identity, item.headings or item.file, item.text, settings.questions, settings.wordings)
+            return _hash(author.identity, subject_of(item), item.text, settings.questions, settings.wordings)
         case BarePrompt():
             return _hash(author.identity, item.messages, settings.max_tokens)
     return ""

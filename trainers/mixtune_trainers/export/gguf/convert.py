@@ -22,6 +22,7 @@ from mixtune_trainers.export.contents import Contents, Trained, half_contents
 from mixtune_trainers.export.gguf import ollama, vocabulary
 from mixtune_trainers.export.gguf.programs import VARIABLE, LlamaCpp, ProgramFailed
 from mixtune_trainers.export.gguf.trial import try_file
+from mixtune_trainers.export.tokenizer import SENTENCEPIECE, sentencepiece_file
 from mixtune_trainers.export.weights import Files, write_files
 
 _KEY = "export.gguf"
@@ -38,6 +39,8 @@ def check_convertible(model: ModelSpec) -> None:
         folder = Path(name)
         tokenizer.save_pretrained(folder)
         (folder / CONFIG).write_bytes(configs.encoded(config))
+        if pieces := sentencepiece_file(model):
+            shutil.copyfile(pieces, folder / SENTENCEPIECE)
         vocabulary.adapt_for_converter(folder, tokenizer, model)
         _convert(llama, folder, folder / "vocabulary.gguf", "--vocab-only")
 

@@ -4,24 +4,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from mixtune.runs import base_model, model_files
-from mixtune.runs.confinement import require_allowed
-from mixtune.runs.storage import Location
+from mixtune.runs import model_files
 from mixtune.spec import ModelSpec
 from mixtune_trainers.export.configs import encoded
 
 Messages = list[dict[str, str]]
 
-_SENTENCEPIECE = "tokenizer.model"
-
 
 def adapt_for_converter(folder: Path, tokenizer: Any, model: ModelSpec) -> None:
-    """transformers no longer saves two things that the converter reads: SentencePiece's file, and the added tokens.
-
-    Without the first it fails, or gives every piece the same score, and text is then split otherwise.
-    """
-    if source := _sentencepiece_file(model):
-        (folder / _SENTENCEPIECE).write_bytes(source.read_bytes())
+    """transformers no longer saves the added tokens where the converter reads them."""
     config = model_files.read_json(folder / "tokenizer_config.json")
     config["added_tokens_decoder"] = {
         index: token.__getstate__() for index, token in tokenizer.added_tokens_decoder.items()
@@ -35,17 +26,6 @@ def adapt_for_converter(folder: Path, tokenizer: Any, model: ModelSpec) -> None:
         template.write_bytes(
             template.read_bytes().replace(b"{% if enable_thinking is not defined %}", b"{% if true %}")
         )
-
-
-def _sentencepiece_file(model: ModelSpec) -> Path | None:
-    if model.tokenizer and model.tokenizer.lower().endswith((".model", ".json")):
-        require_allowed(str(file := Location(model.tokenizer)), "model.tokenizer")
-        return model_files.local_copy(file.parent, [file.name]) / file.name if file.name.endswith(".model") else None
-    owner = ModelSpec(path=model.tokenizer) if model.tokenizer else model
-    for candidate in filter(None, (owner, base_model.adapter_base(owner))):
-        if (found := base_model.fetch(candidate, weights=False) / _SENTENCEPIECE).exists():
-            return found
-    return None
 
 
 def rendered(tokenizer: Any, messages: Messages) -> str | None:
