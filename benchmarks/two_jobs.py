@@ -1,0 +1,47 @@
+"""The tokens a second of two runs of W1 on one machine, beside those of one alone.
+
+python -m benchmarks.two_jobs [--data FOLDER]
+
+Each is a `mixtune train` with its own Ray and every core. Only the time in which both are training counts.
+"""
+
+import argparse
+import json
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.peer import run_python, step_events
+from benchmarks.peer_workloads import MODEL, WORKLOADS, add_data_option, job_spec
+from mixtune.runs.folder import RunFolder
+from mixtune.runs.storage import Location
+
+
+def tokens_a_second(spec, outputs):
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(run_python, (["-m", "mixtune", "train", str(spec), "--output", str(one)] for one in outputs)))
+    runs = [step_events(RunFolder(Location(output))) for output in outputs]
+    window = max(steps[0].time for steps in runs), min(steps[-1].time for steps in runs)
+    done = (
+        np.interp(window, [one.time for one in steps], [*accumulate(one.tokens for one in steps)]) for steps in runs
+    )
+    return sum(last - first for first, last in done) / (window[1] - window[0])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=8)
+    add_data_option(parser)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        spec = Path(name, "job.json")
+        spec.write_text(json.dumps(job_spec(WORKLOADS["W1"], MODEL, options.steps, options.data, Path(name))))
+        one, two = (tokens_a_second(spec, [Path(name, run) for run in runs]) for runs in ("a", "bc"))
+    print(f"One run alone: {one:.0f} tokens a second. Two at once: {two:.0f} together, {two / one:.2f} times as many.")
+
+
+if __name__ == "__main__":
+    main()
