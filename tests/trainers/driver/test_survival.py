@@ -56,6 +56,7 @@ def test_an_embedded_ray_stays_on_loopback_and_a_second_ctrl_c_exits_at_once_and
     wait_until(lambda: all(map(is_gone, family)), 30, "the embedded Ray to end")
 
 
+@pytest.mark.timeout(1800)
 def test_a_run_in_a_bucket_survives_the_loss_of_each_of_its_parts(tiny_model, tmp_path, s3_bucket):
     settings = {"train": ENDLESS, "checkpoints": {"every": 10}, "compute": {"workers": [1, 2], "zero_stage": 2}}
     spec = mixed_spec(tmp_path, tiny_model, **settings)
