@@ -42,8 +42,12 @@ def pytest_collection():
         return (yield)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Files with real runs come first, so that no process is left alone with one at the end."""
+    """The page's tests are slow. Files with real runs come first, so that no process ends alone with one."""
+    for item in items:
+        if "browser" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
     items.sort(key=lambda item: item.path.stem not in ("test_cluster", "test_survival", "test_end_to_end"))
 
 

@@ -14,7 +14,6 @@ PATIENCE_MS = 600_000
 STEPS = 200
 
 
-@pytest.mark.slow
 def test_a_csv_is_inspected_trained_paused_resumed_and_downloaded(browser, ray_cluster, tiny_model, tmp_path):
     sheet = tmp_path / "sums.csv"
     sheet.write_text("\n".join(["Question,Answer", *(f"What is {n} + 3?,It is {n + 3}." for n in range(60))]))

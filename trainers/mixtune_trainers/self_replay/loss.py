@@ -33,7 +33,7 @@ class WithOwnAnswers:
             return self._mix(examples, output)
         weights = torch.from_numpy(np.concatenate([_weights(example) for example in own]))
         of_mix, of_own = output.log_probs.split([len(output.log_probs) - len(weights), len(weights)])
-        term = -self._scale * (of_own * weights.to(of_own.device)).sum()
+        term: Tensor = -self._scale * (of_own * weights.to(of_own.device)).sum()
         others = examples[: -len(own)]
         return term + self._mix(others, output._replace(log_probs=of_mix)) if others else term
 

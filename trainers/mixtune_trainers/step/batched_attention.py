@@ -40,8 +40,8 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: NDArray[np.float32]
     query = query.view(examples, length, kv_heads, -1, query.shape[2]).transpose(1, 2).flatten(2, 3)
     key, value = (one.view(examples, width, kv_heads, -1).transpose(1, 2) for one in (key, value))
     scores = (query @ key.mT).unflatten(2, (length, -1)) + torch.tensor(mask, dtype=query.dtype)[:, None, :, None]
-    attended: Tensor = scores.softmax(-1).flatten(2, 3) @ value
-    return attended.unflatten(2, (length, -1)).transpose(1, 2).reshape(examples * length, -1, value.shape[3])
+    attended: Tensor = (scores.softmax(-1).flatten(2, 3) @ value).unflatten(2, (length, -1))
+    return attended.transpose(1, 2).reshape(examples * length, -1, value.shape[3])
 
 
 class _Padding(NamedTuple):
