@@ -32,6 +32,7 @@ def lines(run):
     [
         ("rating >= 4 and lang == 'en'", "a"),
         ("rating > 4", "ab"),
+        ("lang == 'EN' or 'VIPS' in tags or 'E' in lang and rating > 20", "acd"),
         ("rating < 4 or rating == null", "cd"),
         ("rating != 5", "bcd"),
         ("4 <= rating * 2 - 2 <= 8", "ac"),
@@ -57,6 +58,17 @@ def test_where_reaches_nested_values_and_never_guesses():
     result = encode(rows, where="meta.n > 0 and meta['on'][-1] > '2026-01-01'")
     assert (result.lines, result.skipped) == ([1], {"where_failed": [2, 3]})
     assert encode([{"text": "x"}], where="text.upper or text.__class__").skipped == {"where": [1]}
+
+
+def test_where_reads_a_date_in_any_spelling_that_has_one_meaning():
+    same = ["2026/03/04", "2026.3.4", "2026-3-4", "4 Mar 2026", "04-MAR-2026", "March 4, 2026"]
+    later = ["14.03.2026", "3/14/2026 1:30 PM"]
+    rows = [{"text": "x", "day": day} for day in (*same, *later, "4/3/2026", "46085", "31/02/2026")]
+    result = encode(rows, where="day > '2026-03-04'")
+    assert (result.lines, result.tally.skipped) == ([7, 8], {"where": 6, "where_failed": 3})
+    assert "'4/3/2026' may begin with the day or the month" in result.detail("where_failed")
+    assert encode(rows, where="day == '2026-03-04'").lines == [1, 2, 3, 4, 5, 6]
+    assert encode(rows[:8], where="day < '10 March 2026'").lines == [1, 2, 3, 4, 5, 6]
 
 
 def test_where_settles_a_rating_and_a_split_but_leaves_verdicts_their_meaning():

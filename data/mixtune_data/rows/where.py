@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from dateutil import parser as date_parser
 from simpleeval import InvalidExpression, SimpleEval
 
 from mixtune.spec.conditions import CONSTANTS, column_path, columns_in, parse_condition
@@ -19,6 +20,11 @@ from mixtune_data.rows.record import Row, SkippedRowError
 
 _NUMBER = re.compile(r"[-+]?(\d{1,300}(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 _ISO_DATE = re.compile(r"\d{4}-\d\d(-\d\d)?")
+_OTHER_DATE = re.compile(  # 2026/1/31, 31.01.2026, 31 Jan 2026 or Jan 31, 2026, with or without a time
+    r"(?:(?P<year>\d{4})[-/.]\d\d?[-/.]\d\d?|(?:\d\d?[-/. ]+(?:\d\d?|[a-z]{3,9})|[a-z]{3,9}\.? \d\d?)[-/., ]+\d{4})"
+    r"(?P<time>,? \d\d?:\d\d(?::\d\d)?(?: ?[ap]m)?)?",
+    re.IGNORECASE,
+)
 _NOTHING = {"", "-", "n/a", "na", "nan", "null", "none"}
 
 
@@ -75,6 +81,20 @@ def _spells_number(value: Any) -> bool:
     return not isinstance(value, bool) and bool(_NUMBER.fullmatch(as_text(value).strip()))
 
 
+def _dated(value: Any) -> str:
+    """The value's text, or ISO's spelling if it is a date."""
+    text = as_text(value).strip()
+    if not (match := _OTHER_DATE.fullmatch(text)):
+        return re.sub(r"^(\d{4}-\d\d-\d\d)T", r"\1 ", text)
+    try:
+        date, *others = {date_parser.parse(text, dayfirst=first) for first in {False, not match["year"]}}
+    except ValueError:
+        return text
+    if others:
+        raise _Mismatch(f"{text!r} may begin with the day or the month. Write dates like 2026-01-31")
+    return str(date if match["time"] else date.date())
+
+
 def _equal(one: Any, other: Any) -> bool:
     if _is_nothing(one) or _is_nothing(other):
         return _is_nothing(one) and _is_nothing(other)
@@ -82,20 +102,21 @@ def _equal(one: Any, other: Any) -> bool:
         return truth(one) == truth(other)
     if not (isinstance(one, str) and isinstance(other, str)) and _spells_number(one) and _spells_number(other):
         return _number(one) == _number(other)
-    return as_text(one).strip() == as_text(other).strip()
+    texts = {as_text(value).strip().casefold() for value in (one, other)}
+    return len(texts) == 1 or (any(map(_ISO_DATE.match, texts)) and _dated(one) == _dated(other))
 
 
 def _ordered(compare: Callable[[Any, Any], bool], one: Any, other: Any) -> bool:
     """A missing value is neither less nor more than any."""
     if _is_nothing(one) or _is_nothing(other):
         return False
-    if any(map(_spells_number, (one, other))) or not (isinstance(one, str) and isinstance(other, str)):
-        one, other = _number(one), _number(other)
-        return one is not None and other is not None and compare(one, other)
-    texts = [re.sub(r"^(\d{4}-\d\d-\d\d)T", r"\1 ", text.strip()) for text in (one, other)]
+    texts = [_dated(one), _dated(other)]
     dates = [_ISO_DATE.match(text) for text in texts]
     if any(dates) and not all(dates):
         raise _Mismatch(f"{texts[bool(dates[0])][:40]!r} is no date of the form 2026-01-31")
+    if any(map(_spells_number, (one, other))) or not (isinstance(one, str) and isinstance(other, str)):
+        one, other = _number(one), _number(other)
+        return one is not None and other is not None and compare(one, other)
     if any(date and date[0] == text for date, text in zip(dates, texts, strict=True)):  # A day includes its hours.
         texts = [text[: min(map(len, texts))] for text in texts]
     return compare(*texts)
@@ -106,7 +127,7 @@ def _within(part: Any, whole: Any) -> bool:
         whole = structured(whole)
     if isinstance(whole, list | dict):
         return any(_equal(part, item) for item in whole)
-    return not _is_nothing(part) and as_text(part) in as_text(whole)
+    return not _is_nothing(part) and as_text(part).casefold() in as_text(whole).casefold()
 
 
 def _computed(compute: Callable[..., float], *values: Any) -> float | None:
