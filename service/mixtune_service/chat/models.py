@@ -10,7 +10,7 @@ from mixtune.runs.chat import Served, Weights
 from mixtune.runs.checkpoints import list_checkpoints
 from mixtune.runs.model_files import ADAPTER_CONFIG, read_json
 from mixtune.runs.storage import Location
-from mixtune.spec import ModelSpec
+from mixtune.spec import JobSpec, ModelSpec
 from mixtune_service.inputs import confinement, parent_ids
 from mixtune_service.refusals import Conflict, NotFound
 from mixtune_service.store.records import Caller, JobRecord
@@ -80,7 +80,8 @@ def target_of(named: Named, export: Location | None, store: Store) -> Target:
     """`export` is the folder that a download would give; None for a base."""
     job, run = named.job, store.places.run(named.job)
     if named.as_published:
-        model = run.read_spec().model.model_copy(update={"chat_template": None, "template_args": {}, "new_tokens": []})
+        published: dict[str, object] = {"chat_template": None, "template_args": {}, "new_tokens": []}
+        model = _run_spec(job, store).model.model_copy(update=published)
         weights, served = Weights(model=_weights_only(model)), Served(model=model)
     else:
         weights, served = _result(job, export, store) if export else _start(job, store)
@@ -121,8 +122,15 @@ def _has_base(job: JobRecord, store: Store) -> bool:
     return base_model.on_hub(model) or Location(model.weights or model.path or "").exists()
 
 
+def _run_spec(job: JobRecord, store: Store) -> JobSpec:
+    try:
+        return store.places.run(job).read_spec()
+    except FileNotFoundError:
+        raise Conflict(f"Job {job.id}'s run is gone from the storage. Restore its folder, or rerun the job.") from None
+
+
 def _start(job: JobRecord, store: Store) -> tuple[Weights, Served]:
-    spec = store.places.run(job).read_spec()
+    spec = _run_spec(job, store)
     earlier = next(filter(None, map(store.jobs.find, parent_ids(job.spec))), None)
     if earlier and not spec.model.new_tokens:
         weights, served = _result(earlier, store.places.run(earlier).model, store)
@@ -133,7 +141,7 @@ def _start(job: JobRecord, store: Store) -> tuple[Weights, Served]:
 
 
 def _result(job: JobRecord, export: Location, store: Store) -> tuple[Weights, Served]:
-    spec = store.places.run(job).read_spec()
+    spec = _run_spec(job, store)
     model = ModelSpec(path=str(export), trust_remote_code=spec.model.trust_remote_code, factory=spec.model.factory)
     served = Served(model=model, version=job.submission_id)
     adapter = read_json(export / ADAPTER_CONFIG) if (export / ADAPTER_CONFIG).exists() else None

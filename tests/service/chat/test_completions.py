@@ -240,6 +240,9 @@ def test_a_model_that_cannot_be_loaded_and_a_replica_that_cannot_start_say_why(s
     error = refusal(sdk, job)
     assert (error.status_code, "has no weights" in error.message) == (409, True)
     site.ray.end_replicas()
+    site.run(lost := site.finished()).spec_file.delete()
+    error = refusal(sdk, lost)
+    assert (error.status_code, "gone from the storage" in error.message) == (409, True)
 
     def fail(submission):
         FakeRay.submit(site.ray, submission)
