@@ -1,9 +1,11 @@
-"""Extracts PDFs of 20 pages in two columns, on Ray Data and as `inspect` does, beside the bare library.
+"""Extracts PDFs of 20 pages in two columns, as a run does on one machine and on a cluster, beside the bare library.
 
-python -m benchmarks.documents [PAGES ...]
+python -m benchmarks.documents [FEW_PAGES MANY_PAGES]
 """
 
+import multiprocessing
 import os
+import statistics
 import sys
 import tempfile
 import threading
@@ -11,6 +13,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 
@@ -39,59 +42,61 @@ def bare(path):
 
 
 def memory():
-    """Proportional set sizes of this process and all below it."""
+    """Resident and not shared, of this process and all below it."""
     total = 0
     for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
         with suppress(psutil.Error):
-            total += process.memory_full_info().pss
+            total += (used := process.memory_info()).rss - used.shared
     return total
 
 
-def measured(files, *, on_ray):
+def measured(files):
     idle, samples, done = memory(), [], threading.Event()
 
     def watch():
-        while not done.wait(2):
+        while not done.wait(1):
             samples.append(memory())
 
     (watcher := threading.Thread(target=watch)).start()
     started = time.perf_counter()
-    extraction.extract_all(files, "utf-8-sig", on_ray=on_ray)
+    extraction.extract_all(files, "utf-8-sig", on_ray=True)
     speed = len(files) * PAGES / (time.perf_counter() - started)
     done.set()
     watcher.join()
     return speed, max(samples, default=idle) - idle
 
 
-def main(sizes):
-    os.environ.update(LOOPBACK_ENV, RAYON_NUM_THREADS="1")
-    with tempfile.TemporaryDirectory() as scratch:
+def library_speed(files, cores):
+    started = time.perf_counter()
+    with ProcessPoolExecutor(cores, multiprocessing.get_context("fork")) as pool:
+        return sum(pool.map(bare, [file.url for file in files])) / (time.perf_counter() - started)
+
+
+def main(few=2000, many=20_000):
+    os.environ.update(LOOPBACK_ENV, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=os.urandom(16).hex(), RAYON_NUM_THREADS="1")
+    import ray
+
+    cores = len(os.sched_getaffinity(0))
+    with tempfile.TemporaryDirectory() as scratch, EmbeddedRay(jobs_api=False) as cluster:
         os.environ["HF_HOME"] = f"{scratch}/cache"
-        files = write_documents(Path(scratch, "here"), sizes[0])
-        started = time.perf_counter()
-        with ProcessPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            assert sum(pool.map(bare, [file.url for file in files])) == sizes[0]
-        own = sizes[0] / (time.perf_counter() - started)
+        ray.init(address=cluster.address, log_to_driver=False, logging_level="error")
+        time.sleep(3)
+        turns = [write_documents(Path(scratch, f"turn-{number}"), few) for number in range(5)]
+        results = [(library_speed(files, cores), *measured(files)) for files in turns]
+        own, *ours = map(statistics.median, zip(*results, strict=True))
         print("| | Pages | Pages a second | Of the library | Memory above idle |\n|---|---|---|---|---|")
-        print(f"| The library | {sizes[0]:,} | {own:,.0f} | | |")
+        print(f"| The library | {few:,} | {own:,.0f} | | |")
 
         def show(name, pages, speed, peak):
             print(f"| {name} | {pages:,} | {speed:,.0f} | {speed / own:.0%} | {peak / 1e6:,.0f} MB |", flush=True)
 
-        show("On this machine's cores", sizes[0], *measured(files, on_ray=False))
-        show("Again, from the cache", sizes[0], *measured(files, on_ray=False))
-        import ray
-
-        extraction._SMALL_BYTES = 0  # or the smaller size would not wait for Ray
-
-        for pages in sizes:
-            files = write_documents(Path(scratch, f"{pages}"), pages)
-            with EmbeddedRay(jobs_api=False) as cluster:
-                ray.init(address=cluster.address, log_to_driver=False, logging_level="error")
-                time.sleep(3)
-                show("On Ray Data", pages, *measured(files, on_ray=True))
-                ray.shutdown()
+        show("A run on one machine", few, *ours)
+        show("A run on one machine", many, *measured(files := write_documents(Path(scratch, "many"), many)))
+        show("Again, from the cache", many, *measured(files))
+        with patch("mixtune_data.documents.ray_extraction.tasks_for", return_value=cores):
+            show("Through Ray Data, as on a cluster", many, *measured(write_documents(Path(scratch, "cluster"), many)))
+        ray.shutdown()
 
 
 if __name__ == "__main__":
-    main([int(pages) for pages in sys.argv[1:]] or [2000, 20_000])
+    main(*map(int, sys.argv[1:]))

@@ -220,6 +220,9 @@ def test_ray_data_gives_each_document_its_own_text(tmp_path, ray_driver, monkeyp
     folder = folder_of(tmp_path, {f"{n}.pdf": made.manual_pdf(7000 + n, 1) for n in range(12)})
     files = list_files(str(folder), SourceSpec(path=str(folder))).files
     monkeypatch.setattr(extraction, "_SMALL_BYTES", 0)
+    assert extraction._on_cluster() is None
+    monkeypatch.setattr("ray.nodes", lambda: [{"Alive": alive, "Resources": {"CPU": 1.0}} for alive in (1, 1, 0)])
+    assert extraction._on_cluster().keywords == {"tasks": 2}
     monkeypatch.setattr(extraction, "extract_apart", None)
     extraction.extract_all(files, "utf-8-sig", on_ray=True)
     assert [numbers(extraction.document_of(file, "utf-8-sig").text) for file in files] == [

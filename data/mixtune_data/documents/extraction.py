@@ -4,6 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 from mixtune.runs.storage import Location
@@ -15,7 +16,7 @@ from mixtune_data.files.listing import some_of
 from mixtune_data.files.opening import open_plain
 
 MAX_TASKS = 8
-_ROUND_BYTES, _ROUND_FILES = 16 << 20, 256
+_ROUND_BYTES, _ROUND_FILES, _RAY_ROUND_FILES = 16 << 20, 16, 256
 _SMALL_BYTES = 4 << 20
 _TOO_LARGE = refused("too_large", f"The file has over {MAX_BYTES >> 20} MiB. Split it, or save it with smaller images.")
 
@@ -55,11 +56,8 @@ def extract_all(
 
 
 def _extract(files: Sequence[DataFile], encoding: str, on_done: Callable[[int], None], *, on_ray: bool) -> None:
-    """The files are read here, since other nodes may not see them, and go out in rounds, which bounds the memory. Few
-    files are done before Ray Data's tasks could start.
-    """
+    """The files are read here, since other nodes may not see them, and go out in rounds, which bounds the memory."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    tasks, extract = min(cores, MAX_TASKS), _on_threads
     running: deque[tuple[int, list[_Pending], Future[list[Document]]]] = deque()
 
     def finish_one() -> None:
@@ -68,32 +66,34 @@ def _extract(files: Sequence[DataFile], encoding: str, on_done: Callable[[int], 
             _kept(one, document)
         on_done(done)
 
-    with ThreadPoolExecutor(2) as runner:  # The second round fills the first one's last gaps.
-        for done, pending in _rounds(files, encoding):
-            originals = [one.original for one in pending]
-            if on_ray and sum(len(one.content) for one in originals) > _SMALL_BYTES:
-                from mixtune_data.documents.ray_extraction import on_ray_data
+    with ThreadPoolExecutor(min(cores, MAX_TASKS)) as pool, ThreadPoolExecutor(2) as runner:
 
-                extract = on_ray_data
-            running.append((done, pending, runner.submit(extract, originals, tasks)))
-            if len(running) == 2:
+        def here(originals: list[Original]) -> list[Document]:
+            return list(pool.map(extract_apart, originals))
+
+        there = _on_cluster() if on_ray and sum(file.size for file in files) > _SMALL_BYTES else None
+        for done, pending in _rounds(files, encoding, _RAY_ROUND_FILES if there else _ROUND_FILES):
+            running.append((done, pending, runner.submit(there or here, [one.original for one in pending])))
+            if len(running) == 2:  # The second round fills the first one's last gaps.
                 finish_one()
         while running:
             finish_one()
 
 
-def _on_threads(originals: list[Original], tasks: int) -> list[Document]:
-    with ThreadPoolExecutor(tasks) as pool:
-        return list(pool.map(extract_apart, originals))
+def _on_cluster() -> Callable[[list[Original]], list[Document]] | None:
+    """None on one machine, where Ray Data adds no core, and its tasks take seconds and much memory to start."""
+    from mixtune_data.documents import ray_extraction
+
+    return partial(ray_extraction.on_ray_data, tasks=tasks) if (tasks := ray_extraction.tasks_for(MAX_TASKS)) else None
 
 
-def _rounds(files: Iterable[DataFile], encoding: str) -> Iterator[tuple[int, list[_Pending]]]:
+def _rounds(files: Iterable[DataFile], encoding: str, most: int) -> Iterator[tuple[int, list[_Pending]]]:
     pending: dict[Location, _Pending] = {}
     size = done = 0
     for done, file in enumerate(files, 1):
         if isinstance(found := _look_up(file, encoding, _entries), _Pending):
             pending[found.entry], size = found, size + len(found.original.content)
-        if size >= _ROUND_BYTES or len(pending) >= _ROUND_FILES:
+        if size >= _ROUND_BYTES or len(pending) >= most:
             yield done, list(pending.values())
             pending, size = {}, 0
     if pending:

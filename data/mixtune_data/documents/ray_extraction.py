@@ -4,7 +4,6 @@ import logging
 
 import pyarrow
 import ray
-import ray.data
 
 from mixtune_data.documents.document import Document, Original
 from mixtune_data.documents.isolation import extract_apart
@@ -13,7 +12,15 @@ from mixtune_data.ray_tasks import from_block, to_block
 _BLOCKS_PER_TASK = 4
 
 
+def tasks_for(most: int) -> int:
+    """One for each of the cluster's CPUs, or none if it is one machine."""
+    nodes = [node for node in ray.nodes() if node["Alive"]]
+    return 0 if len(nodes) == 1 else min(most, int(sum(node["Resources"].get("CPU", 0) for node in nodes)))
+
+
 def on_ray_data(originals: list[Original], tasks: int) -> list[Document]:
+    import ray.data
+
     logging.getLogger("ray.data").setLevel(logging.ERROR)
     size = -(-len(originals) // (_BLOCKS_PER_TASK * tasks))
     blocks = [to_block(*originals[start : start + size]) for start in range(0, len(originals), size)]
