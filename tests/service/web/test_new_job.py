@@ -78,7 +78,7 @@ def test_each_way_to_keep_knowledge_keeps_its_own_figure_and_no_weight_is_hidden
     page.get_by_label("Fixed share").check()
     assert (weights(visit), "mix" in visit.spec()) == ({"faq": None, "general": 0.6}, False)
     page.locator("#corpus").fill("hf://datasets/our/web")
-    page.get_by_label("Only my data").check()
+    page.get_by_label("No corpus").check()
     assert weights(visit) == {"faq": None}
     page.reload()
     page.get_by_label("Forgetting budget").check()
@@ -94,7 +94,7 @@ def test_each_way_to_keep_knowledge_keeps_its_own_figure_and_no_weight_is_hidden
     assert weights(visit) == {"a": 6, "b": 2, "c": 2}
     expect(page.get_by_label("Its share at the start")).to_have_value("20")
     expect(page.locator("#sources li")).to_contain_text(["60% of the mix", "20% of the mix"])
-    page.get_by_label("Only my data").check()
+    page.get_by_label("No corpus").check()
     page.get_by_label("Fixed share").check()
     assert weights(visit) == {"a": 0.6, "b": 0.2, "c": 0.2}
     share.fill("60")

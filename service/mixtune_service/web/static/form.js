@@ -60,8 +60,7 @@ export function connectForm() {
 
 export function showForm(spec) {
   for (const [id, field] of Object.entries(FIELDS)) show(byId(id), field.text(spec));
-  byId("rate").placeholder = byId("method").value === "full" ? "1e-5" : "2e-4";
-  byId("epochs").placeholder = read(spec, "train.steps") || read(spec, "train.tokens") ? "" : "1";
+  byId("epochs").placeholder = read(spec, "train.steps") || read(spec, "train.tokens") ? "" : "auto";
   for (const id of ["model", "corpus"]) showMeaning(id, FIELDS[id].text(spec));
   showGuard(spec);
   showSources(spec);
