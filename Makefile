@@ -3,7 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 INSTALL ?= $(PIP) install
-PARALLEL ?= --numprocesses 2 --dist loadfile --no-loadscope-reorder
+PROCESSES = 2
+PARALLEL ?= --numprocesses $(PROCESSES) --dist loadfile --no-loadscope-reorder
 READY := $(VENV)/.installed
 
 .PHONY: install demo test test-slow lint format check-install check-image bench gpu-check chaos constraints
@@ -20,6 +21,7 @@ $(READY): pyproject.toml constraints.txt
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
+test: PROCESSES = 3  # The third uses the time in which the others wait.
 test: $(READY)
 	$(BIN)/python -m pytest $(PARALLEL) -m 'not slow'
 
