@@ -44,9 +44,9 @@ def pytest_collection():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The page's tests are slow. Files with real runs come first, so that no process ends alone with one."""
+    """Tests of the page or on Ray are slow. Files with real runs come first, so no process ends alone with one."""
     for item in items:
-        if "browser" in item.fixturenames:
+        if {"browser", "ray_cluster"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
     items.sort(key=lambda item: item.path.stem not in ("test_cluster", "test_survival", "test_end_to_end"))
 

@@ -215,7 +215,6 @@ def test_the_text_is_shown_and_can_be_saved(tmp_path, tiny_model):
         save_texts(spec, tmp_path / "text")
 
 
-@pytest.mark.slow
 def test_ray_data_gives_each_document_its_own_text(tmp_path, ray_driver, monkeypatch):
     folder = folder_of(tmp_path, {f"{n}.pdf": made.manual_pdf(7000 + n, 1) for n in range(12)})
     files = list_files(str(folder), SourceSpec(path=str(folder))).files

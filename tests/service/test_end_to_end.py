@@ -178,7 +178,6 @@ def test_on_the_embedded_ray_a_job_of_openais_sdk_outlives_everything_and_then_m
     assert held_out_loss(merged, held_out) == pytest.approx(measured.metrics.full_valid_loss, abs=1e-4)
 
 
-@pytest.mark.slow
 def test_an_evaluation_runs_on_the_cluster_and_gives_what_the_command_gives_here(
     ray_cluster, tiny_model, held_out, tmp_path
 ):

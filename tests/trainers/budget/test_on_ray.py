@@ -1,7 +1,6 @@
 """A real run under a forgetting budget, whose folder and replay are on `gs://`."""
 
 import psutil
-import pytest
 
 from mixtune.runs.storage import Location
 from mixtune.spec import load_spec
@@ -17,7 +16,6 @@ def workers_of(cluster):
     return [one for one in family if "RayTrainWorker" in " ".join((one.as_dict(["cmdline"])["cmdline"] or [])[:1])]
 
 
-@pytest.mark.slow
 def test_killed_on_gcs_a_run_has_the_batches_and_decisions_of_one_without_prefetch_or_stops(
     ray_cluster, gcs_server, knowing_model, tmp_path
 ):

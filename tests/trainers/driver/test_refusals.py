@@ -19,7 +19,7 @@ from tests.support.runs import mixed_spec, train
     ("setting", "words"),
     [
         ("train.stepz=3", "train.stepz is not a setting. Did you mean steps?"),
-        pytest.param("compute.workers=500", "needs 500 x CPU", marks=pytest.mark.slow),
+        ("compute.workers=500", "needs 500 x CPU"),
     ],
 )
 def test_a_mistake_is_named_before_any_worker_starts(ray_cluster, tiny_model, tmp_path, setting, words):
@@ -55,7 +55,6 @@ def test_data_that_was_missing_and_is_then_put_into_the_run_folder_is_trained_an
     assert (run.folder.data / "client.jsonl").read_bytes() == rows
 
 
-@pytest.mark.slow
 def test_a_worker_that_cannot_see_the_run_folder_fails_once_and_names_it(ray_cluster, tiny_model, tmp_path):
     # This path leads to another folder in each process, as a node's own disk does on a cluster.
     run = train(ray_cluster, mixed_spec(tmp_path, tiny_model), "/proc/self/cwd/run", cwd=tmp_path, code=2)
