@@ -17,7 +17,8 @@ from unittest.mock import patch
 
 import psutil
 
-from mixtune.cluster.embedded import LOOPBACK_ENV, EmbeddedRay
+from benchmarks.ray_env import set_ray_env
+from mixtune.cluster.embedded import EmbeddedRay
 from mixtune.spec import SourceSpec
 from mixtune_data.documents import extraction
 from mixtune_data.files.listing import list_files
@@ -69,11 +70,14 @@ def measured(files):
 def library_speed(files, cores):
     started = time.perf_counter()
     with ProcessPoolExecutor(cores, multiprocessing.get_context("fork")) as pool:
-        return sum(pool.map(bare, [file.url for file in files])) / (time.perf_counter() - started)
+        pages = sum(pool.map(bare, [file.url for file in files]))
+    assert pages == len(files) * PAGES
+    return pages / (time.perf_counter() - started)
 
 
 def main(few=2000, many=20_000):
-    os.environ.update(LOOPBACK_ENV, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=os.urandom(16).hex(), RAYON_NUM_THREADS="1")
+    set_ray_env()
+    os.environ["RAYON_NUM_THREADS"] = "1"
     import ray
 
     cores = len(os.sched_getaffinity(0))

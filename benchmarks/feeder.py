@@ -7,7 +7,6 @@ nothing is tokenised meanwhile: `benchmarks.stream` has the rate of that.
 """
 
 import argparse
-import os
 import statistics
 import tempfile
 import time
@@ -18,7 +17,8 @@ from transformers import AutoConfig
 
 from benchmarks.peer_workloads import MODEL, WORKLOADS, add_data_option, example_flops, job_spec
 from benchmarks.pile import prepared
-from mixtune.cluster.embedded import LOOPBACK_ENV, EmbeddedRay
+from benchmarks.ray_env import set_ray_env
+from mixtune.cluster.embedded import EmbeddedRay
 from mixtune_data.balance import balance
 from mixtune_data.batches import local_batches
 
@@ -65,7 +65,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add_data_option(parser)
     data = parser.parse_args().data
-    os.environ.update(LOOPBACK_ENV, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=os.urandom(16).hex())
+    set_ray_env()
     with tempfile.TemporaryDirectory() as scratch:
         for ranks in (8, 64):
             found = list(excesses(*run_for(16 * ranks, data, Path(scratch)), ranks))

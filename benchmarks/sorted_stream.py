@@ -4,7 +4,6 @@ python -m benchmarks.sorted_stream [FILE_NAME ...]
 """
 
 import itertools
-import os
 import sys
 import tempfile
 import time
@@ -20,8 +19,9 @@ import zstandard
 from isal import igzip
 
 from benchmarks.pile import made_up_documents, prepared
+from benchmarks.ray_env import set_ray_env
 from benchmarks.stream import cluster_memory
-from mixtune.cluster.embedded import LOOPBACK_ENV, EmbeddedRay
+from mixtune.cluster.embedded import EmbeddedRay
 from mixtune_data.batches import local_batches
 from mixtune_data.store import load_held_out
 
@@ -95,7 +95,7 @@ def through_the_feeder(plan, folder):
 
 
 def main(names):
-    os.environ.update(LOOPBACK_ENV, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=os.urandom(16).hex())
+    set_ray_env()
     batches, last_lines = questions_by_label()
     columns = [
         "File",

@@ -15,7 +15,8 @@ from pathlib import Path
 import psutil
 
 from benchmarks.pile import MODEL, SHARDS, made_up_documents, prepared, write_client, write_shards
-from mixtune.cluster.embedded import LOOPBACK_ENV, EmbeddedRay
+from benchmarks.ray_env import set_ray_env
+from mixtune.cluster.embedded import EmbeddedRay
 from mixtune.spec import ModelSpec
 from mixtune_data.tokenizer import load_tokenizer
 from tests.data.file_server import FileServer
@@ -97,7 +98,7 @@ def through_datasets(tokenizer, urls, client, seconds):
 
 
 def main(seconds):
-    os.environ.update(LOOPBACK_ENV, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=os.urandom(16).hex())
+    set_ray_env()
     os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # or `datasets` reports each load to a server
     tokenizer, documents = load_tokenizer(ModelSpec(path=MODEL)), made_up_documents(SMALL_BYTES // SHARDS)
     bare = functools.partial(bare_tokenizer, tokenizer, documents)

@@ -1,14 +1,11 @@
 """The `mixtune` command."""
 
-import gc
+from mixtune.imports import heavy_imports
 
 
 def main() -> None:
-    gc.disable()  # What is imported stays for good, and scanning it would be a sixth of a short command's time.
-    from mixtune.cli import app
-
-    gc.freeze()
-    gc.enable()
+    with heavy_imports():
+        from mixtune.cli import app
     app.main()
 
 

@@ -1,13 +1,14 @@
 import gc
 import os
 import secrets
+import sys
 import uuid
 
 import pytest
 from hypothesis import settings
 
 from mixtune.cluster.embedded import LOOPBACK_ENV, EmbeddedRay
-from mixtune_trainers.imports import heavy_imports
+from mixtune.imports import heavy_imports
 from tests.support.programs import free_port
 
 # Set before Ray is imported or started, so that every process of the shared cluster has it too. The buckets' addresses
@@ -28,6 +29,7 @@ os.environ.update(
     MIXTUNE_SPEEDS=os.devnull,  # Nothing can be kept there, so no test changes the estimates of this machine.
     MIXTUNE_THREADS="1",
     OMP_NUM_THREADS="1",
+    PATH=os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]),  # As in an activated environment.
     TORCHINDUCTOR_COMPILE_THREADS="1",
 )
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

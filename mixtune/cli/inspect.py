@@ -54,7 +54,7 @@ def inspect(
 
 
 def _inspected(spec: JobSpec, samples: int, hardware: str | None, *, as_json: bool) -> "InspectionReport":
-    from mixtune_trainers.imports import heavy_imports
+    from mixtune.imports import heavy_imports
 
     with heavy_imports():
         from mixtune.cli.inspect_view import reading_progress

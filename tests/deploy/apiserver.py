@@ -4,8 +4,7 @@ import gzip
 import json
 import subprocess
 
-from tests.deploy.manifests import program
-from tests.support.programs import free_port, wait_until
+from tests.support.programs import free_port, require, wait_until
 
 
 class ApiServer:
@@ -18,7 +17,7 @@ class ApiServer:
     def kubectl(self, *arguments, input=""):
         access = [f"--server=https://127.0.0.1:{self._port}", "--token=test", "--insecure-skip-tls-verify"]
         return subprocess.run(
-            [program("kubectl"), *access, *arguments],
+            [require("kubectl"), *access, *arguments],
             env={"HOME": str(self._folder)},  # No configuration of the developer's own clusters.
             input=input,
             capture_output=True,
@@ -35,7 +34,7 @@ class ApiServer:
     def _start(self):
         etcd, peer = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
         (self._folder / "tokens.csv").write_text("test,test,test,system:masters\n")
-        key = [program("openssl"), "genrsa", "-out", self._folder / "key.pem", "2048"]
+        key = [require("openssl"), "genrsa", "-out", self._folder / "key.pem", "2048"]
         subprocess.run(key, check=True, capture_output=True)
         self._run(
             "etcd",
@@ -67,7 +66,7 @@ class ApiServer:
         wait_until(lambda: self.kubectl("get", "rayclusters,rayjobs").returncode == 0, what="KubeRay's schemas")
 
     def _run(self, name, *options):
-        command = [program(name), *options]
+        command = [require(name), *options]
         with (self._folder / "log").open("ab") as log:
             self._processes.append(subprocess.Popen(command, cwd=self._folder, stdout=log, stderr=log))
 

@@ -4,7 +4,6 @@ import copy
 import functools
 import re
 import subprocess
-import sys
 from pathlib import Path
 
 import yaml
@@ -16,13 +15,9 @@ OVERLAYS = sorted(f"overlays/{folder.name}" for folder in (ROOT / "k8s/overlays"
 EVERY_BUILD = ["base", *OVERLAYS, "rayjob"]
 
 
-def program(name):
-    return require(name, Path(sys.executable).parent)
-
-
 @functools.cache
 def _built(name):
-    return subprocess.check_output([program("kubectl"), "kustomize", ROOT / "k8s" / name], text=True)
+    return subprocess.check_output([require("kubectl"), "kustomize", ROOT / "k8s" / name], text=True)
 
 
 class Build:

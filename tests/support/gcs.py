@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 import urllib.request
-from pathlib import Path
 from urllib.parse import urlsplit
 
 from tests.support.programs import require, wait_until
@@ -24,7 +23,7 @@ class GcsServer:
 
     def __enter__(self):
         self.url = os.environ["STORAGE_EMULATOR_HOST"]
-        require("gcp-storage-emulator", Path(sys.executable).parent)
+        require("gcp-storage-emulator")
         options = ["--host=127.0.0.1", f"--port={urlsplit(self.url).port}", f"--default-bucket={self.bucket}"]
         self._process = subprocess.Popen(
             [sys.executable, "-c", _ON_THREADS, "start", "--in-memory", "--quiet", *options]

@@ -3,8 +3,6 @@
 import json
 import os
 import subprocess
-import sys
-from pathlib import Path
 
 from pyarrow import fs
 
@@ -24,7 +22,7 @@ class S3Server:
             f"-{part}.port{kind}={free_port()}" for part in ("master", "volume", "filer") for kind in ("", ".grpc")
         ]
         self._command = [
-            require("weed", Path(sys.executable).parent),
+            require("weed"),
             "server",
             f"-dir={folder}",
             "-ip=127.0.0.1",

@@ -1,21 +1,9 @@
-"""Makes the import of torch and transformers quicker."""
+"""Keeps transformers and PEFT from importing optional libraries that a run does not need."""
 
-import gc
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from unittest import mock
-
-
-@contextmanager
-def heavy_imports() -> Iterator[None]:
-    """Their objects stay for good, and the collector would scan them again and again, during steps too."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 @contextmanager

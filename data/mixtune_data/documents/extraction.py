@@ -72,8 +72,11 @@ def _extract(files: Sequence[DataFile], encoding: str, on_done: Callable[[int], 
             return list(pool.map(extract_apart, originals))
 
         there = _on_cluster() if on_ray and sum(file.size for file in files) > _SMALL_BYTES else None
+        new_bytes = 0
         for done, pending in _rounds(files, encoding, _RAY_ROUND_FILES if there else _ROUND_FILES):
-            running.append((done, pending, runner.submit(there or here, [one.original for one in pending])))
+            new_bytes += sum(len(one.original.content) for one in pending)
+            extract = there if there and new_bytes > _SMALL_BYTES else here
+            running.append((done, pending, runner.submit(extract, [one.original for one in pending])))
             if len(running) == 2:  # The second round fills the first one's last gaps.
                 finish_one()
         while running:

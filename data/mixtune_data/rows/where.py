@@ -83,7 +83,11 @@ def _spells_number(value: Any) -> bool:
 
 def _dated(value: Any) -> str:
     """The value's text, or ISO's spelling if it is a date."""
-    text = as_text(value).strip()
+    return _in_iso(as_text(value).strip())
+
+
+@functools.lru_cache(maxsize=256)  # A condition's own dates come with every row.
+def _in_iso(text: str) -> str:
     if not (match := _OTHER_DATE.fullmatch(text)):
         return re.sub(r"^(\d{4}-\d\d-\d\d)T", r"\1 ", text)
     try:

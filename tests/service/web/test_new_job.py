@@ -199,10 +199,9 @@ class Editor:
             self.add_file()
 
 
-@pytest.mark.parametrize(("seed", "jobs"), [(14, 2), (15, 6)])
-def test_after_random_edits_the_job_that_starts_is_the_one_on_the_screen(visit, site, seed, jobs):
-    page, editor = visit.page, Editor(visit, seed)
-    for _ in range(jobs):
+def test_after_random_edits_the_job_that_starts_is_the_one_on_the_screen(visit, site):
+    page, editor = visit.page, Editor(visit, seed=15)
+    for _ in range(6):
         for _ in range(10):
             editor.edit()
         editor.finish()

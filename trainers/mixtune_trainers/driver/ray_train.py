@@ -18,6 +18,7 @@ from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from mixtune.cluster.state import draining_nodes, usable_cores
 from mixtune.errors import UserError
+from mixtune.imports import heavy_imports
 from mixtune.runs.folder import RunFolder
 from mixtune.spec import ComputeSpec
 from mixtune_data.feeder import Feeder
@@ -28,7 +29,6 @@ from mixtune_trainers.driver.link import Link
 from mixtune_trainers.driver.other_nodes import SHARED_FOLDER_ADVICE, require_shared, stopping_with_node
 from mixtune_trainers.driver.placement import Placement
 from mixtune_trainers.driver.worker_process import prepare_process
-from mixtune_trainers.imports import heavy_imports
 from mixtune_trainers.phases import RunPhase
 from mixtune_trainers.training.messages import Assignment, Joined
 from mixtune_trainers.training.messenger import Messenger

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from mixtune.cluster.connection import RayConnection
 from mixtune.errors import RunError, UserError
+from mixtune.imports import heavy_imports
 from mixtune.runs import written
 from mixtune.runs.claim import claimed
 from mixtune.runs.event_log import EventLog, read_events
@@ -41,7 +42,6 @@ from mixtune_trainers.driver.start import Resume, Start, check_folder, decide
 from mixtune_trainers.driver.summarise import ending_of, summarise
 from mixtune_trainers.driver.watchdog import Watchdog
 from mixtune_trainers.driver.working_dir import check_places, staged
-from mixtune_trainers.imports import heavy_imports
 from mixtune_trainers.phases import RunPhase
 from mixtune_trainers.sizing.layout import Devices, Layout
 from mixtune_trainers.sizing.reference import reference_for
