@@ -92,14 +92,15 @@ def compare(workload: Workload, options: argparse.Namespace, bf16: bool, scratch
     return Comparison(workload, tokens, flops, ours, theirs)
 
 
-def run_python(arguments: list[str]) -> None:
-    """Both trainers get the threads that the ceiling is measured with."""
+def run_python(arguments: list[str]) -> float:
+    """Returns its seconds. Both trainers get the threads that the ceiling is measured with."""
     threads = dict.fromkeys(("OMP_NUM_THREADS", "MIXTUNE_THREADS"), str(torch.get_num_threads()))
     env = {key: value for key, value in os.environ.items() if key != "GOMP_SPINCOUNT"} | threads  # mixtune sets it.
-    command = [sys.executable, *arguments]
+    command, started = [sys.executable, *arguments], time.perf_counter()
     done = subprocess.run(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     if done.returncode:
         sys.exit(f"\npython {' '.join(arguments)} failed:\n{done.stdout[-4000:]}")
+    return time.perf_counter() - started
 
 
 def step_events(folder: RunFolder) -> list[StepEvent]:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from mixtune_trainers.step import generation
+from mixtune_trainers.step import generation, linear
 from mixtune_trainers.step.build import build_step
 from mixtune_trainers.step.decoders import can_batch
 from mixtune_trainers.step.generation import Request, generate
@@ -81,3 +81,14 @@ def test_samples_have_the_models_distribution():
     asked = [Request([7], 1, temperature=0.5, seed=seed) for seed in range(2000)]
     drawn = np.ravel(answers(build_step(model, dtype=torch.float32), asked, stops=(), vocabulary=4))
     assert np.bincount(drawn) / 2000 == pytest.approx(expected.tolist(), abs=0.035)
+
+
+@pytest.mark.parametrize("arch", ["llama", "qwen2"])
+def test_the_product_for_large_weights_gives_the_same_answers(arch, monkeypatch):
+    monkeypatch.setattr(linear, "_LARGE_WEIGHT", 0)
+    model = with_lora(tiny_model(arch)).eval()
+    step = build_step(copy.deepcopy(model), dtype=torch.float32).eval()
+    with torch.profiler.profile() as profile:
+        made = answers(step, requests())
+    assert made == [plain_answer(model, request) for request in requests()]
+    assert any(event.key == "mkldnn::_linear_pointwise" for event in profile.key_averages())

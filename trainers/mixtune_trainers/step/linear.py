@@ -15,9 +15,12 @@ import torch
 import torch.nn.functional as F
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
+from torch.backends import mkldnn
 
 from mixtune_trainers.step.four_bit import FourBit, quant_state_of, readable
 from mixtune_trainers.step.precision import compute_dtype, without_autocast
+
+_FEW_ROWS, _LARGE_WEIGHT = 128, 2**18
 
 
 class Adapter(NamedTuple):
@@ -101,7 +104,20 @@ def _ranks(layers: Sequence[Weights]) -> list[int]:
 
 def _base_output(x: Tensor, layer: Weights) -> Tensor:
     weight, bias = layer.weight, None if layer.bias is None else layer.bias.to(x.dtype)
-    return weight.linear(x, bias) if isinstance(weight, FourBit) else F.linear(x, weight.to(x.dtype), bias)
+    return weight.linear(x, bias) if isinstance(weight, FourBit) else product(x, weight.to(x.dtype), bias)
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear`. For the few rows of a generated token, BLAS spends most of its time copying the weight."""
+    few = 0 < x.shape[:-1].numel() <= _FEW_ROWS and weight.numel() >= _LARGE_WEIGHT and FixedWeights.current.get()
+    if few and x.is_cpu and compute_dtype(x) == x.dtype == weight.dtype == torch.float32 and mkldnn.is_available():
+        output: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        return output
+    return F.linear(x, weight, bias)
+
+
+def head_forward(head: nn.Linear, x: Tensor) -> Tensor:
+    return product(x, head.weight, head.bias)
 
 
 def forward_layers(x: Tensor, layers: Sequence[Weights], scales: Sequence[float]) -> tuple[list[Tensor], Tensor]:

@@ -15,6 +15,7 @@ from mixtune_data.batch import Example
 from mixtune_trainers.sequence.compressed import use_blockwise_attention
 from mixtune_trainers.step.attention import Attend, PackedAttention, our_attention
 from mixtune_trainers.step.kernels import EAGER, Kernels
+from mixtune_trainers.step.linear import head_forward
 from mixtune_trainers.step.log_probs import ChunkedHead, Transform, log_probs_of_logits
 from mixtune_trainers.step.long_rope import LongRope
 from mixtune_trainers.step.packing import Pack, filler, pack_examples, pack_slice
@@ -213,6 +214,8 @@ class Step(nn.Module):
         base: Any = transformers_model(self.model)
         config = base.config.get_text_config()
         head = base.get_output_embeddings()
+        if type(head) is nn.Linear:
+            head.forward = partial(head_forward, head)  # type: ignore[method-assign]
         return ChunkedHead(head, Transform.of(config), config.vocab_size, self.settings.kernels, self.settings.sharded)
 
 

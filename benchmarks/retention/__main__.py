@@ -1,0 +1,72 @@
+"""What does a chat model keep of its answers to everyday questions, with only the model and the file in the spec?
+
+    python -m benchmarks.retention DATA [--models NAME ...] [--tasks voice labels] [--seeds 1] [--no-trl]
+
+DATA holds banking77_train.csv, banking77_test.csv, gsm8k_train.jsonl and gsm8k_test.jsonl. Results are kept in --out, and
+one that is there is not repeated.
+"""
+
+import argparse
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from statistics import fmean
+
+from benchmarks.retention.runs import Result, Runs
+from benchmarks.retention.tasks import TASKS, Row, general_questions
+
+MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
+TRL_RATES = (2e-5, 1e-4, 3e-4, 1e-3)
+"""The first is its default."""
+AS_MUCH = 0.95
+
+
+def gain(base: Result, results: Sequence[Result]) -> float:
+    return fmean(one.score for one in results) - base.score
+
+
+def trainers(runs: Runs, seeds: range, *, with_trl: bool) -> Iterator[tuple[str, list[Result]]]:
+    """TRL's rate goes up until it learns as much as mixtune's defaults do."""
+    yield "mixtune", (ours := [runs.mixtune(seed, self_replay=True) for seed in seeds])
+    yield "`self_replay: false`", [runs.mixtune(seed, self_replay=False) for seed in seeds]
+    for rate in TRL_RATES if with_trl else ():
+        yield f"TRL at {rate:g}", (theirs := [runs.trl(seed, rate) for seed in seeds])
+        if gain(runs.base(), theirs) >= AS_MUCH * gain(runs.base(), ours):
+            return
+
+
+def print_table(runs: Runs, results: dict[str, list[Result]]) -> None:
+    """Means over the seeds."""
+    questions, base = general_questions(), runs.base()
+    known = [at for at, row in enumerate(questions) if row.is_right(base.answers[at])]
+    best = max(gain(base, own) for name, own in results.items() if name != "mixtune")
+    print(f"| Trainer | Right of {len(questions)} | Kept | In the client's voice | Task | Of the best gain | Minutes |")
+    print("|---" * 7 + "|")
+    for name, own in {"the base": [base], **results}.items():
+        right = fmean(sum(map(Row.is_right, questions, one.answers)) for one in own)
+        kept = fmean(questions[at].is_right(one.answers[at]) for one in own for at in known)
+        voiced = fmean(bool(re.search(runs.task.marks, answer)) for one in own for answer in one.answers)
+        score, minutes = fmean(one.score for one in own), fmean(one.seconds for one in own) / 60
+        task = f"{score:.0%}" if score >= 0 else f"loss {-score:.3f}"
+        print(f"| {name} | {right:.0f} | {kept:.0%} | {voiced:.0%} | {task} | {gain(base, own) / best:.0%} | {minutes:.1f} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--models", nargs="+", default=MODELS)
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--no-trl", action="store_true")
+    parser.add_argument("--out", type=Path, default=Path("out/retention"))
+    options = parser.parse_args()
+    for model in options.models:
+        for name in options.tasks:
+            runs = Runs(model, TASKS[name](options.data), options.out / Path(model).name / name)
+            results = dict(trainers(runs, range(options.seeds), with_trl=not options.no_trl))
+            print(f"\n{model}, {name}\n")
+            print_table(runs, results)
+
+
+if __name__ == "__main__":
+    main()
