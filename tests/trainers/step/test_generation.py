@@ -83,10 +83,13 @@ def test_samples_have_the_models_distribution():
     assert np.bincount(drawn) / 2000 == pytest.approx(expected.tolist(), abs=0.035)
 
 
-@pytest.mark.parametrize("arch", ["llama", "qwen2"])
-def test_the_product_for_large_weights_gives_the_same_answers(arch, monkeypatch):
+@pytest.mark.parametrize("bias", [False, True])
+def test_the_product_for_large_weights_gives_the_same_answers(bias, monkeypatch):
     monkeypatch.setattr(linear, "_LARGE_WEIGHT", 0)
-    model = with_lora(tiny_model(arch)).eval()
+    model = with_lora(tiny_model(attention_bias=bias)).eval()
+    for name, parameter in model.named_parameters():
+        if name.endswith(".bias"):
+            torch.nn.init.normal_(parameter, std=0.1, generator=torch.Generator().manual_seed(0))
     step = build_step(copy.deepcopy(model), dtype=torch.float32).eval()
     with torch.profiler.profile() as profile:
         made = answers(step, requests())
