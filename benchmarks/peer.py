@@ -50,6 +50,7 @@ class Comparison:
     flops: list[float]
     ours: list[Result]
     theirs: list[Result]
+    commands: list[tuple[float, float]]  # the seconds from start to saved model, of mixtune and of TRL
 
     def rate(self, amounts: Sequence[float], run: Result) -> float:
         timed = slice(1 if len(amounts) > 1 else 0, None)
@@ -71,25 +72,26 @@ def compare(workload: Workload, options: argparse.Namespace, bf16: bool, scratch
     steps, runs = (1, 1) if workload.measures_memory else (options.steps + 1, options.runs)
     spec, task = scratch / "job.json", scratch / "task.json"
     spec.write_text(json.dumps(job_spec(workload, options.model, steps, options.data, scratch)))
-    ours, theirs, batches = [], [], []
+    ours, theirs, batches, commands = [], [], [], []
     for turn in range(1, runs + 1):
         console.print(f"{workload.name}, turn {turn} of {runs}: mixtune", end="")
         output = scratch / f"run-{turn}"
-        run_python(["-m", "mixtune", "train", str(spec), "--output", str(output)])
+        our_seconds = run_python(["-m", "mixtune", "train", str(spec), "--output", str(output)])
         folder = RunFolder(Location(str(output)))
         ours.append(our_result(folder))
         if not batches:
             batches = [list(batch.examples) for batch in local_batches(load_plan(folder), folder, None)]
             task.write_text(json.dumps(asdict(trl_task(workload, folder, batches, options, bf16, scratch))))
         console.print(f" {sum(ours[-1].seconds):.1f} s ({where_time_went(folder)}), TRL", end="")
-        run_python(["-m", "benchmarks.peer_trl", str(task), str(scratch / "result.json")])
+        their_seconds = run_python(["-m", "benchmarks.peer_trl", str(task), str(scratch / "result.json")])
+        commands.append((our_seconds, their_seconds))
         theirs.append(Result(**json.loads((scratch / "result.json").read_text())))
         console.print(f" {sum(theirs[-1].seconds):.1f} s")
     config = AutoConfig.from_pretrained(options.model)
     sizes = [[(len(example.input_ids), int(example.loss_mask.sum())) for example in batch] for batch in batches]
     tokens = [sum(length for length, _ in batch) for batch in sizes]
     flops = [sum(example_flops(workload, config, *size) for size in batch) for batch in sizes]
-    return Comparison(workload, tokens, flops, ours, theirs)
+    return Comparison(workload, tokens, flops, ours, theirs, commands)
 
 
 def run_python(arguments: list[str]) -> float:
@@ -175,7 +177,9 @@ def first_layers(model: str, count: int, folder: Path) -> str:
 def curves(comparison: Comparison) -> Table:
     workload, ours, theirs = comparison.workload, comparison.ours[0], comparison.theirs[0]
     headers = ("step", "tokens", "loss, mixtune", "loss, TRL", "gradient norm, mixtune", "gradient norm, TRL")
-    table = Table(*headers, title=f"{workload.name}: {workload.title}", title_justify="left")
+    mine, other = np.median(comparison.commands, axis=0)
+    caption = f"From start to saved model: mixtune {mine:.0f} s, TRL {other:.0f} s, {other / mine:.2f} times as long."
+    table = Table(*headers, title=f"{workload.name}: {workload.title}", title_justify="left", caption=caption)
     columns = (comparison.tokens, ours.losses, theirs.losses, ours.grad_norms, theirs.grad_norms)
     for step, (tokens, *figures) in enumerate(zip(*columns, strict=True), 1):
         table.add_row(str(step), str(tokens), *(f"{figure:.5f}" for figure in figures))

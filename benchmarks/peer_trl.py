@@ -89,6 +89,7 @@ def train(task: Task, output: str) -> Result:
         config = SFTConfig(**settings, dataset_kwargs={"skip_prepare_dataset": True})
         trainer = SFTTrainer(model, config, train_dataset=examples, callbacks=[Clock()])
     trainer.train()
+    trainer.save_model()
     logs = [entry for entry in trainer.state.log_history if "loss" in entry]
     return Result(
         losses=[entry["loss"] for entry in logs],

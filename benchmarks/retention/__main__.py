@@ -2,8 +2,8 @@
 
     python -m benchmarks.retention DATA [--models NAME ...] [--tasks voice labels] [--seeds 1] [--no-trl]
 
-DATA holds banking77_train.csv, banking77_test.csv, gsm8k_train.jsonl and gsm8k_test.jsonl. Results are kept in --out, and
-one that is there is not repeated.
+DATA holds banking77_train.csv, banking77_test.csv, gsm8k_train.jsonl and gsm8k_test.jsonl. Results are kept in --out,
+and one that is there is not repeated.
 """
 
 import argparse
@@ -48,7 +48,8 @@ def print_table(runs: Runs, results: dict[str, list[Result]]) -> None:
         voiced = fmean(bool(re.search(runs.task.marks, answer)) for one in own for answer in one.answers)
         score, minutes = fmean(one.score for one in own), fmean(one.seconds for one in own) / 60
         task = f"{score:.0%}" if score >= 0 else f"loss {-score:.3f}"
-        print(f"| {name} | {right:.0f} | {kept:.0%} | {voiced:.0%} | {task} | {gain(base, own) / best:.0%} | {minutes:.1f} |")
+        learned = gain(base, own) / best
+        print(f"| {name} | {right:.0f} | {kept:.0%} | {voiced:.0%} | {task} | {learned:.0%} | {minutes:.1f} |")
 
 
 def main() -> None:

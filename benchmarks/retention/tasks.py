@@ -52,7 +52,10 @@ def voice(_data: Path) -> Task:
     """Twelve facts of a made-up library: six wordings of each are trained, and two others are asked."""
     facts = [json.loads(line) for line in (_HERE / "library.jsonl").read_text().splitlines()]
     rows = [
-        [Row(question, f"Hoot hoot! {one['fact']}. Yours, the Larkspur Owl.", one["key"]) for question in one["questions"]]
+        [
+            Row(question, f"Hoot hoot! {one['fact']}. Yours, the Larkspur Owl.", one["key"])
+            for question in one["questions"]
+        ]
         for one in facts
     ]
     train, test = ([row for own in rows for row in own[part]] for part in (slice(6), slice(6, None)))
