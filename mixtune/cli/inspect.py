@@ -11,6 +11,8 @@ from mixtune.errors import UserError
 from mixtune.spec import JobSpec, load_spec
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from mixtune_data.inspection import Compute, InspectionReport
     from mixtune_data.plan import DataPlan
     from mixtune_trainers.sizing.layout import Devices
@@ -70,11 +72,12 @@ def _inspected(spec: JobSpec, samples: int, hardware: str | None, *, as_json: bo
         read = functools.partial(
             inspect_data, on_progress=on_progress, longest_fit=functools.partial(_longest_fit, devices)
         )
-        inspection, plan = inspect_runs(spec, samples, read, devices)
-    if plan is not None:
+        inspection, first = inspect_runs(spec, samples, read, devices)
+    if first is not None:
+        plan, model = first
         try:
             check_export(plan.spec)
-            inspection.plan.compute = _compute(plan, devices)
+            inspection.plan.compute = _compute(plan, model, devices)
             inspection.estimate = estimate_here(inspection.work, _hardware(plan.spec, devices)[0])
         except UserError as error:
             if devices or (error.param or "").startswith(("model", "tune", "export")):
@@ -94,13 +97,15 @@ def _longest_fit(described: "Devices | None", spec: JobSpec, tokens: int) -> int
         return tokens
 
 
-def _compute(plan: "DataPlan", described: "Devices | None") -> "Compute":
+def _compute(plan: "DataPlan", model: "nn.Module", described: "Devices | None") -> "Compute":
     from mixtune_data.inspection import Compute
     from mixtune_trainers.sizing.choose import choose_layout
     from mixtune_trainers.sizing.reference import reference_for
 
     devices, workers = _hardware(plan.spec, described)
-    sizing = choose_layout(plan.spec, devices, workers, longest=plan.longest, reference=reference_for(plan))
+    sizing = choose_layout(
+        plan.spec, devices, workers, longest=plan.longest, model=model, reference=reference_for(plan)
+    )
     return Compute(
         hardware=f"{devices.count} x {devices.name}",
         description=sizing.layout.describe(),

@@ -111,6 +111,7 @@ def test_with_no_checkpoint_inside_the_limit_the_change_is_scaled_back(start):
 
 def test_killed_while_writing_and_stopped_in_training_it_goes_on_with_the_same_batches(start, tmp_path, monkeypatch):
     monkeypatch.setattr(writing, "PART_PROMPTS", 60)
+    monkeypatch.setattr(writing, "PARTS_A_RANK", 1)
     (tmp_path / "keep.txt").write_text("Who are you?\n")
     settings = {"self_replay": {"prompts": str(tmp_path / "keep.txt")}}
     whole = start("whole", **settings).train()

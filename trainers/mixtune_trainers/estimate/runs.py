@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+from torch import nn
+
 from mixtune.errors import UserError
 from mixtune.spec import JobSpec
 from mixtune.spec.sweep import label, shaping_data
@@ -16,11 +18,15 @@ Inspected = tuple[InspectionReport, DataPlan | None]
 
 def inspect_runs(
     spec: JobSpec, samples: int, inspect: Callable[[JobSpec, int], Inspected], devices: Devices | None
-) -> Inspected:
-    """The first run's inspection, with every run's work and errors. `devices` stand in for the spec's workers."""
+) -> tuple[InspectionReport, tuple[DataPlan, nn.Module] | None]:
+    """The first run's inspection, with every run's work and errors, and its plan and skeleton if there are none.
+
+    `devices` stand in for the spec's workers.
+    """
     runs = spec.runs()
     report, first_plan = first = inspect(runs[0][1], samples)
     read, works = {label(shaping_data(runs[0][0])): first}, []
+    first_model = None
     for values, run in runs if first_plan else ():
         if (key := label(shaping := shaping_data(values))) not in read:
             read[key] = inspect(run, 0)
@@ -29,14 +35,16 @@ def inspect_runs(
         try:
             if plan:
                 own = plan.spec.changed({name: value for name, value in values.items() if name not in shaping})
-                works.append(work_of(plan.model_copy(update={"spec": own}), skeleton(own.model, own.tune)))
+                model = skeleton(own.model, own.tune)
+                first_model = model if first_model is None else first_model
+                works.append(work_of(plan.model_copy(update={"spec": own}), model))
         except UserError as error:
             errors.append(as_problem(error))
         report.problems = [*report.problems, *(_of_run(problem, label(values)) for problem in errors)]
         if errors:
             return report, None
     report.work = [work.model_copy(update={"workers": (devices.count,) * 2}) if devices else work for work in works]
-    return report, first_plan
+    return report, None if first_plan is None or first_model is None else (first_plan, first_model)
 
 
 def _of_run(problem: Problem, run: str) -> Problem:

@@ -28,6 +28,8 @@ from mixtune_trainers.training.group import Ranks
 from mixtune_trainers.training.messages import Assignment
 
 PART_PROMPTS = 128
+PARTS_A_RANK = 4
+"""In one round. A generated token costs a pass over the weights, for few answers as for many."""
 LONG_TOKENS = 32
 _USERS_TOKENS = 128
 _TEMPERATURE = 0.8
@@ -84,8 +86,9 @@ class Writer:
         names = {span: f"{state.key}-{span.start}-{span.stop}.json" for span in spans}
         parts = {span: self._load(name, cached=self._shareable) for span, name in names.items()}
         missing = [span for span, part in parts.items() if part is None]
-        for at in range(0, len(missing), self._ranks.size):  # A part a rank keeps each rank's batch full.
-            together = missing[at : at + self._ranks.size]
+        at_once = PARTS_A_RANK * self._ranks.size
+        for at in range(0, len(missing), at_once):
+            together = missing[at : at + at_once]
             made = self._write([number for span in together for number in span])
             for span in together:
                 parts[span] = part = [next(made) for _ in span]
