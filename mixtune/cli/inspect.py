@@ -104,7 +104,13 @@ def _compute(plan: "DataPlan", model: "nn.Module", described: "Devices | None") 
 
     devices, workers = _hardware(plan.spec, described)
     sizing = choose_layout(
-        plan.spec, devices, workers, longest=plan.longest, model=model, reference=reference_for(plan)
+        plan.spec,
+        devices,
+        workers,
+        longest=plan.longest,
+        model=model,
+        reference=reference_for(plan),
+        system_prompt=plan.system_prompt,
     )
     return Compute(
         hardware=f"{devices.count} x {devices.name}",

@@ -37,12 +37,13 @@ def choose(tmp_path_factory):
     def empty(name, method):
         return skeleton(ModelSpec(path=str(folder(name))), TuneSpec(method=method))
 
-    def chosen(model, hardware, method="full", settings=None, workers=None, **compute):
+    def chosen(model, hardware, method="full", settings=None, workers=None, system_prompt=None, **compute):
         devices = described(hardware) if isinstance(hardware, str) else hardware
         workers = workers or devices.count
         spec = job(folder(model), tune={"method": method}, max_length=2048, batch_tokens=1_000_000)
         changes = {f"compute.{key}": value for key, value in compute.items()} | {"compute.workers": workers}
-        return choose_layout(spec.changed(changes | (settings or {})), devices, workers, model=empty(model, method))
+        spec = spec.changed(changes | (settings or {}))
+        return choose_layout(spec, devices, workers, model=empty(model, method), system_prompt=system_prompt)
 
     return chosen
 
@@ -189,3 +190,11 @@ def test_this_node_is_probed():
     assert local_devices("cpu").memory_bytes > GIB
     with pytest.raises(UserError, match="sees no GPU"):  # The tests hide any that there is.
         local_devices("gpu")
+
+
+@pytest.mark.parametrize(
+    ("system_prompt", "length", "tokens"), [("Be brief.", 1100, 4096), ("Be brief.", 300, 2048), (None, 1100, 2048)]
+)
+def test_on_a_cpu_long_rows_behind_one_system_prompt_get_a_larger_micro_batch(choose, system_prompt, length, tokens):
+    sizing = choose("135M", cpu(), "lora", {"train.max_length": length}, system_prompt=system_prompt)
+    assert sizing.layout.micro_batch_tokens == tokens

@@ -286,7 +286,15 @@ class Run:
 
         workers, devices = self._devices(launcher)
         reference = state.reference if state.step else reference_for(plan)
-        sizing = choose_layout(self._spec, devices, workers, longest=plan.longest, model=model, reference=reference)
+        sizing = choose_layout(
+            self._spec,
+            devices,
+            workers,
+            longest=plan.longest,
+            model=model,
+            reference=reference,
+            system_prompt=plan.system_prompt,
+        )
         self._trained_on = devices, sizing.layout
         return sizing.layout
 

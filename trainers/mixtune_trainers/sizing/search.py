@@ -12,7 +12,7 @@ from mixtune_trainers.sizing.memory import ModelSizes, estimate
 HEADROOM = 0.85
 """A layout is chosen to fill at most this share of memory, and refused only if it is expected not to fit at all."""
 
-_MICRO_BATCH_TOKENS = {"cpu": (2048, 1024, 512), "gpu": (16384, 8192, 4096, 2048)}
+_MICRO_BATCH_TOKENS: dict[str, tuple[int, ...]] = {"cpu": (2048, 1024, 512), "gpu": (16384, 8192, 4096, 2048)}
 """The sizes that keep a device busy. A CPU gains nothing from more, once activations leave its cache."""
 _MOST_WORKERS = 4096
 
@@ -41,6 +41,8 @@ class Workload:
     can_split: Callable[[int], bool]
     """Whether the model's sequences can be shared by that many workers."""
     reference: ReferenceKind = "none"
+    begin_alike: bool = False
+    """The examples have one system prompt, which each micro-batch computes again."""
 
     @property
     def memory_bytes(self) -> int:
@@ -136,6 +138,8 @@ def _micro_batch_sizes(job: Workload) -> list[list[int]]:
     if job.compute.micro_batch_tokens != "auto":
         return [[job.compute.micro_batch_tokens]]
     busy = _MICRO_BATCH_TOKENS[job.devices.kind]
+    if job.begin_alike and job.devices.kind == "cpu" and 2 * job.longest > busy[0]:
+        busy = (2 * busy[0], *busy)
     least = [min(job.longest, busy[-1])]
     if job.model.own_module:  # It takes one example a call, so a larger micro-batch would only hold more memory.
         return [least]
