@@ -21,12 +21,12 @@ from unittest import mock
 import torch
 
 from benchmarks.peer_workloads import MODEL, WORKLOADS, add_data_option, job_spec
+from mixtune.cluster.embedded import CPU_MEMORY_ENV
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.storage import Location
 from mixtune_data.balance import balance
 from mixtune_data.batches import local_batches
 from mixtune_data.store import load_plan
-from mixtune_trainers.driver.ray_train import CPU_MEMORY_ENV
 from mixtune_trainers.models.build import build_model
 from mixtune_trainers.step.build import build_step
 from mixtune_trainers.step.process import tune_process

@@ -56,7 +56,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def ray_cluster():
     """The one Ray that tests share. A process joins it with `ray_cluster.env` in its environment."""
-    with EmbeddedRay() as cluster:
+    with EmbeddedRay(warm=True) as cluster:
         yield cluster
 
 

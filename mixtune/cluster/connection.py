@@ -7,10 +7,8 @@ import tempfile
 from pathlib import Path
 from typing import Self
 
-from mixtune.cluster.embedded import EmbeddedRay
+from mixtune.cluster.embedded import QUIET_ENV, EmbeddedRay
 from mixtune.errors import RunError
-
-_QUIET_ENV = {"RAY_DATA_DISABLE_PROGRESS_BARS": "1", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
 
 
 def find_cluster() -> str | None:
@@ -33,10 +31,10 @@ class RayConnection:
     def __init__(self, workers: int) -> None:
         self._address = find_cluster()
         self._embedded = None
-        for key, value in _QUIET_ENV.items():
+        for key, value in QUIET_ENV.items():
             os.environ.setdefault(key, value)
         if self._address is None:
-            self._embedded = EmbeddedRay(cpus=max(os.cpu_count() or 1, workers), jobs_api=False)
+            self._embedded = EmbeddedRay(cpus=max(os.cpu_count() or 1, workers), jobs_api=False, warm=True)
             os.environ.update(self._embedded.env)
 
     def connect(self) -> None:

@@ -28,6 +28,9 @@ LOOPBACK_ENV = {
     # By default Ray's workers yield to every other process, and on a busy machine a run would all but stand still.
     "RAY_worker_niceness": "0",
 }
+QUIET_ENV = {"RAY_DATA_DISABLE_PROGRESS_BARS": "1", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
+# Huge pages, where the kernel gives them only on request. glibc reads this as the process starts.
+CPU_MEMORY_ENV = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 _LEAST_CPUS = 6
 _START_SECONDS, _STOP_SECONDS = 600, 60
 
@@ -37,9 +40,17 @@ class EmbeddedRay:
 
     `cpus` are Ray's logical CPUs, of which a CPU worker holds one. `jobs_api` serves the Jobs API, which costs some
     seconds and a few hundred MB. `env` is the environment of everything that Ray starts (this process's by default).
+    `warm` starts a fork server, where the system has what that needs.
     """
 
-    def __init__(self, *, cpus: int | None = None, jobs_api: bool = True, env: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        *,
+        cpus: int | None = None,
+        jobs_api: bool = True,
+        env: Mapping[str, str] | None = None,
+        warm: bool = False,
+    ) -> None:
         base = {key: value for key, value in (os.environ if env is None else env).items() if key != "RAY_ADDRESS"}
         self.token = base.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)
         self.address = ""
@@ -49,13 +60,14 @@ class EmbeddedRay:
         short = len(tempfile.gettempdir()) <= 20
         self.folder = Path(tempfile.mkdtemp(prefix="mixtune-", dir=None if short else "/tmp"))
         options = {"folder": str(self.folder), "cpus": cpus or max(os.cpu_count() or 1, _LEAST_CPUS), "api": jobs_api}
+        options["warm"] = warm and sys.platform == "linux"
         with (self.folder / "head.log").open("wb") as log:
             self._head = subprocess.Popen(
                 [sys.executable, "-P", "-m", "mixtune.cluster.head", json.dumps(options)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
-                env={**base, **self._settings},
+                env={**QUIET_ENV, **base, **self._settings},
                 start_new_session=True,
             )
 

@@ -28,6 +28,11 @@ def amd_gpus() -> list[str]:
     return [str(index) for index, memory in enumerate(memories) if memory is None or memory > _INTEGRATED_BYTES]
 
 
+def may_have_gpus() -> bool:
+    """Whether the kernel offers a GPU's driver: NVIDIA's, AMD's, or Windows' under WSL."""
+    return any((ROOT / "dev" / name).exists() for name in ("nvidiactl", "kfd", "dxg"))
+
+
 def unused_gpu() -> str | None:
     """On a node where Ray offers no GPU: what it has all the same, and how to get that used."""
     if CUDA in os.environ and not _listed(os.environ[CUDA]):

@@ -5,6 +5,8 @@ import logging
 import os
 import shutil
 import site
+import socket
+import subprocess
 import sys
 import threading
 from contextlib import suppress
@@ -13,6 +15,9 @@ from typing import Any, NoReturn
 
 import psutil
 
+from mixtune.cluster import start_worker
+from mixtune.cluster.embedded import CPU_MEMORY_ENV
+from mixtune.cluster.forked import SOCKET_VARIABLE
 from mixtune.cluster.gpus import offer_amd_gpus
 
 _SETTINGS = {
@@ -25,13 +30,18 @@ _SETTINGS = {
 }
 
 
-def main(folder: str, cpus: int, api: bool) -> None:
+def main(folder: str, cpus: int, api: bool, warm: bool) -> None:
     answer = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     threading.Thread(target=_end_with_owner, args=(folder,), daemon=True).start()
+    os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())  # Some processes get another home.
+    if warm:
+        _start_fork_server(Path(folder) / "fork")
 
     import ray
 
+    if warm:
+        _start_workers_as_copies()
     _keep_ray_from_probing(Path(folder) / "home")
     context: Any = ray.init(
         address="local",
@@ -57,6 +67,33 @@ def main(folder: str, cpus: int, api: bool) -> None:
     _end(folder)
 
 
+def _start_fork_server(address: Path) -> None:
+    """It listens from the start, so that a command which comes during its imports waits for them."""
+    os.environ[SOCKET_VARIABLE] = str(address)
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        listener.bind(str(address))
+        listener.listen()
+        server = ("-m", "mixtune.cluster.fork_server", str(listener.fileno()), "mixtune_trainers.preload")
+        subprocess.Popen(
+            [sys.executable, "-P", "-u", *server],
+            stdin=subprocess.DEVNULL,
+            pass_fds=[listener.fileno()],
+            env=os.environ | CPU_MEMORY_ENV,
+        )
+
+
+def _start_workers_as_copies() -> None:
+    from ray._private import services
+
+    start_raylet: Any = services.start_raylet
+
+    def with_our_script(*args: Any, **kwargs: Any) -> Any:
+        ours = [start_worker.__file__ if str(one).endswith("setup_worker.py") else one for one in args]
+        return start_raylet(*ours, **kwargs)
+
+    services.start_raylet = with_our_script
+
+
 def _keep_ray_from_probing(home: Path) -> None:
     """Ray asks cloud metadata addresses where it runs, unless `~/ray_bootstrap_config.yaml` exists.
 
@@ -68,7 +105,6 @@ def _keep_ray_from_probing(home: Path) -> None:
     home.mkdir()
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     real_home = str(Path.home())
-    os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
     os.environ["HOME"] = str(home)
     start_raylet: Any = services.start_raylet
 

@@ -107,8 +107,8 @@ def _connect(settings: ServiceSettings, stack: ExitStack) -> RayHttp:
     if url := settings.ray_url:
         cluster = RayHttp(lambda: Address(url, token_from_environment()), settings.python)
     else:
-        own = stack.enter_context(RaySupervisor(settings.embedded_cpus))
-        cluster = RayHttp(own.address, settings.python, may_autoscale=False)
+        own = stack.enter_context(RaySupervisor(settings.embedded_cpus, warm=settings.embedded_warm))
+        cluster = RayHttp(own.address, settings.python, embedded=True)
     stack.callback(cluster.close)
     return cluster
 

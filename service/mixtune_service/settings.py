@@ -30,6 +30,7 @@ class ServiceSettings(BaseSettings):
     internal_url: str | None = None
     python: str = sys.executable
     embedded_cpus: int | None = Field(None, ge=1)
+    embedded_warm: bool = True
     admin_key: SecretStr | None = Field(None, min_length=32)
     secrets_key: SecretStr | None = Field(None, min_length=32)
     shared_secrets: Annotated[tuple[str, ...], NoDecode] = ()

@@ -17,6 +17,7 @@ from typing import Any
 
 import httpx2
 
+from mixtune.cluster import forked
 from mixtune.cluster.capacity import NodeGroup, Resources
 from mixtune_service.reasons import cause_in
 from mixtune_service.scheduler import probe
@@ -58,11 +59,11 @@ class RayHttp:
     """`address` is asked before each request, since an embedded Ray moves when it restarts and a token may rotate."""
 
     def __init__(
-        self, address: Callable[[], Address], python: str, *, may_autoscale: bool = True, timeout: float = 15
+        self, address: Callable[[], Address], python: str, *, embedded: bool = False, timeout: float = 15
     ) -> None:
         self._address = address
         self._python = python
-        self._may_autoscale = may_autoscale
+        self._embedded = embedded
         self._http = httpx2.Client(timeout=timeout, trust_env=False)
         self._probing = threading.Lock()
         self._limits = _AutoscalerLimits(None, float("-inf"), [])
@@ -70,9 +71,10 @@ class RayHttp:
     def submit(self, submission: Submission) -> None:
         # With `exec`, Ray's signals and exit codes are the driver's own and not a shell's. `-P` keeps whatever lies in
         # the head's working folder off the import path. There is no `working_dir`, so nothing is ever uploaded.
+        stand_in = ("-m", forked.__name__) if self._embedded else ()
         body = {
             "submission_id": submission.id,
-            "entrypoint": "exec " + shlex.join([self._python, "-P", *submission.arguments]),
+            "entrypoint": "exec " + shlex.join([self._python, "-P", *stand_in, *submission.arguments]),
             "runtime_env": {"env_vars": dict(submission.environment)},
         }
         response = self._send("POST", "/api/jobs/", json=body)
@@ -99,7 +101,7 @@ class RayHttp:
         return Capacity(
             nodes=[node["resources_total"] for node in nodes],
             taken=[_taken(node, bundles) for node in nodes],
-            groups=self._node_groups(head, fresh) if self._may_autoscale else (),
+            groups=() if self._embedded else self._node_groups(head, fresh),
         )
 
     def ping(self) -> None:

@@ -16,8 +16,8 @@ log = logging.getLogger(__name__)
 
 
 class RaySupervisor:
-    def __init__(self, cpus: int | None) -> None:
-        self._cpus = cpus
+    def __init__(self, cpus: int | None, *, warm: bool) -> None:
+        self._cpus, self._warm = cpus, warm
         self._address: Address | None = None
         self._why_away = "The embedded Ray is starting."
         self._closing = threading.Event()
@@ -39,7 +39,7 @@ class RaySupervisor:
     def _keep_running(self) -> None:
         while not self._closing.is_set():
             try:
-                with EmbeddedRay(cpus=self._cpus, env=without_secrets(os.environ)) as ray:
+                with EmbeddedRay(cpus=self._cpus, env=without_secrets(os.environ), warm=self._warm) as ray:
                     log.info("The embedded Ray is up: process %d, dashboard %s", ray.pid, ray.dashboard_url)
                     self._address = Address(ray.dashboard_url, ray.token)
                     while not self._closing.wait(0.5):

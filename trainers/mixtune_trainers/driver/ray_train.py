@@ -16,6 +16,7 @@ from ray.train.backend import Backend, BackendConfig
 from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
+from mixtune.cluster.embedded import CPU_MEMORY_ENV
 from mixtune.cluster.state import draining_nodes, usable_cores
 from mixtune.errors import UserError
 from mixtune.imports import heavy_imports
@@ -39,8 +40,6 @@ _TRAIN_ENV = {
     "RAY_TRAIN_METRICS_ENABLED": "0",
 }
 _END_SECONDS = 60
-# Huge pages, where the kernel gives them only on request. glibc reads this as the process starts.
-CPU_MEMORY_ENV = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 
 def work(assignment: Assignment, feeder: Feeder, link: Link) -> None:
