@@ -2,12 +2,15 @@
 
 import math
 
+import numpy as np
 import pytest
 
 from mixtune.errors import UserError
 from mixtune.spec import SelfReplaySpec, parse_spec
+from mixtune_data.batch import Example
 from mixtune_data.self_replay import own_prompts, settings_for
 from mixtune_trainers.self_replay.prompts import belongs_to_task, finished, lead
+from mixtune_trainers.self_replay.samples import sample
 from mixtune_trainers.self_replay.state import SelfReplayState, drift_of
 from tests.data.jobs import Run, documents, questions, source
 
@@ -41,6 +44,12 @@ def test_prompts_of_the_clients_task_are_left_out_and_those_that_only_share_its_
     task = [f"What happened to my {thing} payment?" for thing in ("card", "card", "cash", "rent", "card", "loan")]
     general = [f"What happened in {year} in Rome?" for year in range(1900, 1930)]
     assert belongs_to_task(["Why was my card payment declined?", *general], task) == [True] + [False] * 30
+
+
+def test_a_sample_goes_past_a_long_system_prompt_and_takes_only_the_beginning_of_a_long_row():
+    rows = [np.r_[np.zeros(1000), np.full(5000, n + 1)].astype(np.int32) for n in range(50)]
+    taken = sample([Example("", ids, ids > 0) for ids in rows], 1024, shared_cost=0.05)
+    assert [one.tokens for one in taken] == [1256] * 4
 
 
 def test_drift_counts_lost_answers_however_well_the_others_are_kept():

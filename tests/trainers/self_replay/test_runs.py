@@ -72,7 +72,7 @@ def test_by_default_the_model_learns_its_task_and_keeps_its_other_answers(start)
     lost = start("lost", self_replay={"share": 1e-9, "max_drift": 1}).train(deliver=True)
     off = start("off", self_replay=False).train()
     assert kept.digests == lost.digests == off.digests
-    assert [event.loss for event in lost.steps] == pytest.approx([event.loss for event in off.steps], abs=1e-3)
+    assert lost.steps[0].loss == pytest.approx(off.steps[0].loss, abs=1e-4), "the loss is the sources' alone"
     assert {event.drift for event in off.events("eval")} == {None}
 
     task = kept.summary.sources["rows"]
@@ -91,6 +91,23 @@ def test_own_answers_weigh_the_same_in_the_mixs_micro_batch_as_in_their_own(star
         assert [getattr(one, field) for one in joined] == pytest.approx([getattr(one, field) for one in apart], 1e-3)
 
 
+def test_adapters_start_from_the_same_directions_of_the_task_in_every_layout(start):
+    still = {"train": TRAIN | {"steps": 1}, "tune": {"rank": 2}}  # While B is 0, A has no gradient.
+    random_start = start("off", self_replay=False, **still).train().weights()
+    alone, sharded = (start(str(n), **still).train(layout(n, stage)).weights() for n, stage in ((1, 0), (2, 3)))
+    names = [name for name in alone if "lora_A" in name]
+    assert len(names) == 14
+    for name in names:
+        assert not torch.allclose(alone[name], random_start[name], atol=0.01)
+        torch.testing.assert_close(sharded[name], alone[name], atol=2e-3, rtol=0)
+
+
+def test_own_answers_pull_on_nothing_while_the_model_is_the_base(start):
+    settings = {"train": TRAIN | {"steps": 1}, "tune": {"method": "full"}}
+    held, free = (start(str(on), self_replay=on, **settings).train().steps[0] for on in (True, False))
+    assert held.grad_norm == pytest.approx(free.grad_norm, 1e-4)
+
+
 def test_with_no_checkpoint_inside_the_limit_the_change_is_scaled_back(start):
     settings = {"self_replay": {"share": 1e-9}, "checkpoints": {"keep": 1}}
     run = start("run", **settings).train(deliver=True)
@@ -101,8 +118,8 @@ def test_with_no_checkpoint_inside_the_limit_the_change_is_scaled_back(start):
     assert f"{scaled.share:.0%} of the change of step {scaled.step}" in summary.verdict
 
     whole, delivered = run.weights(scaled.step), run.weights(13)
-    for name in (name for name in whole if "lora_B" in name):  # They start at zero.
-        torch.testing.assert_close(delivered[name], scaled.share * whole[name])
+    for name in whole:
+        torch.testing.assert_close(delivered[name], (scaled.share if "lora_B" in name else 1) * whole[name])
 
     longer = start("run", **settings, train=TRAIN | {"steps": 14}).train()
     assert [event.step for event in longer.events("step")][-3:] == [12, 13, 14]

@@ -29,7 +29,9 @@ from mixtune_trainers.models.build import build_model
 from mixtune_trainers.sequence.ulysses import Ulysses
 from mixtune_trainers.sizing.layout import Layout
 from mixtune_trainers.step.build import build_step
+from mixtune_trainers.step.directions import DirectionFinder
 from mixtune_trainers.step.generation import Request, generate
+from mixtune_trainers.step.linear import adapter_of, watched_by
 from mixtune_trainers.step.process import return_large_blocks
 from mixtune_trainers.step.step import MicroBatch, Step, StepOutput
 
@@ -131,6 +133,23 @@ class Engine:
             for index, token in generate(step, requests, stops, vocabulary, call=model):
                 answers[index].append(token)
         return answers
+
+    @torch.no_grad()
+    def start_adapters(self, task: Sequence[Example], general: Sequence[Example]) -> None:
+        """Before the first step: sets each `A` to the task's directions. One that is not found stays random."""
+        if self._sequence:  # No worker has a whole row.
+            return
+        finder, is_first = DirectionFinder(task, general), dist.get_rank() == 0
+        if is_first or self._layout.zero_stage == 3:
+            with self._inference(reference=False) as model, watched_by(finder) if is_first else nullcontext():
+                model(MicroBatch(finder.examples if is_first else []))
+        starts = {}
+        for weight in (one.a.weight for one in map(adapter_of, self.step.modules()) if one):
+            none = torch.full(zero.whole_shape(weight), torch.nan)
+            dist.broadcast(values := finder.found.get(weight, none).to(self._device), 0)
+            if values.isfinite().all():
+                starts[weight] = values.cpu()
+        self._state.set_weights(starts)
 
     def snapshot(self) -> Shard:
         """This worker's part of a checkpoint, which must go to `write_shard`. Training may go on meanwhile."""

@@ -1,11 +1,12 @@
 """The optimizer's state by parameter name, whichever way the ZeRO stage has divided it."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from mixtune.errors import UserError
 from mixtune.runs.checkpoints import Manifest
@@ -44,7 +45,9 @@ class OptimizerState:
         self._require_same_parameters(location, manifest)
         reader = ShardReader(location, manifest)
         for piece in self._held():
-            if share == 1:
+            if (
+                share == 1 or ".lora_A." in piece.name
+            ):  # An adapter's change is then that share too, as `B` starts at 0.
                 reader.fill(piece)
             else:
                 stored = torch.empty_like(piece.tensors["weight"])
@@ -52,6 +55,14 @@ class OptimizerState:
                 piece.tensors["weight"].lerp_(stored, share)
         for state in self._adam.state.values():
             state["step"].fill_(updates)
+        zero.publish(self._optimizer)
+
+    def set_weights(self, weights: Mapping[Tensor, Tensor]) -> None:
+        """The whole values of some parameters. A collective."""
+        by_name = {name: weights[parameter] for parameter, name in self._names.items() if parameter in weights}
+        for piece in self._held():
+            if piece.name in by_name:
+                piece.tensors["weight"].copy_(by_name[piece.name].flatten()[piece.start : piece.stop])
         zero.publish(self._optimizer)
 
     def _held(self) -> list[Piece]:

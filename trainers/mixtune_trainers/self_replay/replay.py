@@ -8,14 +8,16 @@ from mixtune.runs.events import NoticeEvent
 from mixtune.spec import SelfReplaySpec
 from mixtune_data.batch import Example
 from mixtune_data.order import permutation
-from mixtune_data.plan import DataPlan
+from mixtune_data.plan import DataPlan, SourcePlan
 from mixtune_data.self_replay import KEPT, client_sources
-from mixtune_data.store import load_table
+from mixtune_data.store import Part, load_table
 from mixtune_data.survey.sizes import forecast
 from mixtune_trainers.answers.questions import Wording
+from mixtune_trainers.engine.engine import Engine
 from mixtune_trainers.phases import RunPhase
 from mixtune_trainers.self_replay.changes import Change, write_changes
 from mixtune_trainers.self_replay.prompts import belongs_to_task
+from mixtune_trainers.self_replay.samples import GENERAL_TOKENS, TASK_TOKENS, sample
 from mixtune_trainers.self_replay.state import HELD_OUT, OPENING_TOKENS, SelfReplayState, drift_of
 from mixtune_trainers.self_replay.writing import LONG_TOKENS, OwnAnswer, Writer, answers_key
 from mixtune_trainers.step.generation import Request
@@ -51,6 +53,7 @@ class SelfReplay:
         self._held_out: list[OwnAnswer] = []
         self._pools: list[list[Example]] = []
         """The prompts that the model wrote, and the user's."""
+        self._base: dict[Example, list[float]] = {}
 
     def begin(self) -> SelfReplayState | None:
         """At step 0. None if the model turns out to be no chat model."""
@@ -66,23 +69,40 @@ class SelfReplay:
         return state.model_copy(update={"before": self._openings()})
 
     def load(self, state: SelfReplayState) -> None:
-        writer = Writer(self._assignment, self._plan, self._wording, self._generator, self._ranks)
+        writer = Writer(self._assignment, self._plan, self._wording, self._generator, self._scorer, self._ranks)
         written = writer.written(state)
         of_task = belongs_to_task([answer.prompt for answer in written], self._task_prompts())
         usable = [(at, one) for at, one in enumerate(written) if one.answer_ids and not of_task[at]]
         self._held_out = [one for at, one in usable if at < HELD_OUT]
         users = [one for one in writer.answered(state, self._assignment.own_prompts) if one.answer_ids]
         pools = ([one for at, one in usable if at >= HELD_OUT], users)
-        self._pools = [[one.example() for one in pool] for pool in pools if pool]
+        scored = [{one.example(): one.log_probs for one in pool} for pool in pools if pool]
+        self._pools = [list(pool) for pool in scored]
+        self._base = {example: log_probs for pool in scored for example, log_probs in pool.items()}
 
-    def examples(self, state: SelfReplayState, step: int) -> list[Example]:
-        """They follow from the step alone. The user's own prompts, if there are any, are half of them."""
+    def start_adapters(self, engine: Engine) -> None:
+        """At step 0. Has them read what sets the client's rows apart from the own answers."""
+        sources = client_sources(self._plan.spec, self._plan.sources)
+        cost, seed = engine.step.shared_token_cost, self._assignment.spec.seed
+        # The rates for preferences were found with a random start, which learns more slowly.
+        if self._assignment.spec.tune.method != "lora" or cost is None or any(s.objective != "sft" for s in sources):
+            return
+        task = [one for source in sources if not source.streamed for one in self._rows_of(source, "train")]
+        task, general = (
+            sample([examples[at] for at in permutation(len(examples), seed, "directions")], tokens, cost)
+            for examples, tokens in ((task, TASK_TOKENS), (list(self._base), GENERAL_TOKENS))
+        )
+        if task and general:
+            engine.start_adapters(task, general)
+
+    def examples(self, state: SelfReplayState, step: int) -> dict[Example, list[float]]:
+        """With the base's log-probabilities. They follow from the step alone. The user's prompts are half of them."""
         examples = []
         for number, pool in enumerate(self._pools):
             count = min(state.per_step // len(self._pools), len(pool))
             order = permutation(len(pool), self._assignment.spec.seed, "self-replay", number)
             examples += [pool[order[((step - 1) * count + taken) % len(pool)]] for taken in range(count)]
-        return examples
+        return {example: self._base[example] for example in examples}
 
     def weight(self, state: SelfReplayState) -> float:
         """Beside the mix's loss, whose weight is 1."""
@@ -124,17 +144,21 @@ class SelfReplay:
                 prompt=prompt,
                 prompt_ids=[*wording.of_prompt(prompt).tokens, *wording.encoded(answer)],
                 answer_ids=wording.stops[:1],
+                log_probs=[],
             ).example()
             for prompt, answer in _EXCHANGES.items()
         )
         return bool(wording.stops) and any(one.sum() > _ENDS_ITS_TURN for one in self._scorer.log_probs(list(endings)))
 
     def _task_prompts(self) -> Sequence[str]:
-        prompts = []
-        for source in client_sources(self._plan.spec, self._plan.sources):
-            if source.held_out.examples if source.streamed else source.train.examples:
-                table = load_table(self._assignment.folder, source, "eval" if source.streamed else "train")
-                names = [file.name for file in (*source.files, *source.eval_files)]  # An origin is not read here.
-                rows = range(0, len(table), -(-len(table) // _TASK_ROWS))
-                prompts += [self._wording.of_example(table.example(row, source.name, names)).prompt for row in rows]
-        return prompts
+        sources = client_sources(self._plan.spec, self._plan.sources)
+        rows = (one for source in sources for one in self._rows_of(source, "eval" if source.streamed else "train"))
+        return [self._wording.of_example(one).prompt for one in rows]
+
+    def _rows_of(self, source: SourcePlan, part: Part) -> list[Example]:
+        """Spread evenly over the source."""
+        if not (source.train if part == "train" else source.held_out).examples:
+            return []
+        table = load_table(self._assignment.folder, source, part)
+        names = [file.name for file in (*source.files, *source.eval_files)]  # An origin is not read here.
+        return [table.example(row, source.name, names) for row in range(0, len(table), -(-len(table) // _TASK_ROWS))]

@@ -6,7 +6,7 @@ and v; gate and up) also share one product with their stacked A matrices, and on
 The parameters stay PEFT's own, and only generation keeps a copy of them.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -236,8 +236,24 @@ class FixedWeights:
         return self._known[key]
 
 
+Watcher = Callable[[Tensor, Sequence[nn.Module]], None]
+watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
+
+
+@contextmanager
+def watched_by(watch: Watcher) -> Iterator[None]:
+    """It is shown each input with the layers that read it. Hooks would miss those that are fused."""
+    token = watcher.set(watch)
+    try:
+        yield
+    finally:
+        watcher.reset(token)
+
+
 def project(x: Tensor, modules: Sequence[nn.Module]) -> list[Tensor]:
     """The output of each of `modules` for the input `x`."""
+    if watch := watcher.get():
+        watch(x, modules)
     if (fixed := FixedWeights.current.get()) and (layers := fixed.layers(modules, x)):
         return layers(x)
     if not all(map(fusable, modules)):
@@ -255,6 +271,8 @@ def layer_forward(module: Any, x: Tensor) -> Tensor:
         return layers(x)[0]
     if fusable(module):
         return project(x, [module])[0]
+    if watch := watcher.get():
+        watch(x, [module])
     # The base runs its own code. The adapter still stays in the base's dtype, where PEFT would copy x to fp32.
     adapter = adapter_of(module)
     assert adapter is not None

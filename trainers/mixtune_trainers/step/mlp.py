@@ -36,7 +36,7 @@ def activation_of(module: Any) -> Activation | None:
 
 def mlp_forward(module: Any, activation: Activation, kernels: Kernels, x: Tensor) -> Tensor:
     limit = CPU_ROWS if x.is_cpu else GPU_ROWS
-    if linear.FixedWeights.current.get() and x.shape[:-1].numel() <= limit:
+    if linear.watcher.get() or (linear.FixedWeights.current.get() and x.shape[:-1].numel() <= limit):
         gate, up = linear.project(x, [module.gate_proj, module.up_proj])
         return linear.project(gated(gate, up, activation), [module.down_proj])[0]
     rows = x.reshape(-1, x.shape[-1]).to(compute_dtype(x))

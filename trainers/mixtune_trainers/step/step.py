@@ -15,7 +15,7 @@ from mixtune_data.batch import Example
 from mixtune_trainers.sequence.compressed import use_blockwise_attention
 from mixtune_trainers.step.attention import Attend, PackedAttention, our_attention
 from mixtune_trainers.step.kernels import EAGER, Kernels
-from mixtune_trainers.step.linear import head_forward
+from mixtune_trainers.step.linear import head_forward, watcher
 from mixtune_trainers.step.log_probs import ChunkedHead, Transform, log_probs_of_logits
 from mixtune_trainers.step.long_rope import LongRope
 from mixtune_trainers.step.packing import Pack, filler, pack_examples, pack_slice
@@ -178,7 +178,7 @@ class Step(nn.Module):
         if self._attends:
             attend: Attend = PackedAttention(pack.segments, self.settings.flash)
             arguments["attend"] = self.settings.sequence.attention(attend) if self.settings.sequence else attend
-            arguments["target_rows"] = pack.targets.distinct_rows
+            arguments["target_rows"] = None if watcher.get() else pack.targets.distinct_rows
         run = partial(self.model, input_ids=pack.input_ids, use_cache=False, **arguments)
         if self._head:
             with self._head.scoring(pack.targets, summed=summed) as scored:

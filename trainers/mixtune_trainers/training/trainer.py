@@ -129,6 +129,8 @@ class Trainer:
             score_ahead(self.assignment, self.plan, self.scorer, self.ranks)
         if self.self_replay and self.state.step == 0:
             self.state = self.state.model_copy(update={"self_replay": self.self_replay.begin()})
+            if self.state.self_replay:
+                self.self_replay.start_adapters(self.engine)
         elif self.self_replay and self.state.self_replay:
             self.self_replay.load(self.state.self_replay)
         self.self_replay = self.self_replay if self.state.self_replay else None
@@ -186,11 +188,10 @@ class Trainer:
         rate = learning_rate(self.spec, info.step, info.progress_before, info.progress, self.assignment.total_steps)
         rate *= self.state.rate_factor
         own = self._own_answers(info.step)
-        shares = balance(own, self.layout.data_ranks, self.layout.micro_batch_tokens)
+        shares = balance(list(own), self.layout.data_ranks, self.layout.micro_batch_tokens)
         micro_batches = self.scorer.regrouped(batch.micro_batches, shares[self.engine.data_rank])
         self.messenger.micro_batches = micro_batches
-        replayed = set(own)
-        of_mix = [[example for example in examples if example not in replayed] for examples in micro_batches]
+        of_mix = [[example for example in examples if example not in own] for examples in micro_batches]
         loss = StepLoss(self.objectives, info.sources, of_mix, self.scorer)
         result = self.engine.train_step(info.step, micro_batches, self._with_own_answers(loss, own), rate)
         self.messenger.micro_batches = []
@@ -218,11 +219,11 @@ class Trainer:
             self.messenger.report(step_events.skip_notice(info.step, tallies))
         return tallies
 
-    def _own_answers(self, step: int) -> list[Example]:
+    def _own_answers(self, step: int) -> dict[Example, list[float]]:
         state = self.state.self_replay
-        return self.self_replay.examples(state, step) if self.self_replay and state else []
+        return self.self_replay.examples(state, step) if self.self_replay and state else {}
 
-    def _with_own_answers(self, loss: StepLoss, own: list[Example]) -> Loss:
+    def _with_own_answers(self, loss: StepLoss, own: dict[Example, list[float]]) -> Loss:
         state = self.state.self_replay
         return WithOwnAnswers(loss, own, self.self_replay.weight(state)) if self.self_replay and state else loss
 
