@@ -7,6 +7,7 @@ nothing is tokenised meanwhile: `benchmarks.stream` has the rate of that.
 """
 
 import argparse
+import gc
 import statistics
 import tempfile
 import time
@@ -45,16 +46,17 @@ def excesses(plan, folder, ranks, steps=50):
         yield max(work) / statistics.fmean(work) - 1
 
 
-def top_rate(plan, folder, ranks, steps=12):
+def top_rate(plan, folder, ranks, steps=48):
     import ray
 
-    from mixtune_data.feeder import PREFETCH_STEPS, Feeder
+    from mixtune_data.feeder import Feeder
 
     with EmbeddedRay(jobs_api=False) as cluster:
         ray.init(address=cluster.address, log_to_driver=False, logging_level="error")
         feeder = Feeder.start(plan, folder, None, ranks, MICRO_BATCH_TOKENS)
         tokens = (parts[0].info.total.tokens for parts in zip(*map(feeder.batches, range(ranks)), strict=True))
-        sum(islice(tokens, PREFETCH_STEPS))
+        sum(islice(tokens, feeder.prefetch * feeder.steps_a_call))  # Past what was made ahead.
+        gc.freeze()  # As a worker has.
         start = time.perf_counter()
         rate = sum(islice(tokens, steps)) / (time.perf_counter() - start)
         ray.shutdown()

@@ -21,12 +21,15 @@ def balance(examples: Sequence[Example], ranks: int, micro_batch_tokens: int) ->
     An empty micro-batch is a filler.
     """
     shares = _even_groups(examples, ranks)
+    if all(sum(example.tokens for example in share) <= micro_batch_tokens for share in shares):
+        return [[share] * bool(examples) for share in shares]
     count = max(len(_first_fit(share, micro_batch_tokens)) for share in shares)
     return [_pack(share, count, micro_batch_tokens) for share in shares]
 
 
 def _cost(example: Example) -> float:
-    return example.tokens * (1 + example.tokens / ATTENTION_PARITY)
+    tokens = example.tokens
+    return tokens * (1 + tokens / ATTENTION_PARITY)
 
 
 def _even_groups(examples: Sequence[Example], count: int) -> list[list[Example]]:

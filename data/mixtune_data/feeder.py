@@ -1,5 +1,6 @@
 """One actor makes every batch and divides it; each worker asks it for its part, a fixed number of steps ahead."""
 
+import gc
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -22,7 +23,11 @@ from mixtune_data.streams import ray_stream
 PREFETCH_STEPS = 4
 # After step N a worker asks for batch N + 1 + prefetch, and making a batch looks at the next one's weights.
 _STEERED_PREFETCH_STEPS = WEIGHT_DELAY_STEPS - 2
+# A call costs the actor more than a rank's part does. So where ranks are many, each asks for several steps at once.
+_RANKS_A_STEP_MORE, _MOST_STEPS_A_CALL = 32, 8
 DEADLINE_SECONDS = 1200.0
+
+_Part = RankBatch | Exception | None
 
 
 class _Feed:
@@ -36,6 +41,7 @@ class _Feed:
         self._made = 0
         self._changes: WeightChanges = ()
         self._error: Exception | None = None
+        gc.freeze()  # Otherwise every few batches set the collector going through all that was imported.
 
     def _balanced(
         self, plan: DataPlan, folder: RunFolder, position: dict[str, Any] | None, micro_batch_tokens: int
@@ -46,12 +52,19 @@ class _Feed:
                 RankBatch(batch.info, share) for share in balance(batch.examples, len(self._parts), micro_batch_tokens)
             ]
 
-    def part(self, rank: int, number: int, changes: WeightChanges) -> RankBatch | Exception | None:
-        """A rank's part of the batch with this number, counted from the start position; None after the last.
+    def parts(self, rank: int, numbers: range, changes: WeightChanges) -> list[_Part]:
+        """A rank's parts of the batches with these numbers, counted from the start position."""
+        self._changes, held = changes, self._parts[rank]
+        # Workers that share a rank move in step with each other, so none asks this far back.
+        for old in [number for number in held if number <= numbers.start - 2 * PREFETCH_STEPS * len(numbers)]:
+            del held[old]
+        return [self._part(rank, number) for number in numbers]
+
+    def _part(self, rank: int, number: int) -> _Part:
+        """None after the last.
 
         An error that has its own message is returned: Ray would print a traceback for each prefetched request.
         """
-        self._changes = changes
         while self._made <= number:
             if isinstance(self._error, UserError | RunError):
                 return self._error
@@ -67,8 +80,6 @@ class _Feed:
             for parts, part in zip(self._parts, divided, strict=True):
                 parts[self._made] = part
             self._made += 1
-        # Workers that share a rank move in step with each other, so none asks this far back.
-        self._parts[rank].pop(number - 2 * PREFETCH_STEPS, None)
         return self._parts[rank][number]
 
 
@@ -78,6 +89,8 @@ class Feeder:
 
     actor: Any
     prefetch: int = PREFETCH_STEPS
+    """In calls."""
+    steps_a_call: int = 1
 
     @staticmethod
     def start(
@@ -93,26 +106,37 @@ class Feeder:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         options = {"num_cpus": 0, "enable_task_events": False, "scheduling_strategy": here}
         actor: Any = ray.remote(_Feed).options(**options).remote(plan, folder, position, ranks, micro_batch_tokens)
-        actor.part.remote(0, 0, changes)  # the streams start while the workers do
-        return Feeder(actor, _STEERED_PREFETCH_STEPS if plan.spec.mix.forgetting_budget else PREFETCH_STEPS)
+        actor.parts.remote(0, range(1), changes)  # the streams start while the workers do
+        if plan.spec.mix.forgetting_budget:
+            return Feeder(actor, _STEERED_PREFETCH_STEPS)
+        steps = min(1 + ranks // _RANKS_A_STEP_MORE, _MOST_STEPS_A_CALL)
+        return Feeder(actor, max(PREFETCH_STEPS // steps, 2), steps)
 
     def batches(
         self, rank: int, changes: Callable[[], WeightChanges] = list, deadline: float = DEADLINE_SECONDS
     ) -> Iterator[RankBatch]:
         """Each request carries what `changes` gives at that moment, which must be the same on every rank."""
-        requests = (self.actor.part.remote(rank, number, changes()) for number in itertools.count())
+        spans = (range(first, first + self.steps_a_call) for first in itertools.count(0, self.steps_a_call))
+        requests = (self.actor.parts.remote(rank, span, changes()) for span in spans)
         pending = deque(itertools.islice(requests, self.prefetch))
-        while (part := _received(pending.popleft(), deadline)) is not None:
-            pending.append(next(requests))
-            yield part
+        while True:
+            parts = _received(pending.popleft(), deadline)
+            if isinstance(parts[-1], RankBatch):
+                pending.append(next(requests))
+            for part in parts:
+                if isinstance(part, Exception):
+                    raise part
+                if part is None:
+                    return
+                yield part
 
     def stop(self) -> None:
         ray.kill(self.actor)
 
 
-def _received(request: Any, deadline: float) -> RankBatch | None:
+def _received(request: Any, deadline: float) -> list[_Part]:
     try:
-        part: RankBatch | Exception | None = ray.get(request, timeout=deadline)
+        parts: list[_Part] = ray.get(request, timeout=deadline)
     except GetTimeoutError:
         raise TimeoutError(
             f"No batch came for {deadline:g} seconds. Check that every node reaches the sources and the run folder, "
@@ -120,6 +144,4 @@ def _received(request: Any, deadline: float) -> RankBatch | None:
         ) from None
     except RayActorError as error:
         raise ConnectionError("The feeder, which makes the batches, was lost.") from error
-    if isinstance(part, Exception):
-        raise part
-    return part
+    return parts

@@ -48,6 +48,19 @@ def test_ray_data_and_any_number_of_ranks_give_the_batches_of_one_process(ray_dr
         assert sorted(dealt) == sorted(example.input_ids.tolist() for example in batch.examples)
 
 
+def test_many_ranks_ask_for_several_steps_at_once_and_get_the_same_batches(ray_driver, tmp_path, tiny_model, sources):
+    run = Run(tmp_path, tiny_model, sources[0], train={"batch_examples": 100, "steps": 7})
+    feeder = Feeder.start(run.plan, run.folder, None, 64, 4096)
+    steps = list(zip(*map(feeder.batches, range(64)), strict=True))
+    feeder.stop()
+
+    assert (feeder.steps_a_call, len(steps)) == (3, 7)
+    for parts, batch in zip(steps, run.batches(), strict=True):
+        assert all(part.info == batch.info for part in parts)
+        dealt = [one.digest for part in parts for examples in part.micro_batches for one in examples]
+        assert sorted(dealt) == sorted(one.digest for one in batch.examples)
+
+
 def test_damage_to_a_stream_after_its_survey_reaches_the_worker_as_the_users_error(ray_driver, tmp_path, tiny_model):
     packed = zstandard.compress(jsonl(documents(20_000, length=(1, 3))).encode())
     (file := tmp_path / "cut.jsonl.zst").write_bytes(packed)
@@ -95,7 +108,7 @@ def test_a_stream_that_nobody_takes_from_stops_reading(ray_driver):
 def test_a_wait_for_data_has_a_deadline_and_a_message(ray_driver):
     @ray.remote(num_cpus=0, resources={"a node that never comes": 1})
     class Unplaced:
-        def part(self, *request): ...
+        def parts(self, *request): ...
 
     feeder = Feeder(Unplaced.remote())
     with pytest.raises(TimeoutError, match=r"No batch came for 0\.2 seconds"):

@@ -54,7 +54,7 @@ class ExampleTable:
     def example(self, index: int, source: str, file_names: Sequence[str]) -> Example:
         start, _, _, length, _, file, line, _ = self.entries[index].item()
         packed = np.asarray(self.tokens[start : start + length])
-        ids = (packed & _ID_BITS).astype(np.int32)
+        ids = (packed & _ID_BITS).view(np.int32)
         branches = tuple((packed & _BRANCH).nonzero()[0].tolist())
         good = not (branches and packed[branches[0]] & _BAD)
         return Example(source, ids, packed >= _TRAINED, f"{file_names[file]}:{line}", branches, good)

@@ -89,13 +89,13 @@ class Steps(Iterator[Batch]):
         examples: list[Example] = []
         while len(examples) != train.batch_examples and self._epochs < self._limits.epochs:
             example = self._peek()
-            if examples and example.tokens > room:
+            if (room := room - example.tokens) < 0 and examples:
                 break
             examples.append(example)
-            room -= example.tokens
             self._mixer.deliver(example.source, self._size(example))
             self._sources[example.source].advance()
-            self._epochs = max(self._epochs, min((source.passes() for source in self._pacing), default=0.0))
+            if self._pacing:
+                self._epochs = max(self._epochs, min([source.passes() for source in self._pacing]))
         return examples
 
     def _book(self, examples: list[Example]) -> dict[str, Counts]:
