@@ -180,7 +180,7 @@ def test_the_model_and_its_reference_generate_on_ranks_with_unequal_work(model_f
         mine = requests[: 3 * (engine.data_rank == 0)]
         answers = [engine.generate(mine, (), VOCAB_SIZE, reference=reference) for reference in (False, True)]
         assert not training.train_step(engine, 1, training.examples((9, 4), (20, 15))).skipped
-        return answers
+        return [[[one.token for one in answer] for answer in side] for side in answers]
 
     def plain(model, one):
         ids = model.generate(

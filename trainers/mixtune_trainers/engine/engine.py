@@ -30,7 +30,7 @@ from mixtune_trainers.sequence.ulysses import Ulysses
 from mixtune_trainers.sizing.layout import Layout
 from mixtune_trainers.step.build import build_step
 from mixtune_trainers.step.directions import DirectionFinder
-from mixtune_trainers.step.generation import Request, generate
+from mixtune_trainers.step.generation import Draw, Request, draw
 from mixtune_trainers.step.linear import adapter_of, watched_by
 from mixtune_trainers.step.process import return_large_blocks
 from mixtune_trainers.step.step import MicroBatch, Step, StepOutput
@@ -125,13 +125,13 @@ class Engine:
 
     def generate(
         self, requests: Sequence[Request], stops: Collection[int], vocabulary: int, *, reference: bool = False
-    ) -> list[list[int]]:
+    ) -> list[list[Draw]]:
         """Answers to this worker's own requests, of which it may have any number."""
-        answers: list[list[int]] = [[] for _ in requests]
+        answers: list[list[Draw]] = [[] for _ in requests]
         with self._inference(reference) as model:
             step: Any = getattr(model, "module", model)
-            for index, token in generate(step, requests, stops, vocabulary, call=model):
-                answers[index].append(token)
+            for index, one in draw(step, requests, stops, vocabulary, call=model):
+                answers[index].append(one)
         return answers
 
     @torch.no_grad()

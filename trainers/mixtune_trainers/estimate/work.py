@@ -91,7 +91,6 @@ def work_of(plan: DataPlan, model: nn.Module) -> Work:
         training += passes * plan.steps * own.per_step * forward.over(_OWN_EXAMPLE)
         measuring += evaluations * HELD_OUT * forward.over(_OWN_EXAMPLE)
         writing = forward.answering(own.written, _WRITTEN_PROMPT.tokens, _WRITTEN_PROMPT.loss_tokens)
-        writing += (own.written - HELD_OUT) * forward.over(_OWN_EXAMPLE)
         # Finding the directions costs about as much again as the pass does.
         measuring += (spec.tune.method == "lora") * 2 * (TASK_TOKENS + GENERAL_TOKENS) * forward.token
     kept = replays and plan.system_prompt is None and not spec.model.chat_template

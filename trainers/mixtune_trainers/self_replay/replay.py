@@ -69,7 +69,7 @@ class SelfReplay:
         return state.model_copy(update={"before": self._openings()})
 
     def load(self, state: SelfReplayState) -> None:
-        writer = Writer(self._assignment, self._plan, self._wording, self._generator, self._scorer, self._ranks)
+        writer = Writer(self._assignment, self._plan, self._wording, self._generator, self._ranks)
         written = writer.written(state)
         of_task = belongs_to_task([answer.prompt for answer in written], self._task_prompts())
         usable = [(at, one) for at, one in enumerate(written) if one.answer_ids and not of_task[at]]

@@ -5,6 +5,7 @@ the next job on that base.
 """
 
 import hashlib
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -26,7 +27,6 @@ from mixtune_trainers.step.generation import Request
 from mixtune_trainers.training.generator import Generator
 from mixtune_trainers.training.group import Ranks
 from mixtune_trainers.training.messages import Assignment
-from mixtune_trainers.training.scoring import Scorer
 
 PART_PROMPTS = 128
 PARTS_A_RANK = 4
@@ -43,7 +43,7 @@ class OwnAnswer(BaseModel):
     answer_ids: list[int]
     """With the end of turn, if the answer came to it."""
     log_probs: list[float]
-    """The base model's, of each of `answer_ids`. A held-out answer has none."""
+    """The base model's, of each of `answer_ids`."""
 
     def example(self, most_tokens: int | None = None) -> Example:
         ids = np.array([*self.prompt_ids, *self.answer_ids[:most_tokens]], np.int32)
@@ -75,15 +75,8 @@ class Writer:
     """Every public method is a collective. Only at step 0 can it write what is not stored."""
 
     def __init__(
-        self,
-        assignment: Assignment,
-        plan: DataPlan,
-        wording: Wording,
-        generator: Generator,
-        scorer: Scorer,
-        ranks: Ranks,
+        self, assignment: Assignment, plan: DataPlan, wording: Wording, generator: Generator, ranks: Ranks
     ) -> None:
-        self._scorer = scorer
         self._assignment, self._wording, self._generator, self._ranks = assignment, wording, generator, ranks
         self._shareable = plan.system_prompt is None and not assignment.spec.model.chat_template
         self._limit = min(base_model.context_limit(assignment.spec.model) or 2**31, plan.spec.train.max_length or 2**31)
@@ -110,7 +103,6 @@ class Writer:
         name = f"{state.key}-{hashlib.sha256(repr(prompts).encode()).hexdigest()[:16]}.json"
         if (part := self._load(name, cached=False) if prompts else []) is None:
             part = list(self._answer([_Asked([prompt], _USERS_TOKENS) for prompt in prompts]))
-            self._score(part)
             self._store(name, part, cached=False)
         return part
 
@@ -125,13 +117,7 @@ class Writer:
             if (prompt := follow_up(number))
         }
         answers.update(zip(later, self._answer(list(later.values())), strict=True))
-        self._score([answers[number] for number in numbers if number >= HELD_OUT])
         return (answers[number] for number in numbers)
-
-    def _score(self, answers: Sequence[OwnAnswer]) -> None:
-        answers = [one for one in answers if one.answer_ids]
-        for answer, log_probs in zip(answers, self._scorer.log_probs([one.example() for one in answers]), strict=True):
-            answer.log_probs = log_probs.nan_to_num(0, 0, 0).tolist()  # JSON has only finite numbers.
 
     def _prompts(self, numbers: Sequence[int]) -> list[str]:
         leads = [lead(number) for number in numbers]
@@ -154,11 +140,14 @@ class Writer:
 
     def _answer(self, asked: Sequence[_Asked]) -> Iterator[OwnAnswer]:
         requests = [self._request(one) for one in asked]
-        made = self._generator.answers(requests, self._wording, may_stop=True)
-        for one, request, tokens in zip(asked, requests, made, strict=True):
-            ending = self._wording.stops[:1] if len(tokens) < request.max_tokens else []
-            prompt = "\n\n".join(one.texts)
-            yield OwnAnswer(prompt=prompt, prompt_ids=list(request.prompt), answer_ids=[*tokens, *ending], log_probs=[])
+        made = self._generator.draws(requests, self._wording, may_stop=True)
+        for one, request, draws in zip(asked, requests, made, strict=True):
+            yield OwnAnswer(
+                prompt="\n\n".join(one.texts),
+                prompt_ids=list(request.prompt),
+                answer_ids=[token for token, _ in draws],
+                log_probs=[value if math.isfinite(value) else 0 for _, value in draws],  # JSON has no others.
+            )
 
     def _request(self, asked: _Asked) -> Request:
         try:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import takewhile
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -32,15 +33,28 @@ class Request:
     seed: int = 0
 
 
-@torch.no_grad()
+class Draw(NamedTuple):
+    token: int
+    log_prob: float
+    """The model's own, whatever the temperature."""
+
+
 def generate(
+    step: Step, requests: Sequence[Request], stops: Collection[int], vocabulary: int
+) -> Iterator[tuple[int, int]]:
+    """The tokens of `draw`, without those that end an answer."""
+    return ((index, one.token) for index, one in draw(step, requests, stops, vocabulary) if one.token not in stops)
+
+
+@torch.no_grad()
+def draw(
     step: Step,
     requests: Sequence[Request],
     stops: Collection[int],
     vocabulary: int,
     call: Callable[[Decoder], Tensor] | None = None,
-) -> Iterator[tuple[int, int]]:
-    """Each token as it is made, with the index of its request. A token in `stops` ends an answer and is no part of it.
+) -> Iterator[tuple[int, Draw]]:
+    """Each token as it is made, with the index of its request. A token in `stops` is the last of its answer.
 
     Ids from `vocabulary` on only pad the embeddings, and are never drawn. `call` is what wraps the step, if anything.
     When the step is sharded, all ranks generate together, each for its own requests.
@@ -50,16 +64,17 @@ def generate(
     for live in _batches(step, requests):
         batch = [requests[index] for index in live]
         decoder = decoder_for(step, [one.prompt for one in batch], max(one.max_tokens for one in batch))
-        draws = {index: np.random.default_rng(requests[index].seed) for index in live}
+        randoms = {index: np.random.default_rng(requests[index].seed) for index in live}
         made = 0
         while live:
             _any_rank(step, busy=True)
             with weights():
-                logits = call(decoder)[:, :vocabulary]
+                logits = call(decoder)
             temperatures = [requests[index].temperature for index in live]
-            tokens = sample_tokens(logits, temperatures, [draws[index].random() for index in live])
+            tokens = sample_tokens(logits[:, :vocabulary], temperatures, [randoms[index].random() for index in live])
+            log_probs = logits.log_softmax(-1, torch.float32)[range(len(live)), tokens].tolist()
             made += 1
-            yield from ((index, token) for index, token in zip(live, tokens, strict=True) if token not in stops)
+            yield from zip(live, map(Draw, tokens, log_probs), strict=True)
             rows = closing_gaps(
                 [tokens[row] not in stops and made < requests[index].max_tokens for row, index in enumerate(live)]
             )

@@ -6,7 +6,7 @@ from mixtune.errors import RunError
 from mixtune_trainers.answers.questions import Wording
 from mixtune_trainers.engine.engine import Engine
 from mixtune_trainers.sizing.layout import Layout
-from mixtune_trainers.step.generation import Request
+from mixtune_trainers.step.generation import Draw, Request
 from mixtune_trainers.training.group import Ranks
 from mixtune_trainers.training.messages import Pulse
 from mixtune_trainers.training.messenger import Messenger, is_out_of_memory
@@ -32,7 +32,12 @@ class Generator:
 
     def answers(self, requests: Sequence[Request], wording: Wording, *, may_stop: bool) -> list[list[int]]:
         """A collective. With `may_stop`, the driver's wish to stop ends it after a round."""
-        answers: dict[int, list[int]] = {}
+        made = self.draws(requests, wording, may_stop=may_stop)
+        return [[token for token, _ in answer if token not in wording.stops] for answer in made]
+
+    def draws(self, requests: Sequence[Request], wording: Wording, *, may_stop: bool) -> list[list[Draw]]:
+        """As `answers`, with log-probabilities, and with the end of turn where an answer came to it."""
+        answers: dict[int, list[Draw]] = {}
         waiting = sorted(range(len(requests)), key=lambda index: len(requests[index].prompt))
         while waiting:
             taken = list(self._round(requests, waiting))
@@ -61,7 +66,7 @@ class Generator:
                 return
             yield index
 
-    def _own(self, requests: Sequence[Request], wording: Wording) -> list[list[int]] | str:
+    def _own(self, requests: Sequence[Request], wording: Wording) -> list[list[Draw]] | str:
         """The answers, or what went wrong."""
         try:
             with self._messenger.metered():
