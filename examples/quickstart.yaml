@@ -4,6 +4,6 @@ name: quickstart
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 sources:
   - {path: ferry.jsonl, holdout: 8}
-train: {epochs: 4}  # Three fewer than mixtune would choose, to end sooner.
+train: {epochs: 4, batch_examples: 10}  # Half the steps that mixtune would choose, to end sooner.
 eval:
   prompts: ["Could my dog come along?", "What is the capital of France?"]
