@@ -14,7 +14,7 @@ class Metric(BaseModel):
     after: float | None
     rows: int
     interval: tuple[float, float] | None = None
-    """Of `after - before`: 95%, from a paired bootstrap over the rows. None for very few rows."""
+    """Of `after - before`: 95%, paired over the rows. None for very few rows."""
     sampled_from: int | None = None
     """If `rows` are a seeded sample: how many there are in all."""
 

@@ -84,6 +84,19 @@ def test_label_figures_and_their_paired_interval_are_those_of_scikit_learn_and_s
     assert interval(Mean([1, 0, 1, 1])) is None
 
 
+def test_a_few_rows_that_all_changed_alike_prove_no_exact_change():
+    assert paired_interval(Mean([0] * 7), Mean([1] * 7)) == pytest.approx((0.367, 1), abs=0.001)
+    assert paired_interval(Mean([1] * 7), Mean([1] * 7)) == pytest.approx((-0.308, 0.308), abs=0.001)
+    assert paired_interval(Mean([0] * 7), Mean([0.5] * 7)) is None
+
+
+@pytest.mark.parametrize(("rows", "gained", "lost"), [(7, 0.9, 0), (20, 0.05, 0.02), (200, 0.3, 0.1)])
+def test_the_interval_of_a_share_covers_the_true_change_about_95_times_in_100(rows, gained, lost):
+    samples = np.random.default_rng(0).choice([1, -1, 0], (400, rows), p=[gained, lost, 1 - gained - lost])
+    intervals = [paired_interval(Mean(changes < 0), Mean(changes > 0)) for changes in samples]
+    assert sum(low <= gained - lost <= high for low, high in intervals) >= 0.92 * len(samples)
+
+
 def test_a_label_may_be_decorated_unless_that_tells_two_apart():
     known = labels.Labels(["Lost card", "US", "us", "5", ".5"], [])
     answers = ['"lost  card".', "**LOST CARD**", "US", "us", "Us", "It is Lost card", "5.", ".5", ""]

@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 from scipy.stats import binomtest
 
 from mixtune.runs.evaluation import Score
 from mixtune_trainers.metrics import catalog
-from mixtune_trainers.metrics.figure import Case, Figure, Interval, Mean, interval, paired_interval
+from mixtune_trainers.metrics.figure import Case, Figure, Interval, interval, is_share, paired_interval
 
 
 def side_by_side(metrics: list[str], labels: list[str], cases: Sequence[Sequence[Case]]) -> list[dict[str, Score]]:
@@ -26,7 +25,7 @@ def score_of(figure: Figure, first: Figure | None = None) -> Score:
 
 def _own_interval(figure: Figure) -> Interval | None:
     """Wilson's for a share of rows. A bootstrap has no width where all rows agree, and would claim certainty."""
-    if isinstance(figure, Mean) and np.isin(figure.values, (0, 1)).all():
+    if is_share(figure):
         low, high = binomtest(int(figure.values.sum()), figure.rows).proportion_ci(method="wilson")
         return float(low), float(high)
     ends = interval(figure)

@@ -6,6 +6,7 @@ A figure is a function of how often each row counts. So one bootstrap serves mea
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,7 @@ Interval = tuple[float, float]
 
 LEAST_ROWS_FOR_INTERVAL = 5
 _RESAMPLES = 2000
+_Z_95 = 1.96
 
 
 @dataclass(frozen=True)
@@ -46,13 +48,28 @@ class Mean(Figure):
         return float((weights * self.values).sum() / weights.sum())
 
 
+def is_share(figure: Figure) -> TypeGuard[Mean]:
+    """Each row is right or wrong."""
+    return isinstance(figure, Mean) and bool(np.isin(figure.values, (0, 1)).all())
+
+
 def interval(figure: Figure) -> Interval | None:
     return bootstrap(figure.rows, figure.weighted)
 
 
 def paired_interval(before: Figure, after: Figure) -> Interval | None:
-    """Of `after - before`, on the same rows. Each row is drawn with both its answers."""
-    return bootstrap(before.rows, lambda weights: after.weighted(weights) - before.weighted(weights))
+    """Of `after - before`, on the same rows. Where all rows changed alike, a bootstrap would claim certainty."""
+    if is_share(before) and is_share(after) and before.rows >= LEAST_ROWS_FOR_INTERVAL:
+        return _bonett_price(after.values - before.values)
+    ends = bootstrap(before.rows, lambda weights: after.weighted(weights) - before.weighted(weights))
+    return None if ends and ends[0] == ends[1] != 0 else ends
+
+
+def _bonett_price(changes: NDArray[np.float64]) -> Interval:
+    """The normal interval, after one row that turned right and one that turned wrong are added."""
+    padded = np.append(changes, (1, -1))
+    middle, margin = float(padded.mean()), _Z_95 * float(padded.std()) / len(padded) ** 0.5
+    return max(middle - margin, -1.0), min(middle + margin, 1.0)
 
 
 def bootstrap(rows: int, statistic: Callable[[Weights], float]) -> Interval | None:
