@@ -20,6 +20,7 @@ HeldOut = Mapping[str, Sequence[Example]]
 # A base model works a sum out or indents its JSON where the reference is terse, and would seem worse if cut off.
 _LEAST_ROOM = {"number": 256, "judge": 256, "json": 128, "tool_call": 128}
 GENERATED_TOKEN = 4
+_PASS_OVER_WEIGHTS = 48  # As measured on a CPU. A GPU computes more tokens in that time.
 _LOSS_SHARE, _LOSS_TOKENS, _LOSS_ROWS = 0.25, 16_000, 32
 _STEERING_ROWS = 512
 _DURING_TOKENS, _DURING_ROWS, _SELECTING_ROWS = 2_000, 8, 64
@@ -60,7 +61,7 @@ class Sample(BaseModel):
             sample.final[name] = min(wanted or max(rows, _FINAL_ROWS), len(order))
 
             clean = set(held_out[name])
-            costs = [_cost(example) for example in order[: sample.final[name]] if example in clean]
+            costs = _costs_in_one_batch([example for example in order[: sample.final[name]] if example in clean])
             rows = _affordable(costs, max(spec.eval.share * training / evaluations / len(scored), _DURING_TOKENS))
             if spec.eval.selecting and spec.eval.selecting[0] == name:
                 sample.during[name] = min(max(rows, _SELECTING_ROWS), len(costs))
@@ -92,9 +93,21 @@ def least_room(metrics: Sequence[str]) -> int:
     return max((_LEAST_ROOM.get(metric, 0) for metric in metrics), default=0)
 
 
-def _cost(example: Example, least_answer: int = 0) -> int:
+def _lengths(example: Example) -> tuple[int, int]:
+    """Of the prompt and of its answer, which is the last."""
     start, end = np.flatnonzero(np.diff(example.loss_mask, prepend=False, append=False))[-2:]
-    return int(start + GENERATED_TOKEN * max(end - start, least_answer))
+    return int(start), int(end - start)
+
+
+def _cost(example: Example, least_answer: int = 0) -> int:
+    prompt, answer = _lengths(example)
+    return prompt + GENERATED_TOKEN * max(answer, least_answer)
+
+
+def _costs_in_one_batch(examples: Sequence[Example]) -> list[int]:
+    """What each adds. A batch takes a pass for each token of its longest answer, however few rows it has."""
+    longest = np.maximum.accumulate([0, *(_lengths(example)[1] for example in examples)])
+    return [_cost(one) + _PASS_OVER_WEIGHTS * int(more) for one, more in zip(examples, np.diff(longest), strict=True)]
 
 
 def _affordable(costs: Sequence[int], budget: float) -> int:
