@@ -45,9 +45,8 @@ class OptimizerState:
         self._require_same_parameters(location, manifest)
         reader = ShardReader(location, manifest)
         for piece in self._held():
-            if (
-                share == 1 or ".lora_A." in piece.name
-            ):  # An adapter's change is then that share too, as `B` starts at 0.
+            # `B` starts at 0, so with `A` whole an adapter's change is that share too.
+            if share == 1 or ".lora_A." in piece.name:
                 reader.fill(piece)
             else:
                 stored = torch.empty_like(piece.tensors["weight"])
