@@ -81,13 +81,15 @@ def test_label_figures_and_their_paired_interval_are_those_of_scikit_learn_and_s
     theirs = bootstrap([gains], np.mean, method="percentile", rng=0).confidence_interval
     assert paired_interval(old["accuracy"], new["accuracy"]) == pytest.approx(tuple(theirs), abs=0.01)
     assert paired_interval(new["macro_f1"], new["macro_f1"]) == (0, 0)
-    assert interval(Mean([1, 0, 1, 1])) is None
+    assert interval(Mean([1, 0.5, 1, 1])) is None
 
 
 def test_a_few_rows_that_all_changed_alike_prove_no_exact_change():
     assert paired_interval(Mean([0] * 7), Mean([1] * 7)) == pytest.approx((0.367, 1), abs=0.001)
     assert paired_interval(Mean([1] * 7), Mean([1] * 7)) == pytest.approx((-0.308, 0.308), abs=0.001)
     assert paired_interval(Mean([0] * 7), Mean([0.5] * 7)) is None
+    assert interval(Mean([1] * 7)) == pytest.approx((0.646, 1), abs=0.001)
+    assert interval(Mean([0.5] * 7)) is None
 
 
 @pytest.mark.parametrize(("rows", "gained", "lost"), [(7, 0.9, 0), (20, 0.05, 0.02), (200, 0.3, 0.1)])

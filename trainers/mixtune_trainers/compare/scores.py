@@ -2,11 +2,9 @@
 
 from collections.abc import Sequence
 
-from scipy.stats import binomtest
-
 from mixtune.runs.evaluation import Score
 from mixtune_trainers.metrics import catalog
-from mixtune_trainers.metrics.figure import Case, Figure, Interval, interval, is_share, paired_interval
+from mixtune_trainers.metrics.figure import Case, Figure, interval, paired_interval
 
 
 def side_by_side(metrics: list[str], labels: list[str], cases: Sequence[Sequence[Case]]) -> list[dict[str, Score]]:
@@ -17,16 +15,7 @@ def side_by_side(metrics: list[str], labels: list[str], cases: Sequence[Sequence
 
 
 def score_of(figure: Figure, first: Figure | None = None) -> Score:
-    score = Score(value=figure.value, rows=figure.rows, interval=_own_interval(figure))
+    score = Score(value=figure.value, rows=figure.rows, interval=interval(figure))
     if first is not None:
         score.difference, score.difference_interval = figure.value - first.value, paired_interval(first, figure)
     return score
-
-
-def _own_interval(figure: Figure) -> Interval | None:
-    """Wilson's for a share of rows. A bootstrap has no width where all rows agree, and would claim certainty."""
-    if is_share(figure):
-        low, high = binomtest(int(figure.values.sum()), figure.rows).proportion_ci(method="wilson")
-        return float(low), float(high)
-    ends = interval(figure)
-    return ends if ends and ends[0] < ends[1] else None

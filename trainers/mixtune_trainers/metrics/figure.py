@@ -54,15 +54,29 @@ def is_share(figure: Figure) -> TypeGuard[Mean]:
 
 
 def interval(figure: Figure) -> Interval | None:
-    return bootstrap(figure.rows, figure.weighted)
+    if is_share(figure):
+        return _wilson(figure.value, figure.rows)
+    return _with_width(bootstrap(figure.rows, figure.weighted))
 
 
 def paired_interval(before: Figure, after: Figure) -> Interval | None:
-    """Of `after - before`, on the same rows. Where all rows changed alike, a bootstrap would claim certainty."""
+    """Of `after - before`, on the same rows."""
     if is_share(before) and is_share(after) and before.rows >= LEAST_ROWS_FOR_INTERVAL:
         return _bonett_price(after.values - before.values)
     ends = bootstrap(before.rows, lambda weights: after.weighted(weights) - before.weighted(weights))
-    return None if ends and ends[0] == ends[1] != 0 else ends
+    return ends if ends == (0, 0) else _with_width(ends)
+
+
+def _with_width(ends: Interval | None) -> Interval | None:
+    """Where all rows agree, a bootstrap would claim certainty."""
+    return ends if ends and ends[0] < ends[1] else None
+
+
+def _wilson(share: float, rows: int) -> Interval:
+    from scipy.stats import binomtest  # Slow to import, and a worker needs none of it.
+
+    low, high = binomtest(round(share * rows), rows).proportion_ci(method="wilson")
+    return float(low), float(high)
 
 
 def _bonett_price(changes: NDArray[np.float64]) -> Interval:
