@@ -61,7 +61,7 @@ def alarms(encoder, folder):
         source = SourceSpec(path=str(path), redact=False, objective="sft")
         rows = [row for window in Reading(list_files(str(path), source).files, source).windows() for row in window.rows]
         table = encoder.encode(rows, Recipe(source, 10**6, 10**6)).table
-        texts = encoder.codec.words([table.example(at, "", [""]).input_ids.tolist() for at in range(len(table))])
+        texts = encoder.codec.words([one.input_ids.tolist() for one in table.examples(range(len(table)), "", [""])])
         found = find_duplicates(table, encoder.codec)
         print(
             f"{path.name}: {len(texts):,} rows", {kind: int((one >= 0).sum()) for kind, one in found._asdict().items()}

@@ -29,6 +29,11 @@ class Example:
     """
     good: bool = True
     """False for an answer that KTO should make less likely."""
+    alternatives: NDArray[np.int32] | None = None
+    """[targets, any number]: other tokens in each target's place. The step gives their log-probabilities after its own.
+
+    Only a worker makes such examples, and they have no branches.
+    """
 
     @property
     def tokens(self) -> int:
@@ -37,6 +42,10 @@ class Example:
     @property
     def loss_tokens(self) -> int:
         return int(np.count_nonzero(self.loss_mask))
+
+    @property
+    def scored_tokens(self) -> int:
+        return self.loss_tokens + (0 if self.alternatives is None else self.alternatives.size)
 
     @property
     def digest(self) -> int:

@@ -88,7 +88,7 @@ def _examples(folder: RunFolder, part: Part) -> dict[str, list[Example]]:
     for source in load_plan(folder).sources:
         if _counts(source, part).examples:
             table, names = load_table(folder, source, part), [file.name for file in source.eval_files or source.files]
-            examples[source.name] = [table.example(index, source.name, names) for index in range(len(table))]
+            examples[source.name] = table.examples(range(len(table)), source.name, names)
     return examples
 
 

@@ -99,7 +99,7 @@ class Result:
         for block in blocks[1:]:
             self.tally.add(block.tally)
         tables = [block.table for block in blocks]
-        self.examples = [table.example(i, "s", ["f"] * 100) for table in tables for i in range(len(table))]
+        self.examples = [one for table in tables for one in table.examples(range(len(table)), "s", ["f"] * 100)]
         self._decode = encoder.codec.decode
 
     @property

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from mixtune_data.batch import Counts, Example
 
@@ -51,13 +52,20 @@ class ExampleTable:
     def __len__(self) -> int:
         return len(self.entries)
 
-    def example(self, index: int, source: str, file_names: Sequence[str]) -> Example:
-        start, _, _, length, _, file, line, _ = self.entries[index].item()
-        packed = np.asarray(self.tokens[start : start + length])
-        ids = (packed & _ID_BITS).view(np.int32)
-        branches = tuple((packed & _BRANCH).nonzero()[0].tolist())
-        good = not (branches and packed[branches[0]] & _BAD)
-        return Example(source, ids, packed >= _TRAINED, f"{file_names[file]}:{line}", branches, good)
+    def examples(self, indices: ArrayLike, source: str, file_names: Sequence[str]) -> list[Example]:
+        """Unpacked together, since a call of numpy costs more than a short example does."""
+        entries = self.entries[np.asarray(indices, np.intp)]
+        starts, lengths, files, lines = (entries[field].tolist() for field in ("start", "tokens", "file", "line"))
+        runs = [self.tokens[start : start + length] for start, length in zip(starts, lengths, strict=True)]
+        packed = np.concatenate([np.empty(0, TOKEN), *runs])
+        ids, trained, any_branch = (packed & _ID_BITS).view(np.int32), packed >= _TRAINED, (packed & _BRANCH).any()
+        examples = []
+        for run, (start, end), file, line in zip(runs, pairwise([0, *accumulate(lengths)]), files, lines, strict=True):
+            branches = tuple((run & _BRANCH).nonzero()[0].tolist()) if any_branch else ()
+            good = not (branches and run[branches[0]] & _BAD)
+            origin = f"{file_names[file]}:{line}"
+            examples.append(Example(source, ids[start:end], trained[start:end], origin, branches, good))
+        return examples
 
     def exchange(self, index: int) -> tuple[list[int], list[int]]:
         """The ids before an example's last answer, and those from there on. Plain text is all question."""

@@ -1,6 +1,6 @@
 """A source as an endless sequence of examples, which can be taken up again from a cursor."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from typing import Protocol
 
@@ -17,12 +17,14 @@ from mixtune_data.rows.windows import WindowStart
 from mixtune_data.streams import Block, Blocks
 
 _ROWS_BEFORE_JUDGING = 1000
+_READ_AHEAD = 64
 
 
 class Source(Protocol):
     def peek(self) -> Example: ...
 
-    def advance(self) -> None: ...
+    def advance(self) -> None:
+        """Past the example that `peek` gave."""
 
     def cursor(self) -> Cursor: ...
 
@@ -42,20 +44,21 @@ class CountedSource:
         self._taken = cursor.passes * plan.train.examples + cursor.example
         self._table: ExampleTable | None = None
         self._order = (-1, np.arange(0))
-        self._next: Example | None = None
+        self._ahead: deque[Example] = deque()
 
     def peek(self) -> Example:
-        if self._next is None:
+        if not self._ahead:
             self._table = self._table or self._load()
-            passes, index = divmod(self._taken, len(self._table))
+            passes, index = divmod(self._taken, size := len(self._table))
             if self._seed is not None and self._order[0] != passes:
-                self._order = (passes, permutation(len(self._table), self._seed, self._plan.name, passes))
-            index = index if self._seed is None else int(self._order[1][index])
-            self._next = self._table.example(index, self._plan.name, self._names)
-        return self._next
+                self._order = (passes, permutation(size, self._seed, self._plan.name, passes))
+            order = range(size) if self._seed is None else self._order[1]
+            self._ahead += self._table.examples(order[index : index + _READ_AHEAD], self._plan.name, self._names)
+        return self._ahead[0]
 
     def advance(self) -> None:
-        self._taken, self._next = self._taken + 1, None
+        self._taken += 1
+        self._ahead.popleft()
 
     def cursor(self) -> Cursor:
         passes, example = divmod(self._taken, self._plan.train.examples or 1)
@@ -91,20 +94,22 @@ class StreamedSource:
         self._blocks: Blocks | None = None
         self._block: Block | None = None
         self._order = np.arange(0)
-        self._next: Example | None = None
+        self._ahead: deque[Example] = deque()
 
     def peek(self) -> Example:
-        while self._next is None:
+        while not self._ahead:
             if self._block is not None and self._in_window < len(self._order):
-                self._next = self._block.table.example(self._order[self._in_window], self._plan.name, self._names)
+                rows = self._order[self._in_window : self._in_window + _READ_AHEAD]
+                self._ahead += self._block.table.examples(rows, self._plan.name, self._names)
             else:
                 with blaming(self._plan.name, self._plan.index):
                     self._next_window()
-        return self._next
+        return self._ahead[0]
 
     def advance(self) -> None:
         """Looks ahead, since only the next example shows whether this one ended a pass."""
-        self._in_window, self._in_pass, self._next = self._in_window + 1, self._in_pass + 1, None
+        self._in_window, self._in_pass = self._in_window + 1, self._in_pass + 1
+        self._ahead.popleft()
         self.peek()
 
     def _next_window(self) -> None:

@@ -38,8 +38,8 @@ class Scan:
     def add(self, table: ExampleTable, tally: Tally, kept: list[int]) -> None:
         with self._places_file.open("ab") as places:
             places.write((np.array(kept, np.int64) + self.tally.rows_read).tobytes())
-        for index in np.flatnonzero(table.entries["piece"] == 0)[: self._wanted_samples - len(self.samples)]:
-            self.samples.append(table.example(int(index), self._source, self.file_names))
+        firsts = np.flatnonzero(table.entries["piece"] == 0)[: self._wanted_samples - len(self.samples)]
+        self.samples += table.examples(firsts, self._source, self.file_names)
         entries = table.entries.copy()
         entries["start"] += self.counts.tokens
         with self.tokens_file.open("ab") as tokens, self._all_file.open("ab") as index_file:

@@ -4,14 +4,17 @@ import math
 
 import numpy as np
 import pytest
+import torch
 
 from mixtune.errors import UserError
 from mixtune.spec import SelfReplaySpec, parse_spec
 from mixtune_data.batch import Example
 from mixtune_data.self_replay import own_prompts, settings_for
+from mixtune_trainers.self_replay.loss import WithOwnAnswers
 from mixtune_trainers.self_replay.prompts import belongs_to_task, finished, lead
 from mixtune_trainers.self_replay.samples import sample
 from mixtune_trainers.self_replay.state import SelfReplayState, drift_of
+from mixtune_trainers.step.step import StepOutput
 from tests.data.jobs import Run, documents, questions, source
 
 
@@ -50,6 +53,17 @@ def test_a_sample_goes_past_a_long_system_prompt_and_takes_only_the_beginning_of
     rows = [np.r_[np.zeros(1000), np.full(5000, n + 1)].astype(np.int32) for n in range(50)]
     taken = sample([Example("", ids, ids > 0) for ids in rows], 1024, shared_cost=0.05)
     assert [one.tokens for one in taken] == [1256] * 4
+
+
+@pytest.mark.parametrize(
+    ("now", "pulled"),
+    [([0.5, 0.3, 0.1], False), ([0.5, 0.1, 0.3], True), ([0.25, 0.15, 0.05], True), ([0.75, 0.15, 0.05], True)],
+    ids=["the base", "the runners-up change places", "half goes to other tokens", "the answer is likelier"],
+)
+def test_own_answers_pull_back_on_any_change_of_the_likeliest_tokens(now, pulled):
+    own = Example("", np.array([1, 2]), np.array([False, True]), alternatives=np.array([[3, 4]]))
+    loss = WithOwnAnswers(None, {own: torch.tensor([[0.5, 0.3, 0.1]]).log()}, 1)
+    assert (loss([own], StepOutput(torch.tensor(now).log(), 0)) > 1e-4) == pulled
 
 
 def test_drift_counts_lost_answers_however_well_the_others_are_kept():

@@ -91,6 +91,13 @@ def test_own_answers_weigh_the_same_in_the_mixs_micro_batch_as_in_their_own(star
         assert [getattr(one, field) for one in joined] == pytest.approx([getattr(one, field) for one in apart], 1e-3)
 
 
+def test_own_answers_weigh_the_same_with_sharded_weights_and_with_split_sequences(start):
+    short = {"train": TRAIN | {"steps": 2}, "tune": {"method": "full"}}
+    layouts = (layout(), layout(2, 3), layout(2, 1, sequence_parallel=2))
+    alone, *others = (start(str(at), **short).train(one).steps[1].grad_norm for at, one in enumerate(layouts))
+    assert others == pytest.approx([alone] * 2, 1e-3)
+
+
 def test_adapters_start_from_the_same_directions_of_the_task_in_every_layout(start):
     still = {"train": TRAIN | {"steps": 1}, "tune": {"rank": 2}}  # While B is 0, A has no gradient.
     random_start = start("off", self_replay=False, **still).train().weights()

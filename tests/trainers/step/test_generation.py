@@ -1,19 +1,19 @@
 """Generation on the step equals that of plain transformers."""
 
 import copy
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
-from mixtune_data.batch import Example
 from mixtune_trainers.step import generation, linear
 from mixtune_trainers.step.build import build_step
 from mixtune_trainers.step.decoders import can_batch
 from mixtune_trainers.step.generation import Request, draw, generate
 from mixtune_trainers.step.step import MicroBatch, Step, StepConfig
 from tests.support.models import ARCHITECTURES, HYBRID, VOCAB_SIZE, tiny_model
-from tests.trainers.step.reference import examples, plain_log_probs, with_lora
+from tests.trainers.step.reference import examples, with_lora
 
 STOPS = frozenset(range(0, VOCAB_SIZE, 11))
 
@@ -56,15 +56,16 @@ def test_answers_in_a_batch_are_those_of_transformers_one_at_a_time(arch):
 
 
 @pytest.mark.parametrize("arch", ["llama", "gemma2"])
-def test_a_draw_has_the_log_probability_that_training_gives_its_token(arch):
-    model, asked = tiny_model(arch), requests(temperature=0.5)
+def test_a_draw_comes_with_the_likeliest_tokens_that_were_asked_for(arch):
+    model = tiny_model(arch)
+    asked = [replace(one, likeliest=number % 4) for number, one in enumerate(requests(temperature=0.5))]
     made = list(draw(build_step(copy.deepcopy(model), dtype=torch.float32).eval(), asked, STOPS, vocabulary=100))
     assert any(one.token in STOPS for _, one in made)
     for number, request in enumerate(asked):
-        tokens, log_probs = zip(*(one for index, one in made if index == number), strict=True)
-        ids = np.array([*request.prompt, *tokens])
-        expected = plain_log_probs(model, Example("", ids, np.arange(len(ids)) >= len(request.prompt)))
-        assert log_probs == pytest.approx(expected.tolist(), abs=1e-4)
+        tokens, likeliest = zip(*(one for index, one in made if index == number), strict=True)
+        logits = model(torch.tensor([[*request.prompt, *tokens[:-1]]])).logits[0, -len(tokens) :]
+        log_probs, ids = logits.detach().log_softmax(-1)[:, :100].topk(request.likeliest)
+        np.testing.assert_allclose(np.ravel(likeliest), torch.stack([ids, log_probs], -1).flatten(), atol=1e-4)
 
 
 def test_a_model_without_our_attention_is_padded(monkeypatch):

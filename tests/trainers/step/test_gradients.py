@@ -1,4 +1,5 @@
 import copy
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from mixtune_trainers.models.build import build_model
 from mixtune_trainers.step import attention, log_probs, mlp
 from mixtune_trainers.step.build import build_step
 from mixtune_trainers.step.shortcuts import Shortcut
-from mixtune_trainers.step.step import MicroBatch
+from mixtune_trainers.step.step import MicroBatch, Step, StepConfig
 from tests.support.models import ARCHITECTURES, HYBRID, VOCAB_SIZE, save_tiny_model, tiny_model
 from tests.trainers.step.reference import (
     assert_same,
@@ -68,6 +69,29 @@ def test_the_layout_of_micro_batches_does_not_matter(checkpointing, monkeypatch)
     first, *rest = examples()
     step = tuned(model, activation_checkpointing=checkpointing)
     assert_same(step_results(step, [first], [], rest), plain_results(model, examples()))
+
+
+@pytest.mark.parametrize("head", ["tied", "capped", "with a bias", "with an adapter", "without shortcuts"])
+def test_alternatives_have_the_log_probabilities_and_gradients_of_plain_transformers(head, monkeypatch):
+    monkeypatch.setattr(log_probs, "CHOSEN_LOGITS", 50)
+    model = tiny_model("gemma2" if head == "capped" else "llama", tie_word_embeddings=head == "tied").eval()
+    if head == "with a bias":
+        model.lm_head.bias = nn.Parameter(torch.randn(model.lm_head.out_features))
+    if head == "with an adapter":
+        model = with_lora(model, target_modules=["k_proj", "lm_head"])
+    step = Step(copy.deepcopy(model), StepConfig()) if head == "without shortcuts" else tuned(model).eval()
+    assert (Shortcut.CHUNKED_LOSS in step.shortcuts) == (head != "without shortcuts")
+    batch, expected, chance = [], [], np.random.default_rng(0)
+    for one, count in zip(examples(), (2, 0, 3, 0), strict=True):
+        others = chance.integers(0, VOCAB_SIZE, (one.loss_tokens, count), np.int32)
+        batch.append(replace(one, alternatives=others) if count else one)
+        labels = torch.tensor(np.c_[one.input_ids[one.loss_mask], others]).long()
+        logits = model(torch.tensor(one.input_ids[None, :-1]).long()).logits[0, one.loss_mask[1:]]
+        expected.append(logits.log_softmax(-1).gather(1, labels).flatten())
+    found, expected = step(MicroBatch(batch)).log_probs, torch.cat(expected)
+    for values in (found, expected):
+        (values * torch.linspace(-1, 2, len(values))).mean().backward()
+    assert_same((found, gradients(step.model)), (expected, gradients(model)))
 
 
 def test_a_half_precision_head_gives_the_same_in_parts(monkeypatch):

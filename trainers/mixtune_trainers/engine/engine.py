@@ -220,7 +220,7 @@ class Engine:
 
 
 def _by_example(log_probs: list[Tensor], passes: Sequence[MicroBatch]) -> list[Tensor]:
-    counts = [example.loss_tokens for micro_batch in passes for example in micro_batch.examples]
+    counts = [example.scored_tokens for micro_batch in passes for example in micro_batch.examples]
     return list(torch.cat(log_probs).cpu().split(counts)) if counts else []
 
 

@@ -20,7 +20,7 @@ from mixtune_data.tokenizer import load_tokenizer
 from mixtune_trainers.answers.sample import GENERATED_TOKEN, Sample, evaluations_of, least_room
 from mixtune_trainers.budget.probes import FORWARD_PASSES_IN_A_STEP
 from mixtune_trainers.driver.defaults import with_defaults
-from mixtune_trainers.self_replay.samples import GENERAL_TOKENS, TASK_TOKENS
+from mixtune_trainers.self_replay.samples import GENERAL_TOKENS, TASK_TOKENS, direction_sources
 from mixtune_trainers.self_replay.state import HELD_OUT, SelfReplayState
 from mixtune_trainers.sizing.sizes import text_config
 from mixtune_trainers.step.structure import layers_of
@@ -92,7 +92,7 @@ def work_of(plan: DataPlan, model: nn.Module) -> Work:
         measuring += evaluations * HELD_OUT * forward.over(_OWN_EXAMPLE)
         writing = forward.answering(own.written, _WRITTEN_PROMPT.tokens, _WRITTEN_PROMPT.loss_tokens)
         # Finding the directions costs about as much again as the pass does.
-        measuring += (spec.tune.method == "lora") * 2 * (TASK_TOKENS + GENERAL_TOKENS) * forward.token
+        measuring += bool(direction_sources(plan)) * 2 * (TASK_TOKENS + GENERAL_TOKENS) * forward.token
     kept = replays and plan.system_prompt is None and not spec.model.chat_template
     base = repr((spec.model.path, spec.model.revision, spec.tune.quantize, own.written)) if kept else None
     return Work(

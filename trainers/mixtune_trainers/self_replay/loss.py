@@ -10,21 +10,26 @@ from mixtune_data.batch import Example
 from mixtune_trainers.engine.engine import Loss
 from mixtune_trainers.step.step import StepOutput
 
-# The pull on a token grows with its distance from the base. At this many nats it is this many times cross-entropy's.
-_FULL_PULL_AT, _FULL_PULL = 0.5, 6
+# Both are small beside a cross-entropy: a divergence of 0.01 already changes one answer in four.
+_DIVERGENCE, _HUBER = 20, 2
+_HUBER_NATS = 0.5
+
+BaseLogProbs = Mapping[Example, Tensor]
+"""[targets, 1 + alternatives] of each example."""
 
 
 class WithOwnAnswers:
     """The mix's loss stays as it is.
 
-    Each own token is held to the log-probability that the base gave it. Cross-entropy would raise it without end, and
-    so change the very answers that it is meant to keep.
+    A KL divergence holds the odds among the base's likeliest tokens. It cannot see probability that goes to any other,
+    so a Huber loss holds the likeliest one's log-probability. Cross-entropy would raise that without end, and so change
+    the very answers that it is meant to keep.
     """
 
-    def __init__(self, mix: Loss, own: Mapping[Example, Sequence[float]], weight: float) -> None:
-        """`own` are those of all ranks, with the base's log-probabilities."""
+    def __init__(self, mix: Loss, own: BaseLogProbs, weight: float) -> None:
+        """`own` are those of all ranks."""
         self._mix, self._own = mix, own
-        self._scale = _FULL_PULL * weight / max(sum(example.loss_tokens for example in own), 1)
+        self._scale = weight / max(sum(example.loss_tokens for example in own), 1)
 
     def is_summed(self, examples: Sequence[Example]) -> bool:
         return self._own.keys().isdisjoint(examples) and self._mix.is_summed(examples)
@@ -34,8 +39,14 @@ class WithOwnAnswers:
         own = [example for example in examples if example in self._own]
         if not own:
             return self._mix(examples, output)
-        base = torch.tensor([value for example in own for value in self._own[example]])
-        of_mix, of_own = output.log_probs.split([len(output.log_probs) - len(base), len(base)])
-        term = self._scale * F.smooth_l1_loss(of_own, base.to(of_own.device), reduction="sum", beta=_FULL_PULL_AT)
+        base = torch.cat([self._own[example] for example in own]).to(output.log_probs.device)
+        of_mix, of_own = output.log_probs.split([len(output.log_probs) - base.numel(), base.numel()])
+        term = self._scale * _distance(of_own.view_as(base), base)
         others = examples[: -len(own)]
         return term + self._mix(others, output._replace(log_probs=of_mix)) if others else term
+
+
+def _distance(now: Tensor, base: Tensor) -> Tensor:
+    divergence = F.kl_div(now.log_softmax(1), base.log_softmax(1), reduction="sum", log_target=True)
+    huber = F.smooth_l1_loss(now[:, 0], base[:, 0], reduction="sum", beta=_HUBER_NATS)
+    return _DIVERGENCE * divergence + _HUBER * huber

@@ -4,6 +4,9 @@ import math
 from collections.abc import Sequence
 from functools import cached_property
 
+import torch
+from torch import Tensor
+
 from mixtune.runs.events import NoticeEvent
 from mixtune.spec import SelfReplaySpec
 from mixtune_data.batch import Example
@@ -16,8 +19,9 @@ from mixtune_trainers.answers.questions import Wording
 from mixtune_trainers.engine.engine import Engine
 from mixtune_trainers.phases import RunPhase
 from mixtune_trainers.self_replay.changes import Change, write_changes
+from mixtune_trainers.self_replay.loss import BaseLogProbs
 from mixtune_trainers.self_replay.prompts import belongs_to_task
-from mixtune_trainers.self_replay.samples import GENERAL_TOKENS, TASK_TOKENS, sample
+from mixtune_trainers.self_replay.samples import GENERAL_TOKENS, TASK_TOKENS, direction_sources, sample
 from mixtune_trainers.self_replay.state import HELD_OUT, OPENING_TOKENS, SelfReplayState, drift_of
 from mixtune_trainers.self_replay.writing import LONG_TOKENS, OwnAnswer, Writer, answers_key
 from mixtune_trainers.step.generation import Request
@@ -51,9 +55,8 @@ class SelfReplay:
         self._assignment, self._plan = assignment, plan
         self._scorer, self._generator, self._messenger, self._ranks = scorer, generator, messenger, ranks
         self._held_out: list[OwnAnswer] = []
-        self._pools: list[list[Example]] = []
-        """The prompts that the model wrote, and the user's."""
-        self._base: dict[Example, list[float]] = {}
+        self._pools: list[list[tuple[Example, Tensor]]] = []
+        """The prompts that the model wrote, and the user's, with the base's log-probabilities."""
 
     def begin(self) -> SelfReplayState | None:
         """At step 0. None if the model turns out to be no chat model."""
@@ -76,33 +79,31 @@ class SelfReplay:
         self._held_out = [one for at, one in usable if at < HELD_OUT]
         users = [one for one in writer.answered(state, self._assignment.own_prompts) if one.answer_ids]
         pools = ([one for at, one in usable if at >= HELD_OUT], users)
-        scored = [{one.example(): one.log_probs for one in pool} for pool in pools if pool]
-        self._pools = [list(pool) for pool in scored]
-        self._base = {example: log_probs for pool in scored for example, log_probs in pool.items()}
+        self._pools = [[(one.with_alternatives(), torch.tensor(one.log_probs)) for one in own] for own in pools if own]
 
     def start_adapters(self, engine: Engine) -> None:
         """At step 0. Has them read what sets the client's rows apart from the own answers."""
-        sources = client_sources(self._plan.spec, self._plan.sources)
         cost, seed = engine.step.shared_token_cost, self._assignment.spec.seed
-        # The rates for preferences were found with a random start, which learns more slowly.
-        if self._assignment.spec.tune.method != "lora" or cost is None or any(s.objective != "sft" for s in sources):
+        sources = direction_sources(self._plan)
+        if cost is None or not sources:
             return
-        task = [one for source in sources if not source.streamed for one in self._rows_of(source, "train")]
+        task = [one for source in sources for one in self._rows_of(source, "train")]
+        own = [example for pool in self._pools for example, _ in pool]
         task, general = (
             sample([examples[at] for at in permutation(len(examples), seed, "directions")], tokens, cost)
-            for examples, tokens in ((task, TASK_TOKENS), (list(self._base), GENERAL_TOKENS))
+            for examples, tokens in ((task, TASK_TOKENS), (own, GENERAL_TOKENS))
         )
         if task and general:
             engine.start_adapters(task, general)
 
-    def examples(self, state: SelfReplayState, step: int) -> dict[Example, list[float]]:
-        """With the base's log-probabilities. They follow from the step alone. The user's prompts are half of them."""
+    def examples(self, state: SelfReplayState, step: int) -> BaseLogProbs:
+        """They follow from the step alone. The user's prompts are half of them."""
         examples = []
         for number, pool in enumerate(self._pools):
             count = min(state.per_step // len(self._pools), len(pool))
             order = permutation(len(pool), self._assignment.spec.seed, "self-replay", number)
             examples += [pool[order[((step - 1) * count + taken) % len(pool)]] for taken in range(count)]
-        return {example: self._base[example] for example in examples}
+        return dict(examples)
 
     def weight(self, state: SelfReplayState) -> float:
         """Beside the mix's loss, whose weight is 1."""
@@ -144,7 +145,6 @@ class SelfReplay:
                 prompt=prompt,
                 prompt_ids=[*wording.of_prompt(prompt).tokens, *wording.encoded(answer)],
                 answer_ids=wording.stops[:1],
-                log_probs=[],
             ).example()
             for prompt, answer in _EXCHANGES.items()
         )
@@ -161,4 +161,4 @@ class SelfReplay:
             return []
         table = load_table(self._assignment.folder, source, part)
         names = [file.name for file in (*source.files, *source.eval_files)]  # An origin is not read here.
-        return [table.example(row, source.name, names) for row in range(0, len(table), -(-len(table) // _TASK_ROWS))]
+        return table.examples(range(0, len(table), -(-len(table) // _TASK_ROWS)), source.name, names)

@@ -8,6 +8,7 @@ import hashlib
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,7 +35,8 @@ PARTS_A_RANK = 4
 LONG_TOKENS = 32
 _USERS_TOKENS = 128
 _TEMPERATURE = 0.8
-_VERSION = 3
+_LIKELIEST = 16
+_VERSION = 4
 
 
 class OwnAnswer(BaseModel):
@@ -42,12 +44,17 @@ class OwnAnswer(BaseModel):
     prompt_ids: list[int]
     answer_ids: list[int]
     """With the end of turn, if the answer came to it."""
-    log_probs: list[float]
-    """The base model's, of each of `answer_ids`."""
+    alternatives: list[list[int]] = []
+    """The next likeliest tokens in the place of each of `answer_ids`."""
+    log_probs: list[list[float]] = []
+    """The base model's, of each of `answer_ids` and then of its alternatives."""
 
     def example(self, most_tokens: int | None = None) -> Example:
         ids = np.array([*self.prompt_ids, *self.answer_ids[:most_tokens]], np.int32)
         return Example("", ids, np.arange(len(ids)) >= len(self.prompt_ids), "self-replay")
+
+    def with_alternatives(self) -> Example:
+        return replace(self.example(), alternatives=np.array(self.alternatives, np.int32))
 
 
 class _Asked(NamedTuple):
@@ -62,6 +69,10 @@ _PART = TypeAdapter(list[OwnAnswer])
 
 def _answer_tokens(number: int) -> int:
     return LONG_TOKENS if number < HELD_OUT or number % 4 == 0 or lead(number).with_tools else OPENING_TOKENS
+
+
+def _for_json(log_prob: float) -> float:
+    return round(log_prob, 5) if math.isfinite(log_prob) else -1e4
 
 
 def answers_key(assignment: Assignment, plan: DataPlan, wording: Wording) -> str:
@@ -146,7 +157,8 @@ class Writer:
                 prompt="\n\n".join(one.texts),
                 prompt_ids=list(request.prompt),
                 answer_ids=[token for token, _ in draws],
-                log_probs=[value if math.isfinite(value) else 0 for _, value in draws],  # JSON has no others.
+                alternatives=[[token for token, _ in likeliest[1:]] for _, likeliest in draws],
+                log_probs=[[_for_json(value) for _, value in likeliest] for _, likeliest in draws],
             )
 
     def _request(self, asked: _Asked) -> Request:
@@ -154,7 +166,7 @@ class Writer:
             ids = self._wording.of_conversation(asked.texts, TOOLS if asked.with_tools else ())
         except TemplateError:  # A template may refuse tools or an earlier turn.
             ids = self._wording.of_conversation(asked.texts[:1])
-        return Request(ids, self._room(ids, asked.most_tokens))
+        return Request(ids, self._room(ids, asked.most_tokens), likeliest=_LIKELIEST)
 
     def _room(self, prompt: Sequence[int], wanted: int) -> int:
         return max(min(wanted, self._limit - len(prompt)), 0)

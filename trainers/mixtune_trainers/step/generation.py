@@ -31,12 +31,14 @@ class Request:
     temperature: float = 0.0
     """At 0, always the likeliest token."""
     seed: int = 0
+    likeliest: int = 0
+    """So many of the likeliest tokens come with each that is drawn."""
 
 
 class Draw(NamedTuple):
     token: int
-    log_prob: float
-    """The model's own, whatever the temperature."""
+    likeliest: Sequence[tuple[int, float]] = ()
+    """With the model's own log-probabilities, whatever the temperature. The likeliest is first."""
 
 
 def generate(
@@ -72,9 +74,9 @@ def draw(
                 logits = call(decoder)
             temperatures = [requests[index].temperature for index in live]
             tokens = sample_tokens(logits[:, :vocabulary], temperatures, [randoms[index].random() for index in live])
-            log_probs = logits.log_softmax(-1, torch.float32)[range(len(live)), tokens].tolist()
+            likeliest = _ranked(logits, vocabulary, [requests[index].likeliest for index in live])
             made += 1
-            yield from zip(live, map(Draw, tokens, log_probs), strict=True)
+            yield from zip(live, map(Draw, tokens, likeliest), strict=True)
             rows = closing_gaps(
                 [tokens[row] not in stops and made < requests[index].max_tokens for row, index in enumerate(live)]
             )
@@ -129,6 +131,14 @@ def _likeliest(logits: Tensor) -> Tensor:
     best = blocks.amax(-1).argmax(-1)
     place = torch.cat([blocks[torch.arange(rows), best], logits[:, whole:]], dim=1).argmax(-1)
     return torch.where(place < _BLOCK, best * _BLOCK + place, whole + place - _BLOCK)
+
+
+def _ranked(logits: Tensor, vocabulary: int, counts: Sequence[int]) -> list[list[tuple[int, float]]]:
+    if not any(counts):
+        return [[] for _ in counts]
+    log_probs, tokens = logits.log_softmax(-1, torch.float32)[:, :vocabulary].topk(min(max(counts), vocabulary))
+    rows = zip(tokens.tolist(), log_probs.tolist(), counts, strict=True)
+    return [list(zip(ids[:count], values[:count], strict=True)) for ids, values, count in rows]
 
 
 def sample_tokens(logits: Tensor, temperatures: Sequence[float], draws: Sequence[float]) -> list[int]:

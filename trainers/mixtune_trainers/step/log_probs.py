@@ -23,11 +23,13 @@ from mixtune_trainers.step.precision import compute_dtype, without_autocast
 CPU_CHUNK_LOGITS = 2**24
 CPU_CACHED_VALUES = 2**20
 GPU_CHUNK_LOGITS = 2**27
+CHOSEN_LOGITS = 2**13  # At once. Each takes a copy of its row and of its weights.
 
 
 def log_probs_of_logits(logits: Tensor, targets: Targets) -> Tensor:
     """The plain way. logits: [rows, vocabulary]."""
-    return -F.cross_entropy(logits.index_select(0, targets.rows).float(), targets.labels, reduction="none")
+    scored = logits.index_select(0, targets.rows[targets.originals])
+    return scored.log_softmax(-1, torch.float32)[targets.original_of, targets.labels]
 
 
 class Transform(NamedTuple):
@@ -40,6 +42,10 @@ class Transform(NamedTuple):
     def of(cls, config: Any) -> "Transform":
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         return cls(scale, getattr(config, "final_logit_softcapping", None))
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        logits = logits.float() * self.scale
+        return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
 
 
 @dataclass(frozen=True)
@@ -72,26 +78,42 @@ class ChunkedHead:
             self.module.forward = forward
 
     def _log_probs(self, forward: Callable[[Tensor], Tensor], targets: Targets, summed: bool, hidden: Tensor) -> Tensor:
-        rows = hidden.squeeze(0).index_select(0, targets.rows).to(compute_dtype(hidden))
+        def rows_at(places: Tensor) -> Tensor:
+            return hidden.squeeze(0).index_select(0, places).to(compute_dtype(hidden))
+
+        originals, original_of = targets.originals, targets.original_of
+        if len(originals) == len(original_of) or type(self.module) is not nn.Linear:
+            return self._of_rows(forward, rows_at(targets.rows), targets.labels, summed)
+        # An alternative is as much less likely than its original as its logit is lower.
+        rows = rows_at(targets.rows[originals])
+        log_probs = self._of_rows(forward, rows, targets.labels[originals], summed=False)[original_of]
+        chosen = partial(checkpoint, _chosen_logits, self.module, rows, use_reentrant=False, preserve_rng_state=False)
+        parts = map(chosen, original_of.split(CHOSEN_LOGITS), targets.labels.split(CHOSEN_LOGITS))
+        logits = self.transform(torch.cat(list(parts)))
+        return log_probs + (logits - logits[originals][original_of])
+
+    def _of_rows(self, forward: Callable[[Tensor], Tensor], rows: Tensor, labels: Tensor, summed: bool) -> Tensor:
         chunk = _chunk_rows(len(rows), (CPU_CHUNK_LOGITS if rows.is_cpu else GPU_CHUNK_LOGITS) // self.vocabulary)
         head = self.module
         if type(head) is nn.Linear and head.bias is None:
             with without_autocast(rows):
-                job = _Job(targets.labels, chunk, self.transform, self.kernels, torch.is_grad_enabled(), summed)
+                job = _Job(labels, chunk, self.transform, self.kernels, torch.is_grad_enabled(), summed)
                 log_probs: Tensor = _LinearLogProbs.apply(rows, head.weight, job)
                 return log_probs
         # A head with a bias, an adapter or a quantiser runs its own code. Under ZeRO-3 all ranks must call it alike.
         score = partial(self._chunk_log_probs, forward)
         if self.sharded:
-            return score(rows, targets.labels)
-        parts = zip(rows.split(chunk), targets.labels.split(chunk), strict=True)
+            return score(rows, labels)
+        parts = zip(rows.split(chunk), labels.split(chunk), strict=True)
         return torch.cat([checkpoint(score, *part, use_reentrant=False) for part in parts])
 
     def _chunk_log_probs(self, forward: Callable[[Tensor], Tensor], rows: Tensor, labels: Tensor) -> Tensor:
-        logits = forward(rows).float() * self.transform.scale
-        if softcap := self.transform.softcap:
-            logits = torch.tanh(logits / softcap) * softcap
-        return -F.cross_entropy(logits, labels, reduction="none")
+        return -F.cross_entropy(self.transform(forward(rows)), labels, reduction="none")
+
+
+def _chosen_logits(head: nn.Linear, rows: Tensor, places: Tensor, labels: Tensor) -> Tensor:
+    logits = (rows.float().index_select(0, places) * F.embedding(labels, head.weight)).sum(1)
+    return logits if head.bias is None else logits + head.bias[labels]
 
 
 def _chunk_rows(rows: int, most: int) -> int:

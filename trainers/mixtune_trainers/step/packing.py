@@ -36,6 +36,8 @@ class Targets:
     rows: Tensor  # [targets], the row whose hidden state makes the prediction
     labels: Tensor  # [targets]
     distinct_rows: Tensor
+    originals: Tensor  # the targets that are no alternative
+    original_of: Tensor  # [targets], each one's place in `originals`
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,7 @@ def pack_slice(examples: Sequence[Example], device: torch.device, rank: int, siz
         positions=whole.positions[rows],
         target_rows=whole.target_rows[mine] - rows.start,
         labels=whole.labels[mine],
+        is_original=whole.is_original[mine],
         other_targets=(int((holders < rank).sum()), int((holders > rank).sum())),
     )
     return _pack(local, device)
@@ -88,6 +91,7 @@ class _Layout:
     key_rows: Indices
     target_rows: Indices
     labels: Indices
+    is_original: NDArray[np.bool_]
     rows: Sequence[Indices]
     other_targets: tuple[int, int] = (0, 0)
 
@@ -115,16 +119,24 @@ def _lay_out(examples: Sequence[Example], trim: bool) -> _Layout:
             tokens.append(inputs[index][own])
             positions.append(own)
             key_rows.append(rows[index])
+    labels = [_labels(example, at) for example, at in zip(examples, predicted, strict=True)]
     return _Layout(
         tokens=np.concatenate(tokens, dtype=np.int64),
         positions=np.concatenate(positions),
         queries=tuple(map(len, tokens)),
         keys=tuple(map(len, key_rows)),
         key_rows=np.concatenate(key_rows),
-        target_rows=np.concatenate([rows[index][targets - 1] for index, targets in enumerate(predicted)]),
-        labels=np.concatenate([e.input_ids[at] for e, at in zip(examples, predicted, strict=True)], dtype=np.int64),
+        target_rows=np.concatenate([rows[at][own - 1].repeat(labels[at].shape[1]) for at, own in enumerate(predicted)]),
+        labels=np.concatenate([own.ravel() for own in labels], dtype=np.int64),
+        is_original=np.concatenate([np.arange(own.size) % own.shape[1] == 0 for own in labels]),
         rows=[rows[index] for index in range(len(examples))],
     )
+
+
+def _labels(example: Example, targets: Indices) -> NDArray[np.int32]:
+    """[targets, 1 + alternatives]"""
+    own = example.input_ids[targets, None]
+    return own if example.alternatives is None else np.hstack([own, example.alternatives])
 
 
 _NONE: Indices = np.zeros(0, np.int64)
@@ -148,6 +160,8 @@ def _pack(layout: _Layout, device: torch.device) -> Pack:
         layout.target_rows,
         layout.labels,
         np.unique(layout.target_rows),
+        np.flatnonzero(layout.is_original),
+        layout.is_original.cumsum() - 1,
     ]
     tokens, positions, query_offsets, key_offsets, key_rows, *targets = to_device(arrays, device)
     shares = layout.queries != layout.keys

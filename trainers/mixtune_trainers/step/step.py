@@ -69,7 +69,7 @@ class MicroBatch(NamedTuple):
 
 
 class StepOutput(NamedTuple):
-    log_probs: Tensor  # fp32 [targets], with a gradient; in the order of the examples and their branches
+    log_probs: Tensor  # fp32 [targets], with a gradient; in the order of the examples, branches and alternatives
     balancing: Tensor | float  # an MoE's balancing loss, counted once for each of this rank's targets
 
 
@@ -188,7 +188,8 @@ class Step(nn.Module):
             output = run()
             log_probs = log_probs_of_logits(output.logits.squeeze(0), pack.targets)
         # The loss divides by the step's number of targets, which makes this a weighted mean over the micro-batches.
-        return StepOutput(log_probs, self._balancing * len(log_probs) * output.aux_loss if balance else 0.0)
+        targets = len(pack.targets.originals)
+        return StepOutput(log_probs, self._balancing * targets * output.aux_loss if balance else 0.0)
 
     def own_module_logits(self, input_ids: Tensor) -> Tensor:
         """From [1, tokens] to [tokens, vocabulary]."""

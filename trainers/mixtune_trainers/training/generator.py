@@ -36,7 +36,7 @@ class Generator:
         return [[token for token, _ in answer if token not in wording.stops] for answer in made]
 
     def draws(self, requests: Sequence[Request], wording: Wording, *, may_stop: bool) -> list[list[Draw]]:
-        """As `answers`, with log-probabilities, and with the end of turn where an answer came to it."""
+        """As `answers`, with the likeliest tokens, and with the end of turn where an answer came to it."""
         answers: dict[int, list[Draw]] = {}
         waiting = sorted(range(len(requests)), key=lambda index: len(requests[index].prompt))
         while waiting:

@@ -51,4 +51,4 @@ def _parts(folder: RunFolder, plan: DataPlan, model: str) -> Iterator[tuple[Loca
 def _examples(table: Callable[[], ExampleTable], source: SourcePlan, first: int) -> list[Example]:
     names = [file.name for file in (*source.files, *source.eval_files)]  # An origin is not read here.
     rows = range(first, min(first + PART_EXAMPLES, len(table())))
-    return [table().example(row, source.name, names) for row in rows]
+    return table().examples(rows, source.name, names)

@@ -12,7 +12,7 @@ from mixtune.runs.checkpoints import read_manifest
 from mixtune.runs.events import EvalEvent, MixEvent, NoticeEvent
 from mixtune.runs.summary import ScaledBack
 from mixtune_data.balance import balance
-from mixtune_data.batch import BatchInfo, Example, RankBatch
+from mixtune_data.batch import BatchInfo, RankBatch
 from mixtune_data.batches import local_batches
 from mixtune_data.mix.schedule import WeightChanges
 from mixtune_data.self_replay import settings_for
@@ -23,7 +23,7 @@ from mixtune_trainers.budget.steering import Steering
 from mixtune_trainers.engine.engine import Engine, Loss
 from mixtune_trainers.objectives.choice import objectives_of
 from mixtune_trainers.phases import RunPhase
-from mixtune_trainers.self_replay.loss import WithOwnAnswers
+from mixtune_trainers.self_replay.loss import BaseLogProbs, WithOwnAnswers
 from mixtune_trainers.self_replay.replay import SelfReplay
 from mixtune_trainers.training import step_events
 from mixtune_trainers.training.answering import Answering
@@ -219,11 +219,11 @@ class Trainer:
             self.messenger.report(step_events.skip_notice(info.step, tallies))
         return tallies
 
-    def _own_answers(self, step: int) -> dict[Example, list[float]]:
+    def _own_answers(self, step: int) -> BaseLogProbs:
         state = self.state.self_replay
         return self.self_replay.examples(state, step) if self.self_replay and state else {}
 
-    def _with_own_answers(self, loss: StepLoss, own: dict[Example, list[float]]) -> Loss:
+    def _with_own_answers(self, loss: StepLoss, own: BaseLogProbs) -> Loss:
         state = self.state.self_replay
         return WithOwnAnswers(loss, own, self.self_replay.weight(state)) if self.self_replay and state else loss
 
