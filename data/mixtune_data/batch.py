@@ -127,29 +127,6 @@ class RankBatch:
     info: BatchInfo
     micro_batches: list[list[Example]]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Travels as two arrays, since pickling two for each example would be most of the feeder's work."""
-        examples = [example for micro_batch in self.micro_batches for example in micro_batch]
-        ids = np.concatenate([np.empty(0, np.int32), *(example.input_ids for example in examples)])
-        masks = np.concatenate([np.empty(0, np.bool_), *(example.loss_mask for example in examples)])
-        labels = [
-            [(one.source, one.tokens, one.origin, one.branches, one.good) for one in micro_batch]
-            for micro_batch in self.micro_batches
-        ]
-        return _rank_batch, (self.info, labels, ids, masks)
-
-
-def _rank_batch(
-    info: BatchInfo, labels: list[list[tuple[Any, ...]]], ids: NDArray[np.int32], masks: NDArray[np.bool_]
-) -> RankBatch:
-    micro_batches: list[list[Example]] = [[] for _ in labels]
-    start = 0
-    for micro_batch, own in zip(micro_batches, labels, strict=True):
-        for source, tokens, *rest in own:
-            micro_batch.append(Example(source, ids[start : start + tokens], masks[start : start + tokens], *rest))
-            start += tokens
-    return RankBatch(info, micro_batches)
-
 
 def batch_digest(examples: Sequence[Example]) -> str:
     """A hash of the token ids, the masks, where each example ends, and which answers are preferred."""

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import pickle
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from mixtune_data.batches import following, open_batches
 from mixtune_data.mix.schedule import WEIGHT_DELAY_STEPS, WeightChanges
 from mixtune_data.plan import DataPlan
 from mixtune_data.streams import ray_stream
+from mixtune_data.wire import from_bytes, to_bytes
 
 PREFETCH_STEPS = 4
 # After step N a worker asks for batch N + 1 + prefetch, and making a batch looks at the next one's weights.
@@ -27,7 +29,8 @@ _STEERED_PREFETCH_STEPS = WEIGHT_DELAY_STEPS - 2
 _RANKS_A_STEP_MORE, _MOST_STEPS_A_CALL = 32, 8
 DEADLINE_SECONDS = 1200.0
 
-_Part = RankBatch | Exception | None
+_Part = tuple[bytes, bytes]
+"""A step's `BatchInfo`, and a rank's micro-batches."""
 
 
 class _Feed:
@@ -36,7 +39,7 @@ class _Feed:
     def __init__(
         self, plan: DataPlan, folder: RunFolder, position: dict[str, Any] | None, ranks: int, micro_batch_tokens: int
     ) -> None:
-        self._parts: list[dict[int, RankBatch]] = [{} for _ in range(ranks)]
+        self._parts: list[dict[int, _Part]] = [{} for _ in range(ranks)]
         self._batches = self._balanced(plan, folder, position, micro_batch_tokens)
         self._made = 0
         self._changes: WeightChanges = ()
@@ -45,22 +48,20 @@ class _Feed:
 
     def _balanced(
         self, plan: DataPlan, folder: RunFolder, position: dict[str, Any] | None, micro_batch_tokens: int
-    ) -> Iterator[list[RankBatch]]:
+    ) -> Iterator[list[_Part]]:
         weights = following(plan, lambda: self._changes)
         for batch in open_batches(plan, folder, position, ray_stream, weights):
-            yield [
-                RankBatch(batch.info, share) for share in balance(batch.examples, len(self._parts), micro_batch_tokens)
-            ]
+            info = pickle.dumps(batch.info)
+            yield [(info, to_bytes(share)) for share in balance(batch.examples, len(self._parts), micro_batch_tokens)]
 
-    def parts(self, rank: int, numbers: range, changes: WeightChanges) -> list[_Part]:
-        """A rank's parts of the batches with these numbers, counted from the start position."""
+    def parts(self, rank: int, numbers: range, changes: WeightChanges, done: int) -> list[_Part | Exception | None]:
+        """A rank's parts of the batches with these numbers, counted from the start. Those before `done` are dropped."""
         self._changes, held = changes, self._parts[rank]
-        # Workers that share a rank move in step with each other, so none asks this far back.
-        for old in [number for number in held if number <= numbers.start - 2 * PREFETCH_STEPS * len(numbers)]:
+        for old in [number for number in held if number < done]:
             del held[old]
         return [self._part(rank, number) for number in numbers]
 
-    def _part(self, rank: int, number: int) -> _Part:
+    def _part(self, rank: int, number: int) -> _Part | Exception | None:
         """None after the last.
 
         An error that has its own message is returned: Ray would print a traceback for each prefetched request.
@@ -106,7 +107,7 @@ class Feeder:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         options = {"num_cpus": 0, "enable_task_events": False, "scheduling_strategy": here}
         actor: Any = ray.remote(_Feed).options(**options).remote(plan, folder, position, ranks, micro_batch_tokens)
-        actor.parts.remote(0, range(1), changes)  # the streams start while the workers do
+        actor.parts.remote(0, range(1), changes, 0)  # the streams start while the workers do
         if plan.spec.mix.forgetting_budget:
             return Feeder(actor, _STEERED_PREFETCH_STEPS)
         steps = min(1 + ranks // _RANKS_A_STEP_MORE, _MOST_STEPS_A_CALL)
@@ -117,26 +118,28 @@ class Feeder:
     ) -> Iterator[RankBatch]:
         """Each request carries what `changes` gives at that moment, which must be the same on every rank."""
         spans = (range(first, first + self.steps_a_call) for first in itertools.count(0, self.steps_a_call))
-        requests = (self.actor.parts.remote(rank, span, changes()) for span in spans)
+        # Workers that share a rank move in step, so each has what came before the call that this one just received.
+        ahead = self.prefetch * self.steps_a_call
+        requests = (self.actor.parts.remote(rank, span, changes(), span.start - ahead) for span in spans)
         pending = deque(itertools.islice(requests, self.prefetch))
         while True:
             parts = _received(pending.popleft(), deadline)
-            if isinstance(parts[-1], RankBatch):
+            if isinstance(parts[-1], tuple):
                 pending.append(next(requests))
             for part in parts:
                 if isinstance(part, Exception):
                     raise part
                 if part is None:
                     return
-                yield part
+                yield RankBatch(pickle.loads(part[0]), from_bytes(part[1]))
 
     def stop(self) -> None:
         ray.kill(self.actor)
 
 
-def _received(request: Any, deadline: float) -> list[_Part]:
+def _received(request: Any, deadline: float) -> list[_Part | Exception | None]:
     try:
-        parts: list[_Part] = ray.get(request, timeout=deadline)
+        parts: list[_Part | Exception | None] = ray.get(request, timeout=deadline)
     except GetTimeoutError:
         raise TimeoutError(
             f"No batch came for {deadline:g} seconds. Check that every node reaches the sources and the run folder, "

@@ -1,4 +1,3 @@
-import pickle
 from dataclasses import replace
 
 import numpy as np
@@ -6,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mixtune_data.balance import balance, regroup
-from mixtune_data.batch import Example, RankBatch, batch_digest
+from mixtune_data.batch import Example, batch_digest
+from mixtune_data.wire import from_bytes, to_bytes
 
 
 def example(length, trained=1):
@@ -53,13 +53,14 @@ def test_a_rank_without_examples_gets_a_filler():
 
 @given(st.lists(st.lists(st.integers(2, 30), max_size=4), max_size=4))
 def test_a_ranks_part_arrives_as_it_was_sent(lengths):
-    def contents(part):
-        return [[(e.source, e.origin, batch_digest([e])) for e in micro] for micro in part.micro_batches]
+    def contents(micro_batches):
+        return [[(e.source, e.origin, batch_digest([e])) for e in micro] for micro in micro_batches]
 
-    micro_batches = [[replace(example(n, n // 2), source=f"s{n}", origin=f"f:{n}") for n in one] for one in lengths]
-    sent = RankBatch("info", micro_batches)
-    arrived = pickle.loads(pickle.dumps(sent))
-    assert (arrived.info, contents(arrived)) == (sent.info, contents(sent))
+    def labelled(n):
+        return replace(example(n, n // 2), source=f"s{n}", origin=f"f:{n}", branches=(1,) * (n % 2), good=n % 3 > 0)
+
+    sent = [list(map(labelled, one)) for one in lengths]
+    assert contents(from_bytes(to_bytes(sent))) == contents(sent)
 
 
 def test_the_digest_sees_ids_masks_and_order():
