@@ -40,6 +40,10 @@ class Runs:
     def base(self) -> Result:
         return self._stored("base") or self._measure("base", self._model, 0)
 
+    def rounded_base(self) -> Result:
+        """What near ties alone cost: the same weights, computed in bf16."""
+        return self._stored("base-bf16") or self._measure("base-bf16", self._model, 0, torch.bfloat16)
+
     def mixtune(self, seed: int, *, self_replay: bool) -> Result:
         """With an empty cache of own answers."""
         if stored := self._stored(name := f"mixtune-{'default' if self_replay else 'off'}-{seed}"):
@@ -69,9 +73,9 @@ class Runs:
         file = self._folder / f"{name}.json"
         return Result(**json.loads(file.read_text())) if file.exists() else None
 
-    def _measure(self, name: str, place: str, seconds: float) -> Result:
+    def _measure(self, name: str, place: str, seconds: float, dtype: torch.dtype = torch.float32) -> Result:
         device = "cuda" if torch.cuda.is_available() else "cpu"
-        model = AutoModelForCausalLM.from_pretrained(place, dtype=torch.float32).to(device)
+        model = AutoModelForCausalLM.from_pretrained(place, dtype=dtype).to(device)
         tokenizer, test = AutoTokenizer.from_pretrained(self._model), self.task.test
 
         def ask(rows: list[Row], tokens: int) -> list[str]:
@@ -95,7 +99,7 @@ def _loss(model: Any, tokenizer: Any, rows: list[Row]) -> float:
         prompt = tokenizer.apply_chat_template([{"role": "user", "content": row.question}], add_generation_prompt=True)
         answer = tokenizer.encode(row.answer, add_special_tokens=False)
         ids = torch.tensor([prompt["input_ids"] + answer], device=model.device)
-        logits = model(ids[:, :-1], logits_to_keep=len(answer)).logits[0]
+        logits = model(ids[:, :-1], logits_to_keep=len(answer)).logits[0].float()
         total += float(torch.nn.functional.cross_entropy(logits, ids[0, -len(answer) :], reduction="sum"))
         count += len(answer)
     return total / count
