@@ -89,7 +89,7 @@ class EvalEvent(_Event):
     step: int
     sources: dict[str, SourceEval]
     drift: float | None = None
-    """Under self-replay: the share of the base model's held-out own answers that are lost."""
+    """Under self-replay: the share of held-out own answers that became unlikely to begin as they did."""
 
 
 class CheckpointEvent(_Event):

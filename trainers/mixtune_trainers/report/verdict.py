@@ -90,10 +90,10 @@ def _self_replay(spec: JobSpec, selected: TrainerState) -> SelfReplaySummary | N
 
 
 def _drift_in_words(kept: SelfReplaySummary) -> str:
-    drift = f"{kept.drift:.0%} of the base model's answers to {kept.prompts} other questions were lost"
+    drift = f"{kept.drift:.0%} of the answers to {kept.prompts} other questions became unlikely to begin as they did"
     if kept.drift > kept.max_drift:
         return f"Self-replay did not hold the model: {drift}, and {kept.max_drift:.0%} are allowed."
-    return f"With self-replay, {drift}; for a new voice or format in every answer, set `self_replay: false`."
+    return f"With self-replay, {drift}; for a new voice or format in every answer, set self_replay: false."
 
 
 def _scaling_in_words(scaled: ScaledBack, loss: float | None) -> str:
