@@ -46,7 +46,7 @@ def excesses(plan, folder, ranks, steps=50):
         yield max(work) / statistics.fmean(work) - 1
 
 
-def top_rate(plan, folder, ranks, steps=48):
+def top_rate(plan, folder, ranks, steps=96):
     import ray
 
     from mixtune_data.feeder import Feeder

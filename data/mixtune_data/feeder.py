@@ -26,7 +26,7 @@ PREFETCH_STEPS = 4
 # After step N a worker asks for batch N + 1 + prefetch, and making a batch looks at the next one's weights.
 _STEERED_PREFETCH_STEPS = WEIGHT_DELAY_STEPS - 2
 # A call costs the actor more than a rank's part does. So where ranks are many, each asks for several steps at once.
-_RANKS_A_STEP_MORE, _MOST_STEPS_A_CALL = 32, 8
+_RANKS_A_STEP_MORE, _MOST_STEPS_A_CALL = 32, 16
 DEADLINE_SECONDS = 1200.0
 
 _Part = tuple[bytes, bytes]
