@@ -10,7 +10,7 @@ from mixtune_data.batch import Example
 from mixtune_trainers.engine.engine import Loss
 from mixtune_trainers.step.step import StepOutput
 
-# Both are small beside a cross-entropy: a divergence of 0.01 already changes one answer in four.
+# The weights of the two terms. They are large, since a divergence of 0.01 already changes one answer in four.
 _DIVERGENCE, _HUBER = 20, 2
 _HUBER_NATS = 0.5
 
