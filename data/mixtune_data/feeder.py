@@ -31,6 +31,7 @@ DEADLINE_SECONDS = 1200.0
 
 _Part = tuple[bytes, bytes]
 """A step's `BatchInfo`, and a rank's micro-batches."""
+_Reply = _Part | Exception | None
 
 
 class _Feed:
@@ -54,14 +55,14 @@ class _Feed:
             info = pickle.dumps(batch.info)
             yield [(info, to_bytes(share)) for share in balance(batch.examples, len(self._parts), micro_batch_tokens)]
 
-    def parts(self, rank: int, numbers: range, changes: WeightChanges, done: int) -> list[_Part | Exception | None]:
+    def parts(self, rank: int, numbers: range, changes: WeightChanges, done: int) -> list[_Reply]:
         """A rank's parts of the batches with these numbers, counted from the start. Those before `done` are dropped."""
         self._changes, held = changes, self._parts[rank]
         for old in [number for number in held if number < done]:
             del held[old]
         return [self._part(rank, number) for number in numbers]
 
-    def _part(self, rank: int, number: int) -> _Part | Exception | None:
+    def _part(self, rank: int, number: int) -> _Reply:
         """None after the last.
 
         An error that has its own message is returned: Ray would print a traceback for each prefetched request.
@@ -137,9 +138,9 @@ class Feeder:
         ray.kill(self.actor)
 
 
-def _received(request: Any, deadline: float) -> list[_Part | Exception | None]:
+def _received(request: Any, deadline: float) -> list[_Reply]:
     try:
-        parts: list[_Part | Exception | None] = ray.get(request, timeout=deadline)
+        parts: list[_Reply] = ray.get(request, timeout=deadline)
     except GetTimeoutError:
         raise TimeoutError(
             f"No batch came for {deadline:g} seconds. Check that every node reaches the sources and the run folder, "

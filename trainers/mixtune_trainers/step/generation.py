@@ -37,7 +37,7 @@ class Request:
 
 class Draw(NamedTuple):
     token: int
-    likeliest: Sequence[tuple[int, float]] = ()
+    likeliest: Sequence[tuple[int, float]]
     """With the model's own log-probabilities, whatever the temperature. The likeliest is first."""
 
 

@@ -87,7 +87,8 @@ class ChunkedHead:
         # An alternative is as much less likely than its original as its logit is lower.
         rows = rows_at(targets.rows[originals])
         log_probs = self._of_rows(forward, rows, targets.labels[originals], summed=False)[original_of]
-        chosen = partial(checkpoint, _chosen_logits, self.module, rows, use_reentrant=False, preserve_rng_state=False)
+        exact = rows.float()
+        chosen = partial(checkpoint, _chosen_logits, self.module, exact, use_reentrant=False, preserve_rng_state=False)
         parts = map(chosen, original_of.split(CHOSEN_LOGITS), targets.labels.split(CHOSEN_LOGITS))
         logits = self.transform(torch.cat(list(parts)))
         return log_probs + (logits - logits[originals][original_of])
@@ -112,7 +113,7 @@ class ChunkedHead:
 
 
 def _chosen_logits(head: nn.Linear, rows: Tensor, places: Tensor, labels: Tensor) -> Tensor:
-    logits = (rows.float().index_select(0, places) * F.embedding(labels, head.weight)).sum(1)
+    logits = (rows.index_select(0, places) * F.embedding(labels, head.weight)).sum(1)
     return logits if head.bias is None else logits + head.bias[labels]
 
 
