@@ -56,16 +56,27 @@ def test_answers_in_a_batch_are_those_of_transformers_one_at_a_time(arch):
 
 
 @pytest.mark.parametrize("arch", ["llama", "gemma2"])
-def test_a_draw_comes_with_the_likeliest_tokens_that_were_asked_for(arch):
+def test_a_draw_comes_with_the_likeliest_other_tokens(arch):
     model = tiny_model(arch)
-    asked = [replace(one, likeliest=number % 4) for number, one in enumerate(requests(temperature=0.5))]
+    asked = [replace(one, alternatives=1 + number % 3) for number, one in enumerate(requests(temperature=0.5))]
     made = list(draw(build_step(copy.deepcopy(model), dtype=torch.float32).eval(), asked, STOPS, vocabulary=100))
     assert any(one.token in STOPS for _, one in made)
     for number, request in enumerate(asked):
-        tokens, likeliest = zip(*(one for index, one in made if index == number), strict=True)
-        logits = model(torch.tensor([[*request.prompt, *tokens[:-1]]])).logits[0, -len(tokens) :]
-        log_probs, ids = logits.detach().log_softmax(-1)[:, :100].topk(request.likeliest)
-        np.testing.assert_allclose(np.ravel(likeliest), torch.stack([ids, log_probs], -1).flatten(), atol=1e-4)
+        draws = [one for index, one in made if index == number]
+        logits = model(torch.tensor([[*request.prompt, *(one.token for one in draws[:-1])]])).logits[0, -len(draws) :]
+        for one, log_probs in zip(draws, logits.detach().log_softmax(-1)[:, :100], strict=True):
+            others = [token for token in log_probs.argsort(descending=True).tolist() if token != one.token]
+            assert one.alternatives == others[: request.alternatives]
+            np.testing.assert_allclose(one.log_probs, log_probs[[one.token, *one.alternatives]], atol=1e-4)
+
+
+def test_a_token_that_ties_with_others_is_not_its_own_alternative():
+    model = tiny_model("llama", tie_word_embeddings=False)
+    model.lm_head.weight.data = model.lm_head.weight.data[torch.arange(VOCAB_SIZE) // 4]
+    step = build_step(model, dtype=torch.float32).eval()
+    for _, one in draw(step, requests(alternatives=3), STOPS, VOCAB_SIZE):
+        first = one.token - one.token % 4
+        assert sorted([one.token, *one.alternatives]) == list(range(first, first + 4))
 
 
 def test_a_model_without_our_attention_is_padded(monkeypatch):

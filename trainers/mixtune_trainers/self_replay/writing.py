@@ -35,8 +35,8 @@ PARTS_A_RANK = 4
 LONG_TOKENS = 32
 _USERS_TOKENS = 128
 _TEMPERATURE = 0.8
-_LIKELIEST = 16
-_VERSION = 4
+_ALTERNATIVES = 15
+_VERSION = 5
 
 
 class OwnAnswer(BaseModel):
@@ -156,9 +156,9 @@ class Writer:
             yield OwnAnswer(
                 prompt="\n\n".join(one.texts),
                 prompt_ids=list(request.prompt),
-                answer_ids=[token for token, _ in draws],
-                alternatives=[[token for token, _ in likeliest[1:]] for _, likeliest in draws],
-                log_probs=[[_for_json(value) for _, value in likeliest] for _, likeliest in draws],
+                answer_ids=[draw.token for draw in draws],
+                alternatives=[list(draw.alternatives) for draw in draws],
+                log_probs=[list(map(_for_json, draw.log_probs)) for draw in draws],
             )
 
     def _request(self, asked: _Asked) -> Request:
@@ -166,7 +166,7 @@ class Writer:
             ids = self._wording.of_conversation(asked.texts, TOOLS if asked.with_tools else ())
         except TemplateError:  # A template may refuse tools or an earlier turn.
             ids = self._wording.of_conversation(asked.texts[:1])
-        return Request(ids, self._room(ids, asked.most_tokens), likeliest=_LIKELIEST)
+        return Request(ids, self._room(ids, asked.most_tokens), alternatives=_ALTERNATIVES)
 
     def _room(self, prompt: Sequence[int], wanted: int) -> int:
         return max(min(wanted, self._limit - len(prompt)), 0)

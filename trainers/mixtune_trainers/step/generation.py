@@ -31,14 +31,15 @@ class Request:
     temperature: float = 0.0
     """At 0, always the likeliest token."""
     seed: int = 0
-    likeliest: int = 0
-    """So many of the likeliest tokens come with each that is drawn."""
+    alternatives: int = 0
+    """So many other tokens, the likeliest, come with each that is drawn."""
 
 
 class Draw(NamedTuple):
     token: int
-    likeliest: Sequence[tuple[int, float]]
-    """With the model's own log-probabilities, whatever the temperature. The likeliest is first."""
+    alternatives: Sequence[int] = ()
+    log_probs: Sequence[float] = ()
+    """If there are alternatives: the model's own, whatever the temperature, of the token and then of those."""
 
 
 def generate(
@@ -74,9 +75,9 @@ def draw(
                 logits = call(decoder)
             temperatures = [requests[index].temperature for index in live]
             tokens = sample_tokens(logits[:, :vocabulary], temperatures, [randoms[index].random() for index in live])
-            likeliest = _ranked(logits, vocabulary, [requests[index].likeliest for index in live])
+            counts = [requests[index].alternatives for index in live]
             made += 1
-            yield from zip(live, map(Draw, tokens, likeliest), strict=True)
+            yield from zip(live, _with_alternatives(logits, vocabulary, tokens, counts), strict=True)
             rows = closing_gaps(
                 [tokens[row] not in stops and made < requests[index].max_tokens for row, index in enumerate(live)]
             )
@@ -133,12 +134,15 @@ def _likeliest(logits: Tensor) -> Tensor:
     return torch.where(place < _BLOCK, best * _BLOCK + place, whole + place - _BLOCK)
 
 
-def _ranked(logits: Tensor, vocabulary: int, counts: Sequence[int]) -> list[list[tuple[int, float]]]:
+def _with_alternatives(logits: Tensor, vocabulary: int, tokens: Sequence[int], counts: Sequence[int]) -> list[Draw]:
     if not any(counts):
-        return [[] for _ in counts]
-    log_probs, tokens = logits.log_softmax(-1, torch.float32)[:, :vocabulary].topk(min(max(counts), vocabulary))
-    rows = zip(tokens.tolist(), log_probs.tolist(), counts, strict=True)
-    return [list(zip(ids[:count], values[:count], strict=True)) for ids, values, count in rows]
+        return [Draw(token) for token in tokens]
+    log_probs = logits.log_softmax(-1, torch.float32)[:, :vocabulary]
+    drawn = torch.tensor(tokens, device=logits.device)[:, None]
+    own = log_probs.gather(1, drawn)
+    values, others = log_probs.scatter_(1, drawn, -torch.inf).topk(min(max(counts), vocabulary - 1))
+    rows = zip(tokens, others.tolist(), torch.cat([own, values], 1).tolist(), counts, strict=True)
+    return [Draw(token, ids[:count], row[: count + 1]) if count else Draw(token) for token, ids, row, count in rows]
 
 
 def sample_tokens(logits: Tensor, temperatures: Sequence[float], draws: Sequence[float]) -> list[int]:

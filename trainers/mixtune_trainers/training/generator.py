@@ -33,10 +33,10 @@ class Generator:
     def answers(self, requests: Sequence[Request], wording: Wording, *, may_stop: bool) -> list[list[int]]:
         """A collective. With `may_stop`, the driver's wish to stop ends it after a round."""
         made = self.draws(requests, wording, may_stop=may_stop)
-        return [[token for token, _ in answer if token not in wording.stops] for answer in made]
+        return [[one.token for one in answer if one.token not in wording.stops] for answer in made]
 
     def draws(self, requests: Sequence[Request], wording: Wording, *, may_stop: bool) -> list[list[Draw]]:
-        """As `answers`, with the likeliest tokens, and with the end of turn where an answer came to it."""
+        """As `answers`, with the alternatives, and with the end of turn where an answer came to it."""
         answers: dict[int, list[Draw]] = {}
         waiting = sorted(range(len(requests)), key=lambda index: len(requests[index].prompt))
         while waiting:
