@@ -1,5 +1,8 @@
 """What the step does only on a GPU: its shapes, types and devices on fake CUDA tensors, and its mathematics."""
 
+from dataclasses import replace
+
+import numpy as np
 import pytest
 import torch
 from torch._decomp import decomposition_table
@@ -17,17 +20,21 @@ CPU = torch.device("cpu")
 FLASH = {"_varlen_attn", "_varlen_attn_backward", "_fused_rms_norm_backward"}
 
 
-def on_a_fake_gpu(name, *, lora=True, dtype=torch.bfloat16, flash=True, checkpointing=False):
+def on_a_fake_gpu(name, *, lora=True, dtype=torch.bfloat16, flash=True, checkpointing=False, alternatives=0):
     """The operators that ran."""
     model = random_model(two_layers(name, tiny=True), CPU, torch.float32, lora=lora)
     shortcuts = frozenset(Shortcut) - ({Shortcut.SELF_ATTENTION} if "3.5" in name else set())
+    batch = examples()
+    if alternatives:
+        batch = [replace(one, alternatives=np.ones((one.loss_tokens, alternatives), np.int32)) for one in batch]
     with fake_cuda() as mode:
         settings = StepConfig(shortcuts, dtype, flash, activation_checkpointing=checkpointing, device=CUDA)
         step = Step(on_fake_cuda(model, mode, dtype), settings)
         with mode, Kernels() as kernels:
-            output = step(MicroBatch(examples(), summed=True))
+            output = step(MicroBatch(batch, summed=True))
             reached = backward(output.balancing - output.log_probs.sum())
-    assert (output.log_probs.shape, output.log_probs.dtype, output.log_probs.device) == ((84,), torch.float32, CUDA)
+    found = output.log_probs
+    assert (found.shape, found.dtype, found.device) == ((84 * (1 + alternatives),), torch.float32, CUDA)
     assert reached == {parameter for parameter in step.parameters() if parameter.requires_grad}
     return kernels.ran
 
@@ -41,8 +48,17 @@ def on_a_fake_gpu(name, *, lora=True, dtype=torch.bfloat16, flash=True, checkpoi
         ("gpt-oss-20b", {"lora": False, "flash": False}, {"_softmax_backward_data", "_grouped_mm"}),
         ("Qwen3.5 9B", {}, FLASH | {"convolution_backward"}),
         ("Phi-4-mini", {}, FLASH | {"where"}),
+        ("Llama 3.1 8B", {"lora": False, "alternatives": 3}, FLASH),
     ],
-    ids=["llama", "gemma in full on a T4", "gpt-oss", "gpt-oss in full", "linear attention", "long rope"],
+    ids=[
+        "llama",
+        "gemma in full on a T4",
+        "gpt-oss",
+        "gpt-oss in full",
+        "linear attention",
+        "long rope",
+        "self-replay",
+    ],
 )
 def test_the_step_runs_forward_and_backward_on_fake_cuda_tensors(name, settings, operators):
     assert operators <= on_a_fake_gpu(name, **settings)

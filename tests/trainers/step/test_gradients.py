@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from mixtune.errors import UserError
 from mixtune.spec import ModelSpec, TuneSpec
@@ -92,6 +93,17 @@ def test_alternatives_have_the_log_probabilities_and_gradients_of_plain_transfor
     for values in (found, expected):
         (values * torch.linspace(-1, 2, len(values))).mean().backward()
     assert_same((found, gradients(step.model)), (expected, gradients(model)))
+
+
+def test_a_head_with_an_adapter_makes_logits_once_for_a_target_and_its_alternatives():
+    step = tuned(with_lora(tiny_model("llama", tie_word_embeddings=False), target_modules=["lm_head"])).eval()
+    batch = [replace(one, alternatives=np.ones((one.loss_tokens, 15), np.int32)) for one in examples()]
+    flops = []
+    for own in (examples(), batch):
+        with FlopCounterMode(display=False) as counter:
+            step(MicroBatch(own))
+        flops.append(counter.get_total_flops())
+    assert flops[1] == flops[0] > 0
 
 
 def test_a_half_precision_head_gives_the_same_in_parts(monkeypatch):

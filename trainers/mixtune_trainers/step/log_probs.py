@@ -78,43 +78,40 @@ class ChunkedHead:
             self.module.forward = forward
 
     def _log_probs(self, forward: Callable[[Tensor], Tensor], targets: Targets, summed: bool, hidden: Tensor) -> Tensor:
-        def rows_at(places: Tensor) -> Tensor:
-            return hidden.squeeze(0).index_select(0, places).to(compute_dtype(hidden))
-
-        originals, original_of = targets.originals, targets.original_of
-        if len(originals) == len(original_of) or type(self.module) is not nn.Linear:
-            return self._of_rows(forward, rows_at(targets.rows), targets.labels, summed)
+        head, originals, original_of = self.module, targets.originals, targets.original_of
+        rows = hidden.squeeze(0).index_select(0, targets.rows[originals]).to(compute_dtype(hidden))
+        chunk = _chunk_rows(len(rows), (CPU_CHUNK_LOGITS if rows.is_cpu else GPU_CHUNK_LOGITS) // self.vocabulary)
+        if type(head) is not nn.Linear or head.bias is not None:
+            return self._by_own_code(forward, rows, targets, chunk)
+        with without_autocast(rows):
+            summed = summed and targets.width == 1
+            job = _Job(targets.labels[originals], chunk, self.transform, self.kernels, torch.is_grad_enabled(), summed)
+            log_probs: Tensor = _LinearLogProbs.apply(rows, head.weight, job)
+        if targets.width == 1:
+            return log_probs
         # An alternative is as much less likely than its original as its logit is lower.
-        rows = rows_at(targets.rows[originals])
-        log_probs = self._of_rows(forward, rows, targets.labels[originals], summed=False)[original_of]
-        exact = rows.float()
-        chosen = partial(checkpoint, _chosen_logits, self.module, exact, use_reentrant=False, preserve_rng_state=False)
+        chosen = partial(checkpoint, _chosen_logits, head, rows.float(), use_reentrant=False, preserve_rng_state=False)
         parts = map(chosen, original_of.split(CHOSEN_LOGITS), targets.labels.split(CHOSEN_LOGITS))
         logits = self.transform(torch.cat(list(parts)))
-        return log_probs + (logits - logits[originals][original_of])
+        return log_probs[original_of] + (logits - logits[originals][original_of])
 
-    def _of_rows(self, forward: Callable[[Tensor], Tensor], rows: Tensor, labels: Tensor, summed: bool) -> Tensor:
-        chunk = _chunk_rows(len(rows), (CPU_CHUNK_LOGITS if rows.is_cpu else GPU_CHUNK_LOGITS) // self.vocabulary)
-        head = self.module
-        if type(head) is nn.Linear and head.bias is None:
-            with without_autocast(rows):
-                job = _Job(labels, chunk, self.transform, self.kernels, torch.is_grad_enabled(), summed)
-                log_probs: Tensor = _LinearLogProbs.apply(rows, head.weight, job)
-                return log_probs
-        # A head with a bias, an adapter or a quantiser runs its own code. Under ZeRO-3 all ranks must call it alike.
-        score = partial(self._chunk_log_probs, forward)
+    def _by_own_code(self, forward: Callable[[Tensor], Tensor], rows: Tensor, targets: Targets, chunk: int) -> Tensor:
+        """For a head with a bias, an adapter or a quantiser. Under ZeRO-3 all ranks must call it alike."""
+
+        def score(rows: Tensor, labels: Tensor) -> Tensor:
+            return self.transform(forward(rows)).log_softmax(-1).gather(1, labels)
+
+        columns = torch.arange(len(targets.labels), device=rows.device) - targets.originals[targets.original_of]
+        places = (targets.original_of, columns)
+        labels = targets.labels.new_zeros(len(rows), targets.width).index_put_(places, targets.labels)
         if self.sharded:
-            return score(rows, labels)
+            return score(rows, labels)[places]
         parts = zip(rows.split(chunk), labels.split(chunk), strict=True)
-        return torch.cat([checkpoint(score, *part, use_reentrant=False) for part in parts])
-
-    def _chunk_log_probs(self, forward: Callable[[Tensor], Tensor], rows: Tensor, labels: Tensor) -> Tensor:
-        return -F.cross_entropy(self.transform(forward(rows)), labels, reduction="none")
+        return torch.cat([checkpoint(score, *part, use_reentrant=False) for part in parts])[places]
 
 
 def _chosen_logits(head: nn.Linear, rows: Tensor, places: Tensor, labels: Tensor) -> Tensor:
-    logits = (rows.index_select(0, places) * F.embedding(labels, head.weight)).sum(1)
-    return logits if head.bias is None else logits + head.bias[labels]
+    return (rows.index_select(0, places) * F.embedding(labels, head.weight)).sum(1)
 
 
 def _chunk_rows(rows: int, most: int) -> int:

@@ -33,6 +33,7 @@ class Segments:
 
 @dataclass(frozen=True)
 class Targets:
+    width: int  # the most labels in one place: a target and its alternatives
     rows: Tensor  # [targets], the row whose hidden state makes the prediction
     labels: Tensor  # [targets]
     distinct_rows: Tensor
@@ -151,6 +152,7 @@ def to_device(arrays: Sequence[Indices], device: torch.device) -> tuple[Tensor, 
 
 
 def _pack(layout: _Layout, device: torch.device) -> Pack:
+    originals = np.flatnonzero(layout.is_original)
     arrays = [
         layout.tokens,
         layout.positions,
@@ -160,12 +162,13 @@ def _pack(layout: _Layout, device: torch.device) -> Pack:
         layout.target_rows,
         layout.labels,
         np.unique(layout.target_rows),
-        np.flatnonzero(layout.is_original),
+        originals,
         layout.is_original.cumsum() - 1,
     ]
     tokens, positions, query_offsets, key_offsets, key_rows, *targets = to_device(arrays, device)
+    width = int(np.diff(originals, append=len(layout.labels)).max(initial=1))
     shares = layout.queries != layout.keys
     segments = Segments(
         layout.queries, layout.keys, query_offsets.int(), key_offsets.int(), key_rows if shares else None
     )
-    return Pack(tokens[None], positions[None], segments, Targets(*targets), layout.rows, layout.other_targets)
+    return Pack(tokens[None], positions[None], segments, Targets(width, *targets), layout.rows, layout.other_targets)
