@@ -10,6 +10,7 @@ sources/N/repeats.*             those of a test file that repeat a trained row, 
 import json
 import shutil
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
@@ -83,13 +84,22 @@ def load_repeats(folder: RunFolder) -> dict[str, list[Example]]:
     return _examples(folder, "repeats")
 
 
+def examples_at(table: ExampleTable, source: SourcePlan, part: Part, rows: Sequence[int]) -> list[Example]:
+    """Of the table that `load_table` gave for that part."""
+    files = source.files if part == "train" else source.eval_files or source.files
+    return table.examples(rows, source.name, [file.name for file in files])
+
+
+def load_sample(folder: RunFolder, source: SourcePlan, part: Part, most: int | None = None) -> list[Example]:
+    """All of a part's examples, or `most` of them, spread evenly."""
+    if not (count := _counts(source, part).examples):
+        return []
+    rows = range(0, count, -(-count // (most or count)))
+    return examples_at(load_table(folder, source, part), source, part, rows)
+
+
 def _examples(folder: RunFolder, part: Part) -> dict[str, list[Example]]:
-    examples = {}
-    for source in load_plan(folder).sources:
-        if _counts(source, part).examples:
-            table, names = load_table(folder, source, part), [file.name for file in source.eval_files or source.files]
-            examples[source.name] = table.examples(range(len(table)), source.name, names)
-    return examples
+    return {source.name: own for source in load_plan(folder).sources if (own := load_sample(folder, source, part))}
 
 
 def _counts(source: SourcePlan, part: Part) -> Counts:

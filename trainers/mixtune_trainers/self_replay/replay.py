@@ -11,9 +11,9 @@ from mixtune.runs.events import NoticeEvent
 from mixtune.spec import SelfReplaySpec
 from mixtune_data.batch import Example
 from mixtune_data.order import permutation
-from mixtune_data.plan import DataPlan, SourcePlan
+from mixtune_data.plan import DataPlan
 from mixtune_data.self_replay import KEPT, client_sources
-from mixtune_data.store import Part, load_table
+from mixtune_data.store import load_sample
 from mixtune_data.survey.sizes import forecast
 from mixtune_trainers.answers.questions import Wording
 from mixtune_trainers.engine.engine import Engine
@@ -87,7 +87,7 @@ class SelfReplay:
         sources = direction_sources(self._plan)
         if cost is None or not sources:
             return
-        task = [one for source in sources for one in self._rows_of(source, "train")]
+        task = [one for source in sources for one in self._task_rows[source.name]]
         own = [example for pool in self._pools for example, _ in pool]
         task, general = (
             sample([examples[at] for at in permutation(len(examples), seed, "directions")], tokens, cost)
@@ -151,14 +151,13 @@ class SelfReplay:
         return bool(wording.stops) and any(one.sum() > _ENDS_ITS_TURN for one in self._scorer.log_probs(list(endings)))
 
     def _task_prompts(self) -> Sequence[str]:
-        sources = client_sources(self._plan.spec, self._plan.sources)
-        rows = (one for source in sources for one in self._rows_of(source, "eval" if source.streamed else "train"))
-        return [self._wording.of_example(one).prompt for one in rows]
+        return [self._wording.of_example(one).prompt for rows in self._task_rows.values() for one in rows]
 
-    def _rows_of(self, source: SourcePlan, part: Part) -> list[Example]:
-        """Spread evenly over the source."""
-        if not (source.train if part == "train" else source.held_out).examples:
-            return []
-        table = load_table(self._assignment.folder, source, part)
-        names = [file.name for file in (*source.files, *source.eval_files)]  # An origin is not read here.
-        return table.examples(range(0, len(table), -(-len(table) // _TASK_ROWS)), source.name, names)
+    @cached_property
+    def _task_rows(self) -> dict[str, list[Example]]:
+        """Some of each of the client's sources. A streamed one has only its held-out rows at hand."""
+        folder = self._assignment.folder
+        return {
+            source.name: load_sample(folder, source, "eval" if source.streamed else "train", _TASK_ROWS)
+            for source in client_sources(self._plan.spec, self._plan.sources)
+        }

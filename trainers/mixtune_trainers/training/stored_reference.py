@@ -13,7 +13,7 @@ from mixtune.runs.storage import Location
 from mixtune_data.batch import Counts, Example
 from mixtune_data.examples.table import ExampleTable
 from mixtune_data.plan import DataPlan, SourcePlan
-from mixtune_data.store import Part, load_table
+from mixtune_data.store import Part, examples_at, load_table
 from mixtune_trainers.training.group import Ranks
 from mixtune_trainers.training.messages import Assignment
 from mixtune_trainers.training.scoring import Scorer, branch_sums
@@ -45,10 +45,9 @@ def _parts(folder: RunFolder, plan: DataPlan, model: str) -> Iterator[tuple[Loca
             key = hashlib.sha256((repr(facts) + "experts" * experts).encode()).hexdigest()[:16]
             table = cache(partial(load_table, folder, source, part))
             for first in range(0, counts.examples, PART_EXAMPLES):
-                yield folder.location / "reference" / f"{key}-{first}.json", partial(_examples, table, source, first)
+                file = folder.location / "reference" / f"{key}-{first}.json"
+                yield file, partial(_examples, table, source, part, first)
 
 
-def _examples(table: Callable[[], ExampleTable], source: SourcePlan, first: int) -> list[Example]:
-    names = [file.name for file in (*source.files, *source.eval_files)]  # An origin is not read here.
-    rows = range(first, min(first + PART_EXAMPLES, len(table())))
-    return table().examples(rows, source.name, names)
+def _examples(table: Callable[[], ExampleTable], source: SourcePlan, part: Part, first: int) -> list[Example]:
+    return examples_at(table(), source, part, range(first, min(first + PART_EXAMPLES, len(table()))))
