@@ -42,7 +42,7 @@ def print_table(runs: Runs, results: dict[str, list[Result]]) -> None:
     best = max(gain(base, own) for name, own in results.items() if name != "mixtune")
     print(f"| Trainer | Right of {len(questions)} | Kept | In the client's voice | Task | Of the best gain | Minutes |")
     print("|---" * 7 + "|")
-    for name, own in {"the base": [base], "the base in bf16": [runs.rounded_base()], **results}.items():
+    for name, own in {"the base": [base], **results}.items():
         right = fmean(sum(map(Row.is_right, questions, one.answers)) for one in own)
         kept = fmean(questions[at].is_right(one.answers[at]) for one in own for at in known)
         voiced = fmean(bool(re.search(runs.task.marks, answer)) for one in own for answer in one.answers)
@@ -50,6 +50,8 @@ def print_table(runs: Runs, results: dict[str, list[Result]]) -> None:
         task = f"{score:.0%}" if score >= 0 else f"loss {-score:.3f}"
         learned = gain(base, own) / best
         print(f"| {name} | {right:.0f} | {kept:.0%} | {voiced:.0%} | {task} | {learned:.0%} | {minutes:.1f} |")
+    rounded = list(map(Row.is_right, questions, runs.rounded_answers()))
+    print(f"\nComputed in bf16, the base has {sum(rounded)} right, and keeps {fmean(rounded[at] for at in known):.0%}.")
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -40,9 +41,12 @@ class Runs:
     def base(self) -> Result:
         return self._stored("base") or self._measure("base", self._model, 0)
 
-    def rounded_base(self) -> Result:
-        """What near ties alone cost: the same weights, computed in bf16."""
-        return self._stored("base-bf16") or self._measure("base-bf16", self._model, 0, torch.bfloat16)
+    def rounded_answers(self) -> list[str]:
+        """What near ties alone cost: the base's weights, computed in bf16. All tasks share these."""
+        if not (file := self._folder.parent / "bf16.json").exists():
+            answers = self._ask(_loaded(self._model, torch.bfloat16), general_questions(), ANSWER_TOKENS)
+            file.write_text(json.dumps(answers, indent=1))
+        return json.loads(file.read_text())
 
     def mixtune(self, seed: int, *, self_replay: bool) -> Result:
         """With an empty cache of own answers."""
@@ -73,22 +77,27 @@ class Runs:
         file = self._folder / f"{name}.json"
         return Result(**json.loads(file.read_text())) if file.exists() else None
 
-    def _measure(self, name: str, place: str, seconds: float, dtype: torch.dtype = torch.float32) -> Result:
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-        model = AutoModelForCausalLM.from_pretrained(place, dtype=dtype).to(device)
-        tokenizer, test = AutoTokenizer.from_pretrained(self._model), self.task.test
+    @cached_property
+    def _tokenizer(self) -> Any:
+        return AutoTokenizer.from_pretrained(self._model)
 
-        def ask(rows: list[Row], tokens: int) -> list[str]:
-            return plain_answers(model, tokenizer, [row.question for row in rows], [tokens] * len(rows), BATCH)
+    def _ask(self, model: Any, rows: list[Row], tokens: int) -> list[str]:
+        return plain_answers(model, self._tokenizer, [row.question for row in rows], [tokens] * len(rows), BATCH)
 
+    def _measure(self, name: str, place: str, seconds: float) -> Result:
+        model, test = _loaded(place, torch.float32), self.task.test
         if test[0].right:
-            room = max(len(tokenizer.encode(row.answer)) for row in test) + 2
-            score = sum(map(Row.is_right, test, ask(test, room))) / len(test)
+            room = max(len(self._tokenizer.encode(row.answer)) for row in test) + 2
+            score = sum(map(Row.is_right, test, self._ask(model, test, room))) / len(test)
         else:
-            score = -_loss(model, tokenizer, test)
-        result = Result(score, ask(general_questions(), ANSWER_TOKENS), seconds)
+            score = -_loss(model, self._tokenizer, test)
+        result = Result(score, self._ask(model, general_questions(), ANSWER_TOKENS), seconds)
         (self._folder / f"{name}.json").write_text(json.dumps(asdict(result), indent=1))
         return result
+
+
+def _loaded(place: str, dtype: torch.dtype) -> Any:
+    return AutoModelForCausalLM.from_pretrained(place, dtype=dtype).to("cuda" if torch.cuda.is_available() else "cpu")
 
 
 @torch.inference_mode()
