@@ -1,5 +1,6 @@
-"""Takes over the data that another run of the same sweep has prepared."""
+"""Takes over the data that another run of the same sweep has prepared, and the base model's results on it."""
 
+import fnmatch
 import os
 from contextlib import suppress
 
@@ -34,4 +35,6 @@ def _copied(spec: JobSpec, origin: RunFolder, folder: RunFolder) -> DataPlan:
         for name in origin.data.files().keys() - {"plan.json"}:
             (origin.data / name).copy_to(folder.data / name)
         save_plan(plan, folder)
+    for name in fnmatch.filter(origin.base_results.files(), "*.json"):
+        (origin.base_results / name).copy_to(folder.base_results / name)
     return plan

@@ -100,6 +100,10 @@ class RunFolder:
     def synthesized(self) -> Location:
         return self.location / "synthesized"
 
+    @property
+    def base_results(self) -> Location:
+        return self.location / "evals" / "base"
+
     def synthesized_rows(self, index: int, name: str) -> Location:
         return self.synthesized / f"{index}-{re.sub(r'[^A-Za-z0-9-]+', '_', name)[:60]}.jsonl"
 

@@ -6,7 +6,7 @@ Every public method is a collective.
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from jinja2 import TemplateError
@@ -22,6 +22,7 @@ from mixtune_trainers.answers.sample import HeldOut, Sample
 from mixtune_trainers.answers.stored import Answer, Answers
 from mixtune_trainers.metrics import catalog
 from mixtune_trainers.step.generation import Request
+from mixtune_trainers.training.base_results import BaseResults
 from mixtune_trainers.training.generator import GenerationError, Generator
 from mixtune_trainers.training.group import Ranks
 from mixtune_trainers.training.messages import Assignment
@@ -50,6 +51,7 @@ class Answering:
         self._sources = {source.name: source for source in plan.sources}
         self._rows, self._sample = rows, sample
         self._generator, self._scorer, self._ranks, self._messenger = generator, scorer, ranks, messenger
+        self._base = BaseResults(assignment, scorer, ranks)
         self._too_long = 0
         self._step = 0
         self._made: dict[int, list[int]] = {}
@@ -102,11 +104,19 @@ class Answering:
         if not self._failure and (missing := [index for index in indexes if index not in self._made]):
             requests = [Request(self._questions[at].tokens, self._questions[at].most_new_tokens) for at in missing]
             try:
-                made = self._generator.answers(requests, self._wording, may_stop=may_stop)
+                made = self._generate(step, requests, may_stop)
                 self._made.update(zip(missing, made, strict=True))
             except GenerationError as error:
                 self._give_up(error)
         return [] if self._failure else [self._answer(self._questions[at], self._made[at]) for at in indexes]
+
+    def _generate(self, step: int, requests: Sequence[Request], may_stop: bool) -> list[list[int]]:
+        wording = self._wording
+        compute = partial(self._generator.answers, wording=wording, may_stop=may_stop)
+        kind = ("answers", sorted(wording.stops), wording.vocabulary)
+        if step:
+            return compute(requests)
+        return self._base.of(requests, compute, kind=kind, content=lambda one: (*one.prompt, one.max_tokens))
 
     def _give_up(self, error: GenerationError) -> None:
         if self._spec.eval.selecting:

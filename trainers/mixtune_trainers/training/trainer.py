@@ -27,6 +27,7 @@ from mixtune_trainers.self_replay.loss import BaseLogProbs, WithOwnAnswers
 from mixtune_trainers.self_replay.replay import SelfReplay
 from mixtune_trainers.training import step_events
 from mixtune_trainers.training.answering import Answering
+from mixtune_trainers.training.base_results import BaseResults
 from mixtune_trainers.training.deadline import Deadline
 from mixtune_trainers.training.evaluation import Evaluator
 from mixtune_trainers.training.generator import GenerationError, Generator, StopRequested
@@ -234,7 +235,8 @@ class Trainer:
             )
         elif not self.held_out:
             return
-        values = self.evaluator.values(self.held_out)
+        base = None if self.state.step else BaseResults(self.assignment, self.scorer, self.ranks)
+        values = self.evaluator.values(self.held_out, base)
         results = self.evaluator.results(self.held_out, values)
         results = {name: self.answering.with_metrics(self.state.step, name, own) for name, own in results.items()}
         self.state = self.state.after_evaluation(self.spec, results)
