@@ -10,10 +10,11 @@ from mixtune.errors import UserError
 from mixtune.spec import SelfReplaySpec, parse_spec
 from mixtune_data.batch import Example
 from mixtune_data.self_replay import own_prompts, settings_for
-from mixtune_trainers.self_replay.loss import WithOwnAnswers
+from mixtune_trainers.self_replay.loss import WithOwnAnswers, first_tokens, held
 from mixtune_trainers.self_replay.prompts import belongs_to_task, finished, lead
 from mixtune_trainers.self_replay.samples import sample
 from mixtune_trainers.self_replay.state import SelfReplayState, drift_of
+from mixtune_trainers.self_replay.writing import OwnAnswer
 from mixtune_trainers.step.step import StepOutput
 from tests.data.jobs import Run, documents, questions, source
 
@@ -61,9 +62,26 @@ def test_a_sample_goes_past_a_long_system_prompt_and_takes_only_the_beginning_of
     ids=["the base", "the runners-up change places", "half goes to other tokens", "the answer is likelier"],
 )
 def test_own_answers_pull_back_on_any_change_of_the_likeliest_tokens(now, pulled):
-    own = Example("", np.array([1, 2]), np.array([False, True]), alternatives=np.array([[3, 4]]))
-    loss = WithOwnAnswers(None, {own: torch.tensor([[0.5, 0.3, 0.1]]).log()}, 1)
-    assert (loss([own], StepOutput(torch.tensor(now).log(), 0)) > 1e-4) == pulled
+    assert (own_loss([], now) > 1e-4) == pulled
+
+
+def own_loss(clients, now):
+    """Of an answer of one token, 2, beside which the base found 3 and 4 likely."""
+    base = np.log([[0.5, 0.3, 0.1]]).tolist()
+    own = held(OwnAnswer(prompt="", prompt_ids=[1], answer_ids=[2], alternatives=[[3, 4]], log_probs=base), clients)
+    return WithOwnAnswers(None, dict([own]), 1)([own[0]], StepOutput(torch.tensor(now).log(), 0))
+
+
+def test_the_clients_first_token_is_held_below_the_bases_likeliest_unless_it_is_one_of_them():
+    now = [0.5, 0.3, 0.05]
+    alone = own_loss([], now)
+    assert own_loss([9], [*now, 0.09]) == own_loss([3, 9], [*now, 0.3, 0.01]) == alone
+    assert own_loss([3, 9], [*now, 0.3, 0.15]) - alone == pytest.approx(3 * math.log(1.5) ** 2 / 2, 1e-4)
+
+
+def test_the_clients_first_tokens_are_those_of_its_answers_with_the_commonest_first():
+    rows = [Example("", np.array([1, 2, first, 3]), np.arange(4) >= 2) for first in (7, 8, 8)]
+    assert first_tokens(rows) == [8, 7]
 
 
 def test_drift_counts_lost_answers_however_well_the_others_are_kept():

@@ -1,21 +1,51 @@
 """A step's loss with the model's own answers as one more term."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from mixtune_data.batch import Example
 from mixtune_trainers.engine.engine import Loss
+from mixtune_trainers.self_replay.writing import OwnAnswer
 from mixtune_trainers.step.step import StepOutput
 
-# The weights of the two terms. They are large, since a divergence of 0.01 already changes one answer in four.
-_DIVERGENCE, _HUBER = 20, 2
+# The weights of the three terms. They are large, since a divergence of 0.01 already changes one answer in four.
+_DIVERGENCE, _HUBER, _MARGIN = 20, 2, 3
 _HUBER_NATS = 0.5
+_FIRST_TOKENS = 16
 
-BaseLogProbs = Mapping[Example, Tensor]
-"""[targets, 1 + alternatives] of each example."""
+
+class Base(NamedTuple):
+    """What an own answer is held to. Both have a row for each of its targets."""
+
+    log_probs: Tensor
+    """Of the base's likeliest tokens."""
+    ceilings: Tensor
+    """On the log-probabilities of the client's first tokens, which are the last of the example's alternatives."""
+
+
+OwnAnswers = Mapping[Example, Base]
+
+
+def first_tokens(rows: Iterable[Example]) -> list[int]:
+    """The commonest with which the client's answers begin."""
+    counts = Counter(token for row in rows for token in row.input_ids[row.loss_mask][:1].tolist())
+    return [token for token, _ in counts.most_common(_FIRST_TOKENS)]
+
+
+def held(answer: OwnAnswer, clients: Sequence[int]) -> tuple[Example, Base]:
+    """A first token of the client's that is not among the base's likeliest must stay below the last of those."""
+    log_probs, likeliest = torch.tensor(answer.log_probs), {answer.answer_ids[0], *answer.alternatives[0]}
+    ceilings = torch.zeros(len(log_probs), len(clients))
+    ceilings[0, [at for at, token in enumerate(clients) if token not in likeliest]] = log_probs[0, -1]
+    alternatives = np.array([[*own, *clients] for own in answer.alternatives], np.int32)
+    return replace(answer.example(), alternatives=alternatives), Base(log_probs, ceilings)
 
 
 class WithOwnAnswers:
@@ -23,10 +53,11 @@ class WithOwnAnswers:
 
     A KL divergence holds the odds among the base's likeliest tokens. It cannot see probability that goes to any other,
     so a Huber loss holds the likeliest one's log-probability. Cross-entropy would raise that without end, and so change
-    the very answers that it is meant to keep.
+    the very answers that it is meant to keep. Neither minds the client's voice until it is about to win, which on a
+    prompt a little closer to the client's it then does. So a hinge loss keeps it far behind.
     """
 
-    def __init__(self, mix: Loss, own: BaseLogProbs, weight: float) -> None:
+    def __init__(self, mix: Loss, own: OwnAnswers, weight: float) -> None:
         """`own` are those of all ranks."""
         self._mix, self._own = mix, own
         self._scale = weight / max(sum(example.loss_tokens for example in own), 1)
@@ -39,14 +70,19 @@ class WithOwnAnswers:
         own = [example for example in examples if example in self._own]
         if not own:
             return self._mix(examples, output)
-        base = torch.cat([self._own[example] for example in own]).to(output.log_probs.device)
-        of_mix, of_own = output.log_probs.split([len(output.log_probs) - base.numel(), base.numel()])
-        term = self._scale * _distance(of_own.view_as(base), base)
+        parts = zip(*(self._own[example] for example in own), strict=True)
+        base = Base(*(torch.cat(part).to(output.log_probs.device) for part in parts))
+        count = sum(example.scored_tokens for example in own)
+        of_mix, of_own = output.log_probs.split([len(output.log_probs) - count, count])
+        term = self._scale * _distance(of_own.view(len(base.log_probs), -1), base)
         others = examples[: -len(own)]
         return term + self._mix(others, output._replace(log_probs=of_mix)) if others else term
 
 
-def _distance(now: Tensor, base: Tensor) -> Tensor:
-    divergence = F.kl_div(now.log_softmax(1), base.log_softmax(1), reduction="sum", log_target=True)
-    huber = F.smooth_l1_loss(now[:, 0], base[:, 0], reduction="sum", beta=_HUBER_NATS)
-    return _DIVERGENCE * divergence + _HUBER * huber
+def _distance(log_probs: Tensor, base: Base) -> Tensor:
+    now, of_clients = log_probs.split([part.shape[1] for part in base], dim=1)
+    divergence = F.kl_div(now.log_softmax(1), base.log_probs.log_softmax(1), reduction="sum", log_target=True)
+    huber = F.smooth_l1_loss(now[:, 0], base.log_probs[:, 0], reduction="sum", beta=_HUBER_NATS)
+    excess = F.pad(of_clients - base.ceilings, (0, 1)).amax(1)
+    margin = F.smooth_l1_loss(excess, torch.zeros_like(excess), reduction="sum")
+    return _DIVERGENCE * divergence + _HUBER * huber + _MARGIN * margin

@@ -4,9 +4,6 @@ import math
 from collections.abc import Sequence
 from functools import cached_property
 
-import torch
-from torch import Tensor
-
 from mixtune.runs.events import NoticeEvent
 from mixtune.spec import SelfReplaySpec
 from mixtune_data.batch import Example
@@ -19,7 +16,7 @@ from mixtune_trainers.answers.questions import Wording
 from mixtune_trainers.engine.engine import Engine
 from mixtune_trainers.phases import RunPhase
 from mixtune_trainers.self_replay.changes import Change, write_changes
-from mixtune_trainers.self_replay.loss import BaseLogProbs
+from mixtune_trainers.self_replay.loss import Base, OwnAnswers, first_tokens, held
 from mixtune_trainers.self_replay.prompts import belongs_to_task
 from mixtune_trainers.self_replay.samples import GENERAL_TOKENS, TASK_TOKENS, direction_sources, sample
 from mixtune_trainers.self_replay.state import HELD_OUT, OPENING_TOKENS, SelfReplayState, drift_of
@@ -29,7 +26,7 @@ from mixtune_trainers.training.generator import Generator
 from mixtune_trainers.training.group import Ranks
 from mixtune_trainers.training.messages import Assignment
 from mixtune_trainers.training.messenger import Messenger
-from mixtune_trainers.training.scoring import Scorer
+from mixtune_trainers.training.scoring import Scorer, flat
 
 _EXCHANGES = {
     "Hello!": "Hello! How can I help you today?",
@@ -55,8 +52,8 @@ class SelfReplay:
         self._assignment, self._plan = assignment, plan
         self._scorer, self._generator, self._messenger, self._ranks = scorer, generator, messenger, ranks
         self._held_out: list[OwnAnswer] = []
-        self._pools: list[list[tuple[Example, Tensor]]] = []
-        """The prompts that the model wrote, and the user's, with the base's log-probabilities."""
+        self._pools: list[list[tuple[Example, Base]]] = []
+        """The prompts that the model wrote, and the user's."""
 
     def begin(self) -> SelfReplayState | None:
         """At step 0. None if the model turns out to be no chat model."""
@@ -79,7 +76,8 @@ class SelfReplay:
         self._held_out = [one for at, one in usable if at < HELD_OUT]
         users = [one for one in writer.answered(state, self._assignment.own_prompts) if one.answer_ids]
         pools = ([one for at, one in usable if at >= HELD_OUT], users)
-        self._pools = [[(one.with_alternatives(), torch.tensor(one.log_probs)) for one in own] for own in pools if own]
+        clients = first_tokens(flat(self._task_rows.values()))
+        self._pools = [[held(one, clients) for one in own] for own in pools if own]
 
     def start_adapters(self, engine: Engine) -> None:
         """At step 0. Has them read what sets the client's rows apart from the own answers."""
@@ -96,7 +94,7 @@ class SelfReplay:
         if task and general:
             engine.start_adapters(task, general)
 
-    def examples(self, state: SelfReplayState, step: int) -> BaseLogProbs:
+    def examples(self, state: SelfReplayState, step: int) -> OwnAnswers:
         """They follow from the step alone. The user's prompts are half of them."""
         examples = []
         for number, pool in enumerate(self._pools):
@@ -151,7 +149,7 @@ class SelfReplay:
         return bool(wording.stops) and any(one.sum() > _ENDS_ITS_TURN for one in self._scorer.log_probs(list(endings)))
 
     def _task_prompts(self) -> Sequence[str]:
-        return [self._wording.of_example(one).prompt for rows in self._task_rows.values() for one in rows]
+        return [self._wording.of_example(one).prompt for one in flat(self._task_rows.values())]
 
     @cached_property
     def _task_rows(self) -> dict[str, list[Example]]:

@@ -8,7 +8,6 @@ import hashlib
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -52,9 +51,6 @@ class OwnAnswer(BaseModel):
     def example(self, most_tokens: int | None = None) -> Example:
         ids = np.array([*self.prompt_ids, *self.answer_ids[:most_tokens]], np.int32)
         return Example("", ids, np.arange(len(ids)) >= len(self.prompt_ids), "self-replay")
-
-    def with_alternatives(self) -> Example:
-        return replace(self.example(), alternatives=np.array(self.alternatives, np.int32))
 
 
 class _Asked(NamedTuple):

@@ -23,7 +23,7 @@ from mixtune_trainers.budget.steering import Steering
 from mixtune_trainers.engine.engine import Engine, Loss
 from mixtune_trainers.objectives.choice import objectives_of
 from mixtune_trainers.phases import RunPhase
-from mixtune_trainers.self_replay.loss import BaseLogProbs, WithOwnAnswers
+from mixtune_trainers.self_replay.loss import OwnAnswers, WithOwnAnswers
 from mixtune_trainers.self_replay.replay import SelfReplay
 from mixtune_trainers.training import step_events
 from mixtune_trainers.training.answering import Answering
@@ -220,11 +220,11 @@ class Trainer:
             self.messenger.report(step_events.skip_notice(info.step, tallies))
         return tallies
 
-    def _own_answers(self, step: int) -> BaseLogProbs:
+    def _own_answers(self, step: int) -> OwnAnswers:
         state = self.state.self_replay
         return self.self_replay.examples(state, step) if self.self_replay and state else {}
 
-    def _with_own_answers(self, loss: StepLoss, own: BaseLogProbs) -> Loss:
+    def _with_own_answers(self, loss: StepLoss, own: OwnAnswers) -> Loss:
         state = self.state.self_replay
         return WithOwnAnswers(loss, own, self.self_replay.weight(state)) if self.self_replay and state else loss
 
