@@ -6,12 +6,15 @@ and workers' handles travel as bytes, which spares the actor's process from impo
 
 import asyncio
 import pickle
+import threading
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, Literal
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+_POSTING = threading.Lock()  # Not a link's own, which could then not be sent to workers.
 
 
 class _Mailbox:
@@ -57,9 +60,14 @@ class Link:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         self._actor: Any = ray.remote(_Mailbox).options(num_cpus=0, scheduling_strategy=here).remote()
         self._stop: Future[Any] | None = None
+        self._posted: ray.ObjectRef[None] | None = None
 
     def post(self, message: object, *, wait: bool = False) -> None:
-        posted = self._actor.post.remote(pickle.dumps(message))
+        """Ray keeps no order among an async actor's calls, so a message is sent once the one before has arrived."""
+        with _POSTING:
+            if self._posted is not None:
+                ray.get(self._posted)
+            self._posted = posted = self._actor.post.remote(pickle.dumps(message))
         if wait:
             ray.get(posted)
 
