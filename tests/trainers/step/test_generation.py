@@ -58,7 +58,7 @@ def test_answers_in_a_batch_are_those_of_transformers_one_at_a_time(arch):
 @pytest.mark.parametrize("arch", ["llama", "gemma2"])
 def test_a_draw_comes_with_the_likeliest_other_tokens(arch):
     model = tiny_model(arch)
-    asked = [replace(one, alternatives=1 + number % 3) for number, one in enumerate(requests(temperature=0.5))]
+    asked = [replace(one, alternatives=number % 4) for number, one in enumerate(requests(temperature=0.5))]
     made = list(draw(build_step(copy.deepcopy(model), dtype=torch.float32).eval(), asked, STOPS, vocabulary=100))
     assert any(one.token in STOPS for _, one in made)
     for number, request in enumerate(asked):
@@ -66,8 +66,9 @@ def test_a_draw_comes_with_the_likeliest_other_tokens(arch):
         logits = model(torch.tensor([[*request.prompt, *(one.token for one in draws[:-1])]])).logits[0, -len(draws) :]
         for one, log_probs in zip(draws, logits.detach().log_softmax(-1)[:, :100], strict=True):
             others = [token for token in log_probs.argsort(descending=True).tolist() if token != one.token]
-            assert one.alternatives == others[: request.alternatives]
-            np.testing.assert_allclose(one.log_probs, log_probs[[one.token, *one.alternatives]], atol=1e-4)
+            assert list(one.alternatives) == others[: request.alternatives]
+            scored = [one.token, *one.alternatives] if request.alternatives else []
+            np.testing.assert_allclose(one.log_probs, log_probs[scored], atol=1e-4)
 
 
 def test_a_token_that_ties_with_others_is_not_its_own_alternative():
