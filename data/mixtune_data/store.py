@@ -86,8 +86,8 @@ def load_repeats(folder: RunFolder) -> dict[str, list[Example]]:
 
 def examples_at(table: ExampleTable, source: SourcePlan, part: Part, rows: Sequence[int]) -> list[Example]:
     """Of the table that `load_table` gave for that part."""
-    files = source.files if part == "train" else source.eval_files or source.files
-    return table.examples(rows, source.name, [file.name for file in files])
+    eval_names = [] if part == "train" else [file.name for file in source.eval_files]
+    return table.examples(rows, source.name, eval_names or source.file_names)
 
 
 def load_sample(folder: RunFolder, source: SourcePlan, part: Part, most: int | None = None) -> list[Example]:

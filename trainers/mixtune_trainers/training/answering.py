@@ -45,13 +45,14 @@ class Answering:
         scorer: Scorer,
         ranks: Ranks,
         messenger: Messenger,
+        base: BaseResults,
     ) -> None:
         """`rows` are the held-out ones, and those that repeat a trained row."""
         self._spec, self._folder, self._plan = assignment.spec, assignment.folder, plan
         self._sources = {source.name: source for source in plan.sources}
         self._rows, self._sample = rows, sample
         self._generator, self._scorer, self._ranks, self._messenger = generator, scorer, ranks, messenger
-        self._base = BaseResults(assignment, scorer, ranks)
+        self._base = base
         self._too_long = 0
         self._step = 0
         self._made: dict[int, list[int]] = {}

@@ -65,7 +65,10 @@ class Trainer:
             fixed = {"reference": self.layout.reference, "sample": Sample.of(self.spec, self.plan, *rows)}
             self.state = self.state.model_copy(update=fixed)
         generator, sample = Generator(self.engine, self.ranks, self.layout, messenger), self.state.sample
-        self.answering = Answering(assignment, self.plan, rows, sample, generator, self.scorer, self.ranks, messenger)
+        self.base_results = BaseResults(assignment, self.scorer, self.ranks)
+        self.answering = Answering(
+            assignment, self.plan, rows, sample, generator, self.scorer, self.ranks, messenger, self.base_results
+        )
         self.held_out, probed = divide(self.spec, sample.for_loss(rows[0], self.spec.seed))
         self.steering = Steering(self.spec, self.plan, probed, self.evaluator.values) if probed else None
         settings = settings_for(self.spec, self.plan.sources, chat_model=self.plan.tokenizer.has_template)
@@ -235,8 +238,7 @@ class Trainer:
             )
         elif not self.held_out:
             return
-        base = None if self.state.step else BaseResults(self.assignment, self.scorer, self.ranks)
-        values = self.evaluator.values(self.held_out, base)
+        values = self.evaluator.values(self.held_out, None if self.state.step else self.base_results)
         results = self.evaluator.results(self.held_out, values)
         results = {name: self.answering.with_metrics(self.state.step, name, own) for name, own in results.items()}
         self.state = self.state.after_evaluation(self.spec, results)
