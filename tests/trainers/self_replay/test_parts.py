@@ -32,6 +32,7 @@ def spec_with(**settings):
         ("Name a", " river. Then a lake.", "Name a river."),
         ("Calculate", " 2.5 + 1", "Calculate 2.5 + 1."),
         ("Hello", "", "Hello."),
+        ("Translate into French:", "\n\nIt rains.\nIl pleut.", "Translate into French: It rains."),
     ],
 )
 def test_a_prompt_is_the_first_sentence_that_the_model_writes(opening, continuation, prompt):

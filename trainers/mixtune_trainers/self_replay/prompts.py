@@ -86,6 +86,8 @@ def whole_sentences(answer: str) -> str:
 
 def finished(opening: str, continuation: str) -> str:
     """The first sentence, since the model may go on to another or be cut off in it."""
+    if opening.endswith(":"):  # What it announces often comes on the next line.
+        continuation = " " + continuation.lstrip()
     text = opening + re.split(r"\n|(?<=[?？])|(?<=\.) ", continuation, maxsplit=1)[0].rstrip().rstrip("\ufffd")
     return text if text[-1] in ".!?？。" else text + _end_mark(opening)
 
