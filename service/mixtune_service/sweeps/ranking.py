@@ -10,15 +10,15 @@ import numpy as np
 
 from mixtune.client.objects import AT_REST
 from mixtune.client.team_objects import Sweep, SweepRun
+from mixtune.runs.noise import is_noise
 from mixtune.runs.summary import Summary
 from mixtune.spec.metrics import heading
 from mixtune.spec.sweep import label
 from mixtune_service.store.records import JobRecord
 from mixtune_service.store.store import Store
-from mixtune_service.sweeps.learning import Learning, Values, leading
+from mixtune_service.sweeps.learning import Learning, leading
 
 BY_LOSS = "loss_change"
-_LEAST_ROWS = 3
 
 
 @dataclass(frozen=True)
@@ -98,19 +98,11 @@ def _standing(result: _Result, lead: tuple[str, str] | None) -> tuple[int, float
 def _is_tie(leader: _Result, other: _Result, lead: tuple[str, str] | None) -> bool | None:
     """By a paired t-test over the held-out rows, at 95%. None where they cannot be paired."""
     if lead and (ours := leader.row_scores(lead)) and (theirs := other.row_scores(lead)):
-        return _is_noise(np.array([ours[row] - theirs[row] for row in ours.keys() & theirs.keys()]))
+        return is_noise(np.array([ours[row] - theirs[row] for row in ours.keys() & theirs.keys()]))
     if not leader.learning.starts_like(other.learning):
         return None
     losses = [result.learning.row_values(result.step) for result in (other, leader)]
-    return _is_noise(losses[0] - losses[1]) if len(losses[0]) == len(losses[1]) else None
-
-
-def _is_noise(advantages: Values) -> bool | None:
-    from scipy.special import stdtrit
-
-    if (rows := len(advantages)) < _LEAST_ROWS or not np.isfinite(advantages).all():
-        return None
-    return bool(advantages.mean() <= stdtrit(rows - 1, 0.975) * advantages.std(ddof=1) / math.sqrt(rows))
+    return is_noise(losses[0] - losses[1]) if len(losses[0]) == len(losses[1]) else None
 
 
 def _verdict(

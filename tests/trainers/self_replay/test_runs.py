@@ -80,6 +80,7 @@ def test_by_default_the_model_learns_its_task_and_keeps_its_other_answers(start)
     assert kept.events("eval")[0].drift == 0
     assert kept.summary.self_replay.drift <= 0.1 < 0.5 < lost.summary.self_replay.drift
     assert kept.summary.scaled_back is None
+    assert (kept.checkpointer.selected("best").ties_best, off.checkpointer.selected("best").ties_best) == (True, False)
     assert "self_replay: false" in kept.summary.verdict
     assert OWN_ANSWER in lost.folder.report_file.read_bytes().decode().partition('id="drift"')[2]
 

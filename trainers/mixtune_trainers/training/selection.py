@@ -19,11 +19,16 @@ def trained_steps(states: States) -> list[int]:
 
 
 def ranking(states: States) -> list[int]:
-    """The evaluated steps, best first. Of equal scores the lower loss wins, and then the earlier step."""
+    """The evaluated steps, best first. Of equal scores the lower loss wins, and then the earlier step.
+
+    Under self-replay, the latest wins of those that tie with the best.
+    """
     keys = []
     for step, state in states.items():
         overrun, merit = state.standing or (0.0, state.score)
-        if merit is not None:
+        if state.ties_best and state.best_score is not None:
+            keys.append((overrun, state.excess_drift, state.best_score, -float(step), step))
+        elif merit is not None:
             keys.append((overrun, state.excess_drift, merit, state.loss or 0.0, step))
     return [key[-1] for key in sorted(keys)]
 

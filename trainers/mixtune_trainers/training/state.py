@@ -4,9 +4,11 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
 from mixtune.runs.events import SourceEval, SourceStep, StepEvent
+from mixtune.runs.noise import is_noise
 from mixtune.runs.summary import ScaledBack, SourceSummary
 from mixtune.spec import JobSpec
 from mixtune_data.batch import BatchInfo
@@ -17,6 +19,7 @@ from mixtune_trainers.self_replay.state import SelfReplayState
 from mixtune_trainers.sizing.layout import ReferenceKind
 
 MOST_BAD_STEPS = 5
+_MOST_GROUPS = 64
 Limits = tuple[float | None, int | None, int | None]
 
 
@@ -52,6 +55,10 @@ class TrainerState(BaseModel):
     """That loss, or the negative of the metric that selects. Lower wins."""
     best_score: float | None = None
     """Of the trained steps."""
+    best_losses: list[float] = []
+    """Under self-replay, the held-out losses behind `best_score`, summed over groups of rows."""
+    ties_best: bool = False
+    """This very step was evaluated, and those cannot tell it from the best."""
     score_to_beat: float | None = None
     evaluations_without_gain: int = 0
 
@@ -92,6 +99,7 @@ class TrainerState(BaseModel):
             "losses": {},
             "loss": None,
             "score": None,
+            "ties_best": False,
             "standing": None,
             "stop_reason": info.limit,
             "limits": limits_of(spec),
@@ -117,6 +125,19 @@ class TrainerState(BaseModel):
         if spec.eval.patience and without_gain >= spec.eval.patience:
             changes["stop_reason"] = self.stop_reason or "patience"
         return self.model_copy(update=changes)
+
+    def beside_best(self, row_losses: Sequence[float]) -> Self:
+        """After an evaluation under self-replay, where the loss selects.
+
+        Other answers go on coming back after the task is learned, so a loss that is lower by chance must not deliver
+        an earlier step.
+        """
+        if self.score is None:
+            return self
+        losses = np.bincount(np.arange(len(row_losses)) % _MOST_GROUPS, row_losses)
+        best = losses.tolist() if self.is_best else self.best_losses
+        ties = len(best) == len(losses) and is_noise(losses - np.array(best)) is not False
+        return self.model_copy(update={"best_losses": best, "ties_best": ties})
 
     def held_to(self, max_drift: float, select: str | None) -> Self:
         """After an evaluation that has measured drift, and after the budget's."""

@@ -40,6 +40,7 @@ from mixtune_trainers.training.scale_back import largest_share
 from mixtune_trainers.training.schedule import is_due, learning_rate
 from mixtune_trainers.training.scoring import Scorer, flat
 from mixtune_trainers.training.selection import candidates, saved_states
+from mixtune_trainers.training.state import judged_sources
 from mixtune_trainers.training.stored_reference import score_ahead
 
 Feed = Callable[[int, Callable[[], WeightChanges]], Iterator[RankBatch]]
@@ -242,6 +243,9 @@ class Trainer:
         results = self.evaluator.results(self.held_out, values)
         results = {name: self.answering.with_metrics(self.state.step, name, own) for name, own in results.items()}
         self.state = self.state.after_evaluation(self.spec, results)
+        if self.self_replay and self.spec.eval.select == "best":
+            judged = [row["loss"] for name in judged_sources(self.spec) for row in values.get(name, ())]
+            self.state = self.state.beside_best(judged)
         self.messenger.report(Evaluated(self.state.step, values))
         drift = self.state.self_replay.drift if self.state.self_replay else None
         self.messenger.report(EvalEvent(step=self.state.step, sources=results, drift=drift))
