@@ -11,11 +11,10 @@ from mixtune.spec import SelfReplaySpec, parse_spec
 from mixtune_data.batch import Example
 from mixtune_data.self_replay import own_prompts, settings_for
 from mixtune_trainers.self_replay.loss import WithOwnAnswers, first_tokens, held
-from mixtune_trainers.self_replay.prompts import belongs_to_task, earliest_end, finished, lead
+from mixtune_trainers.self_replay.prompts import belongs_to_task, finished, lead
 from mixtune_trainers.self_replay.samples import sample
 from mixtune_trainers.self_replay.state import SelfReplayState, drift_of
 from mixtune_trainers.self_replay.writing import OwnAnswer
-from mixtune_trainers.step.generation import Draw
 from mixtune_trainers.step.step import StepOutput
 from tests.data.jobs import Run, documents, questions, source
 
@@ -37,20 +36,6 @@ def spec_with(**settings):
 )
 def test_a_prompt_is_the_first_sentence_that_the_model_writes(opening, continuation, prompt):
     assert finished(opening, continuation) == prompt
-
-
-@pytest.mark.parametrize(
-    ("opening", "mark", "chances", "end"),
-    [
-        ("How far is", "?", [0, 0, 0.001, 0.1, 0.4], 3),
-        ("Name a", ".", [0, 0, 0.1, 0, 0], 2),
-        ("How far is", "?", [0.3, 0.3, 0, 0, 0], 5),  # It would be little more than its opening.
-        ("Name a", "?", [0, 0, 0.1, 0.1, 0.1], 5),
-    ],
-)
-def test_a_prompt_ends_where_its_sentence_first_could(opening, mark, chances, end):
-    draws = [Draw(0, [1, 2], np.log([0.4, 0.2, chance + 1e-9]).tolist()) for chance in chances]
-    assert earliest_end(opening, draws, ["and", ",", mark].__getitem__) == end
 
 
 def test_a_hundred_prompts_begin_in_a_hundred_ways():

@@ -4,18 +4,15 @@ Left to begin as it likes, a small model begins nearly every prompt alike. So ea
 """
 
 import functools
-import math
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib.resources import files
 from typing import NamedTuple
 
 from mixtune_data.order import permutation
-from mixtune_trainers.step.generation import Draw
 
 PROMPT_TOKENS = 18
-_LEAST_DRAWN, _COULD_END = 2, math.log(0.02)
 _ASKING = re.compile(r"(Wh|How|Is|Are|Do|Can|Could|Should|Will|Quelle|Comment|¿|Was|Wie)")
 _WORD = re.compile(r"\w{4,}")
 
@@ -89,23 +86,7 @@ def finished(opening: str, continuation: str) -> str:
     if opening.endswith(":"):  # What it announces often comes on the next line.
         continuation = " " + continuation.lstrip()
     text = opening + re.split(r"\n|(?<=[?？])|(?<=\.) ", continuation, maxsplit=1)[0].rstrip().rstrip("\ufffd")
-    return text if text[-1] in ".!?？。" else text + _end_mark(opening)
-
-
-def earliest_end(opening: str, draws: Sequence[Draw], text_of: Callable[[int], str]) -> int:
-    """How many of the drawn tokens make a sentence that could end there.
-
-    A model adds clause after clause, while people's prompts are short, and it is into those that a voice leaks.
-    """
-    for at, draw in enumerate(draws[_LEAST_DRAWN:], _LEAST_DRAWN):
-        others = zip(draw.alternatives, draw.log_probs[1:], strict=True)
-        if any(log_prob > _COULD_END and text_of(token) == _end_mark(opening) for token, log_prob in others):
-            return at
-    return len(draws)
-
-
-def _end_mark(opening: str) -> str:
-    return "?" if _ASKING.match(opening) else "."
+    return text if text[-1] in ".!?？。" else text + ("?" if _ASKING.match(opening) else ".")
 
 
 def belongs_to_task(prompts: Sequence[str], task: Sequence[str]) -> list[bool]:

@@ -21,17 +21,9 @@ from mixtune.runs.storage import Location
 from mixtune_data.batch import Example
 from mixtune_data.plan import DataPlan
 from mixtune_trainers.answers.questions import Wording
-from mixtune_trainers.self_replay.prompts import (
-    PROMPT_TOKENS,
-    TOOLS,
-    earliest_end,
-    finished,
-    follow_up,
-    lead,
-    whole_sentences,
-)
+from mixtune_trainers.self_replay.prompts import PROMPT_TOKENS, TOOLS, finished, follow_up, lead, whole_sentences
 from mixtune_trainers.self_replay.state import HELD_OUT, OPENING_TOKENS, SelfReplayState
-from mixtune_trainers.step.generation import Draw, Request
+from mixtune_trainers.step.generation import Request
 from mixtune_trainers.training.generator import Generator
 from mixtune_trainers.training.group import Ranks
 from mixtune_trainers.training.messages import Assignment
@@ -43,7 +35,7 @@ LONG_TOKENS = 32
 _USERS_TOKENS = 128
 _TEMPERATURE = 0.8
 _ALTERNATIVES = 15
-_VERSION = 6
+_VERSION = 7
 
 
 class OwnAnswer(BaseModel):
@@ -141,15 +133,14 @@ class Writer:
             for one in leads
         ]
         requests = [
-            Request(ids, self._room(ids, PROMPT_TOKENS), _TEMPERATURE, seed, _ALTERNATIVES)
+            Request(ids, self._room(ids, PROMPT_TOKENS), _TEMPERATURE, seed)
             for ids, seed in zip(begun, numbers, strict=True)
         ]
-        made = self._generator.draws(requests, self._wording, may_stop=True)
-        return [self._prompt(one.opening, ids, draws) for one, ids, draws in zip(leads, begun, made, strict=True)]
-
-    def _prompt(self, opening: str, begun: Sequence[int], draws: Sequence[Draw]) -> str:
-        end = earliest_end(opening, draws, lambda token: self._wording.text([token]))
-        return finished(opening, self._wording.text([draw.token for draw in draws[:end]], after=begun))
+        made = self._generator.answers(requests, self._wording, may_stop=True)
+        return [
+            finished(one.opening, self._wording.text(tokens, after=ids))
+            for one, ids, tokens in zip(leads, begun, made, strict=True)
+        ]
 
     def _exchange(self, answer: OwnAnswer) -> tuple[str, str]:
         return answer.prompt, whole_sentences(self._wording.text(answer.answer_ids, after=answer.prompt_ids))
