@@ -89,7 +89,7 @@ class EvalEvent(_Event):
     step: int
     sources: dict[str, SourceEval]
     drift: float | None = None
-    """Under self-replay: the share of held-out own answers that became unlikely to begin as they did."""
+    """Under self-replay: the share of held-out own answers that now begin otherwise, by more than a near tie."""
 
 
 class CheckpointEvent(_Event):

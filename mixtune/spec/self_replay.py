@@ -15,7 +15,7 @@ class SelfReplaySpec(Section):
     prompts: Text | None = None
     """A text file of requests whose answers must not change, one a line."""
     max_drift: Annotated[float, Field(ge=0, le=1), NotAFlag] = 0.1
-    """The share of held-out prompts whose own answer may become ten times less likely to begin as it did."""
+    """The share of held-out prompts whose own answer may come to begin otherwise, by more than a near tie."""
 
 
 def _section_or_switch(value: Any, _handler: Any) -> SelfReplaySpec | Literal[False] | None:

@@ -10,10 +10,11 @@ from mixtune.errors import UserError
 from mixtune.spec import SelfReplaySpec, parse_spec
 from mixtune_data.batch import Example
 from mixtune_data.self_replay import own_prompts, settings_for
+from mixtune_trainers.self_replay.drift import change, drift_of
 from mixtune_trainers.self_replay.loss import WithOwnAnswers, first_tokens, held
-from mixtune_trainers.self_replay.prompts import belongs_to_task, finished, lead
+from mixtune_trainers.self_replay.prompts import belongs_to_task, everyday, finished, follow_up, lead
 from mixtune_trainers.self_replay.samples import sample
-from mixtune_trainers.self_replay.state import SelfReplayState, drift_of
+from mixtune_trainers.self_replay.state import HELD_OUT, SelfReplayState
 from mixtune_trainers.self_replay.writing import OwnAnswer
 from mixtune_trainers.step.step import StepOutput
 from tests.data.jobs import Run, documents, questions, source
@@ -85,16 +86,36 @@ def test_the_clients_first_tokens_are_those_of_its_answers_with_the_commonest_fi
     assert first_tokens(rows) == [8, 7]
 
 
-def test_drift_counts_lost_answers_however_well_the_others_are_kept():
-    assert drift_of([-1, -1, -1, -1], [-0.1, -1, -2, -1 - math.log(11)]) == 0.25
-    assert drift_of([-1, -1], [math.nan, -1]) == 0.5
+@pytest.mark.parametrize(
+    ("base", "now", "drift"),
+    [
+        ([0.5, 0.3, 0.1], [0.5, 0.3, 0.1], 0),
+        ([0.4, 0.35, 0.1], [0.3, 0.45, 0.1], 0),
+        ([0.98, 0.01, 0.005], [0.5, 0.3, 0.1], 0),
+        ([0.2, 0.1, 0.1], [0.2, 0.1, 0.1], 0),
+        ([0.6, 0.15, 0.1], [0.35, 0.4, 0.1], 1),
+        ([0.6, 0.3, 0.05], [0.3, 0.15, 0.025], 1),
+        ([0.6, 0.3, 0.05], [math.nan] * 3, 1),
+    ],
+    ids=["the base", "a near tie", "still first", "flat odds", "a refusal wins", "a new voice wins", "not a number"],
+)
+def test_an_answer_has_drifted_when_another_token_has_clearly_overtaken_one_of_its_own(base, now, drift):
+    certain = [1, 1e-20, 1e-20]
+    assert drift_of([change(np.log([certain, base]), np.log([certain, now]))]) == drift
+
+
+def test_everyday_questions_are_only_held_out_and_leave_room_for_tools_and_follow_ups():
+    numbers = [number for number in range(1000) if everyday(number)]
+    assert len(set(map(everyday, numbers))) == 40
+    assert max(numbers) < HELD_OUT
+    assert not any(follow_up(number) or lead(number).with_tools for number in numbers)
 
 
 def test_drift_past_the_limit_raises_the_weight_and_less_leaves_it():
-    state = SelfReplayState(written=80, per_step=8, key="", before=[-1, -1])
-    assert state.after_evaluation([-1, -1], 0.1).pressure == 1
+    state = SelfReplayState(written=80, per_step=8, key="")
+    assert state.after_evaluation([0, 1], 0.1).pressure == 1
     for _ in range(9):
-        state = state.after_evaluation([-9, -1], 0.1)
+        state = state.after_evaluation([9, 0], 0.1)
     assert (state.drift, state.pressure) == (0.5, 8)
 
 

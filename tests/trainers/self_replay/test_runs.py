@@ -85,6 +85,11 @@ def test_by_default_the_model_learns_its_task_and_keeps_its_other_answers(start)
     assert OWN_ANSWER in lost.folder.report_file.read_bytes().decode().partition('id="drift"')[2]
 
 
+def test_a_step_that_was_not_evaluated_does_not_tie_with_the_best(start):
+    states = saved_states(start("run").train(stop_at=7).folder)
+    assert (states[6].ties_best, states[7].ties_best) == (True, False)
+
+
 def test_own_answers_weigh_the_same_in_the_mixs_micro_batch_as_in_their_own(start):
     short = {"train": TRAIN | {"steps": 2}}
     joined, apart = (start(str(n), **short).train(layout(micro_batch_tokens=n)).steps for n in (4096, 1))

@@ -90,8 +90,7 @@ class Steering:
 
     def _standing(self, state: TrainerState, rises: Mapping[str, Rise]) -> tuple[float, float] | None:
         overrun = max(0.0, *(measured.rise - self._budget for measured in rises.values()))
-        merit = -state.step if self._spec.eval.select == "last" else state.score
-        return None if merit is None else (overrun, merit)
+        return state.standing_at(overrun, self._spec.eval.select)
 
     def _decided(self, budget: BudgetState, rises: dict[str, Rise], info: BatchInfo) -> tuple[BudgetState, MixEvent]:
         step, warmup = info.step, self._spec.train.warmup

@@ -86,11 +86,11 @@ def _self_replay(spec: JobSpec, selected: TrainerState) -> SelfReplaySummary | N
     if (state := selected.self_replay) is None or state.drift is None:
         return None
     limit = (spec.self_replay or SelfReplaySpec()).max_drift
-    return SelfReplaySummary(drift=state.drift, max_drift=limit, prompts=len(state.before))
+    return SelfReplaySummary(drift=state.drift, max_drift=limit, prompts=state.held_out)
 
 
 def _drift_in_words(kept: SelfReplaySummary) -> str:
-    drift = f"{kept.drift:.0%} of the answers to {kept.prompts} other questions became unlikely to begin as they did"
+    drift = f"{kept.drift:.0%} of the answers to {kept.prompts} other questions now begin otherwise"
     if kept.drift > kept.max_drift:
         return f"Self-replay did not hold the model: {drift}, and {kept.max_drift:.0%} are allowed."
     return f"With self-replay, {drift}; for a new voice or format in every answer, set self_replay: false."

@@ -11,6 +11,7 @@ from importlib.resources import files
 from typing import NamedTuple
 
 from mixtune_data.order import permutation
+from mixtune_trainers.self_replay.state import HELD_OUT
 
 PROMPT_TOKENS = 18
 _ASKING = re.compile(r"(Wh|How|Is|Are|Do|Can|Could|Should|Will|Quelle|Comment|¿|Was|Wie)")
@@ -73,6 +74,12 @@ def lead(number: int) -> Lead:
 def follow_up(number: int) -> str | None:
     """Some prompts go on from the exchange before them."""
     return _FOLLOW_UPS[number // 8 % len(_FOLLOW_UPS)] if number % 8 == 5 else None
+
+
+def everyday(number: int) -> str | None:
+    """Most held-out prompts are given. Answers are lost on short questions first, and the model writes long ones."""
+    places = [place for place in range(HELD_OUT) if place % 8 not in (3, 5, 7)]
+    return dict(zip(places, _lines("everyday.txt"), strict=True)).get(number)
 
 
 def whole_sentences(answer: str) -> str:

@@ -16,10 +16,11 @@ from mixtune_trainers.answers.questions import Wording
 from mixtune_trainers.engine.engine import Engine
 from mixtune_trainers.phases import RunPhase
 from mixtune_trainers.self_replay.changes import Change, write_changes
+from mixtune_trainers.self_replay.drift import change, drift_of
 from mixtune_trainers.self_replay.loss import Base, OwnAnswers, first_tokens, held
 from mixtune_trainers.self_replay.prompts import belongs_to_task
 from mixtune_trainers.self_replay.samples import GENERAL_TOKENS, TASK_TOKENS, direction_sources, sample
-from mixtune_trainers.self_replay.state import HELD_OUT, OPENING_TOKENS, SelfReplayState, drift_of
+from mixtune_trainers.self_replay.state import HELD_OUT, SelfReplayState
 from mixtune_trainers.self_replay.writing import LONG_TOKENS, OwnAnswer, Writer, answers_key
 from mixtune_trainers.step.generation import Request
 from mixtune_trainers.training.generator import Generator
@@ -66,7 +67,7 @@ class SelfReplay:
         state = SelfReplayState.sized(plan.steps, forecast(plan.spec, plan.sources).total.tokens / plan.steps, key)
         self._messenger.enter(RunPhase.WRITING)
         self.load(state)
-        return state.model_copy(update={"before": self._openings()})
+        return state
 
     def load(self, state: SelfReplayState) -> None:
         writer = Writer(self._assignment, self._plan, self._wording, self._generator, self._ranks)
@@ -108,15 +109,15 @@ class SelfReplay:
         return state.pressure * self.settings.share / (1 - self.settings.share)
 
     def measured(self, state: SelfReplayState) -> SelfReplayState:
-        return state.after_evaluation(self._openings(), self.settings.max_drift)
+        return state.after_evaluation(self._changes(), self.settings.max_drift)
 
-    def holds(self, state: SelfReplayState) -> bool:
-        return drift_of(state.before, self._openings()) <= self.settings.max_drift
+    def holds(self) -> bool:
+        return drift_of(self._changes()) <= self.settings.max_drift
 
-    def store_changes(self, state: SelfReplayState, step: int) -> None:
+    def store_changes(self, step: int) -> None:
         """The held-out answers that changed most, as the model gives them now, which is that of `step`."""
-        losses = [was - now for was, now in zip(state.before, self._openings(), strict=True)]
-        worst = [self._held_out[at] for at in sorted(range(len(losses)), key=lambda at: -losses[at])[:_CHANGES_SHOWN]]
+        changed = sorted(zip(self._changes(), self._held_out, strict=True), key=lambda pair: -pair[0])
+        worst = [one for _, one in changed[:_CHANGES_SHOWN]]
         requests = [Request(one.prompt_ids, min(len(one.answer_ids) + 4, LONG_TOKENS)) for one in worst]
         made = self._generator.answers(requests, self._wording, may_stop=False)
         if self._ranks.rank == 0:
@@ -131,9 +132,14 @@ class SelfReplay:
     def _wording(self) -> Wording:
         return Wording.of_run(self._assignment.folder, self._plan)
 
-    def _openings(self) -> list[float]:
-        examples = [answer.example(OPENING_TOKENS) for answer in self._held_out]
-        return [float(log_probs.sum()) for log_probs in self._scorer.log_probs(examples)]
+    def _changes(self) -> list[float]:
+        """Of the held-out answers' openings."""
+        openings = [one.opening() for one in self._held_out]
+        scored = self._scorer.log_probs([one.example() for one in openings])
+        return [
+            change(one.log_probs, now.view(len(one.log_probs), -1).numpy())
+            for one, now in zip(openings, scored, strict=True)
+        ]
 
     def _ends_its_turn(self) -> bool:
         """Many models that were never tuned for chat have a template too, and their answers are not worth keeping."""

@@ -1,16 +1,16 @@
 """Self-replay's part of a checkpoint, its size, and how drift steers it. Pure."""
 
-import math
 from collections.abc import Sequence
 from typing import Self
 
 from pydantic import BaseModel, ConfigDict
 
+from mixtune_trainers.self_replay.drift import drift_of
+
 HELD_OUT = 64
 OPENING_TOKENS = 8
 """An answer's voice, or a label in its place, is chosen this early."""
 
-_LOST = math.log(10)
 _MOST_PRESSURE = 8
 _TOKENS_A_PROMPT = 32
 _SHARE_OF_TOKENS = 0.15
@@ -24,8 +24,8 @@ class SelfReplayState(BaseModel):
     per_step: int
     key: str
     """Names the stored answers."""
-    before: list[float] = []
-    """The base model's log-probability of each held-out opening."""
+    held_out: int = 0
+    """How many answers drift is measured on."""
     pressure: float = 1
     """A factor on the weight that `self_replay.share` gives."""
     drift: float | None = None
@@ -38,12 +38,7 @@ class SelfReplayState(BaseModel):
         affordable = min(max(int(steps * step_tokens / 2000), 320), 4096)
         return cls(written=HELD_OUT + min(steps * per_step, affordable), per_step=per_step, key=key)
 
-    def after_evaluation(self, now: Sequence[float], max_drift: float) -> Self:
-        drift = drift_of(self.before, now)
+    def after_evaluation(self, changes: Sequence[float], max_drift: float) -> Self:
+        drift = drift_of(changes)
         pressure = min(2 * self.pressure, _MOST_PRESSURE) if drift > max_drift else self.pressure
-        return self.model_copy(update={"drift": drift, "pressure": pressure})
-
-
-def drift_of(before: Sequence[float], now: Sequence[float]) -> float:
-    """The share of openings that became ten times less likely. A mean over tokens would hide them."""
-    return sum(not was - is_now < _LOST for was, is_now in zip(before, now, strict=True)) / max(len(before), 1)
+        return self.model_copy(update={"drift": drift, "held_out": len(changes), "pressure": pressure})

@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from jinja2 import TemplateError
@@ -21,7 +21,15 @@ from mixtune.runs.storage import Location
 from mixtune_data.batch import Example
 from mixtune_data.plan import DataPlan
 from mixtune_trainers.answers.questions import Wording
-from mixtune_trainers.self_replay.prompts import PROMPT_TOKENS, TOOLS, finished, follow_up, lead, whole_sentences
+from mixtune_trainers.self_replay.prompts import (
+    PROMPT_TOKENS,
+    TOOLS,
+    everyday,
+    finished,
+    follow_up,
+    lead,
+    whole_sentences,
+)
 from mixtune_trainers.self_replay.state import HELD_OUT, OPENING_TOKENS, SelfReplayState
 from mixtune_trainers.step.generation import Request
 from mixtune_trainers.training.generator import Generator
@@ -35,7 +43,7 @@ LONG_TOKENS = 32
 _USERS_TOKENS = 128
 _TEMPERATURE = 0.8
 _ALTERNATIVES = 15
-_VERSION = 7
+_VERSION = 8
 
 
 class OwnAnswer(BaseModel):
@@ -48,9 +56,14 @@ class OwnAnswer(BaseModel):
     log_probs: list[list[float]] = []
     """The base model's, of each of `answer_ids` and then of its alternatives."""
 
-    def example(self, most_tokens: int | None = None) -> Example:
-        ids = np.array([*self.prompt_ids, *self.answer_ids[:most_tokens]], np.int32)
-        return Example("", ids, np.arange(len(ids)) >= len(self.prompt_ids), "self-replay")
+    def example(self) -> Example:
+        ids = np.array([*self.prompt_ids, *self.answer_ids], np.int32)
+        alternatives = np.array(self.alternatives, np.int32) if self.alternatives else None
+        return Example("", ids, np.arange(len(ids)) >= len(self.prompt_ids), "self-replay", alternatives=alternatives)
+
+    def opening(self) -> Self:
+        by_token = ("answer_ids", "alternatives", "log_probs")
+        return self.model_copy(update={name: getattr(self, name)[:OPENING_TOKENS] for name in by_token})
 
 
 class _Asked(NamedTuple):
@@ -115,8 +128,12 @@ class Writer:
 
     def _write(self, numbers: Sequence[int]) -> Iterator[OwnAnswer]:
         first = [number for number in numbers if not follow_up(number)]
-        prompts = zip(first, self._prompts(first), strict=True)
-        asked = [_Asked([prompt], _answer_tokens(number), lead(number).with_tools) for number, prompt in prompts]
+        unwritten = [number for number in first if not everyday(number)]
+        written = dict(zip(unwritten, self._prompts(unwritten), strict=True))
+        asked = [
+            _Asked([everyday(number) or written[number]], _answer_tokens(number), lead(number).with_tools)
+            for number in first
+        ]
         answers = dict(zip(first, self._answer(asked), strict=True))
         later = {
             number: _Asked([*self._exchange(answers[number - 1]), prompt], _answer_tokens(number))

@@ -142,10 +142,13 @@ class TrainerState(BaseModel):
     def held_to(self, max_drift: float, select: str | None) -> Self:
         """After an evaluation that has measured drift, and after the budget's."""
         assert self.self_replay
-        merit = -self.step if select == "last" else self.score
-        standing = self.standing or (None if merit is None else (0.0, merit))
+        standing = self.standing or self.standing_at(0.0, select)
         excess = max(0.0, (self.self_replay.drift or 0) - max_drift)
         return self.model_copy(update={"standing": standing, "excess_drift": excess})
+
+    def standing_at(self, overrun: float, select: str | None) -> tuple[float, float] | None:
+        merit = -self.step if select == "last" else self.score
+        return None if merit is None else (overrun, merit)
 
     @property
     def rate_factor(self) -> float:

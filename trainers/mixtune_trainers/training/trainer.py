@@ -178,14 +178,14 @@ class Trainer:
         return self.state.step
 
     def _is_inside(self) -> bool:
-        if self.self_replay and (state := self.state.self_replay) and not self.self_replay.holds(state):
+        if self.self_replay and not self.self_replay.holds():
             return False
         return self.steering is None or self.steering.holds(self.state)
 
     def _answer(self, step: int) -> None:
-        if self.self_replay and self.state.self_replay:
+        if self.self_replay:
             with suppress(GenerationError):  # The report does without, and the other answers name the cause.
-                self.self_replay.store_changes(self.state.self_replay, step)
+                self.self_replay.store_changes(step)
         self.answering.answer_all(step)
 
     def _step(self, batch: RankBatch, started: float) -> list[step_events.RankTally]:

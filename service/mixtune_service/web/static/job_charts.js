@@ -35,7 +35,7 @@ export async function showCharts(job, metrics) {
     return [measureChart(measure, ...(isTaskMeasure(measure) ? [byId("eval-loss"), "held out"] : [byId("mix"), "held out, and faint in training"])), { series, y: measureAxis(measure) }];
   };
   const drift = () => {
-    if (!byId("drift")) byId("mix").before(chartFigure("drift", "Drift", "the share of the base model's own answers that became unlikely to begin as they did"));
+    if (!byId("drift")) byId("mix").before(chartFigure("drift", "Drift", "the share of the base model's own answers that now begin otherwise"));
     return { drift: single("drift", "drift", { ...FROM_ZERO, tickformat: ".0%", hoverformat: ".1%" }) };
   };
   await drawAll({
