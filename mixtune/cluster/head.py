@@ -35,6 +35,7 @@ def main(folder: str, cpus: int, api: bool, warm: bool) -> None:
     os.dup2(2, 1)
     threading.Thread(target=_end_with_owner, args=(folder,), daemon=True).start()
     os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())  # Some processes get another home.
+    os.environ.setdefault("METRICS_RECORD_INTERVAL_S", "3600")  # Nothing reads what the dashboard measures of itself.
     if warm:
         _start_fork_server(Path(folder) / "fork")
 
@@ -43,6 +44,7 @@ def main(folder: str, cpus: int, api: bool, warm: bool) -> None:
     if warm:
         _start_workers_as_copies()
     _keep_ray_from_probing(Path(folder) / "home")
+    _start_no_log_monitor()
     context: Any = ray.init(
         address="local",
         num_cpus=cpus,
@@ -92,6 +94,13 @@ def _start_workers_as_copies() -> None:
         return start_raylet(*ours, **kwargs)
 
     services.start_raylet = with_our_script
+
+
+def _start_no_log_monitor() -> None:
+    """It looks at every log ten times a second, and no driver of ours asks for them."""
+    from ray._private.node import Node
+
+    Node.start_log_monitor = lambda _: None  # type: ignore[method-assign]
 
 
 def _keep_ray_from_probing(home: Path) -> None:
