@@ -16,7 +16,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -61,13 +61,22 @@ def random_examples(lengths: Sequence[int]) -> list[Example]:
     return [Example("", generator.integers(3, 380, size=n, dtype=np.int32), np.arange(n) > 0) for n in lengths]
 
 
+def with_alternatives(example: Example) -> Example:
+    """As self-replay's own answers have."""
+    return replace(example, alternatives=np.random.default_rng(0).integers(3, 380, (example.loss_tokens, 15), np.int32))
+
+
 def plain_loss(model: Any, dtype: torch.dtype, examples: Sequence[Example]) -> Tensor:
     losses = []
     for example in examples:
         ids = torch.from_numpy(example.input_ids).long().to(DEVICE)[None]
         labels = ids.masked_fill(~torch.from_numpy(example.loss_mask).to(DEVICE), -100)
         with torch.autocast(DEVICE.type, dtype, enabled=dtype != torch.float32):
-            losses.append(model(input_ids=ids, labels=labels, use_cache=False).loss * example.loss_tokens)
+            output = model(input_ids=ids, labels=labels, use_cache=False)
+        losses.append(output.loss * example.loss_tokens)
+        if example.alternatives is not None:
+            scored = output.logits[0, :-1][labels[0, 1:] >= 0].log_softmax(-1, torch.float32)
+            losses.append(-scored.gather(1, torch.from_numpy(example.alternatives).long().to(DEVICE)).sum())
     return torch.stack(losses).sum()
 
 
@@ -82,12 +91,14 @@ def trained(model: nn.Module) -> list[nn.Parameter]:
 class Gradients:
     """Against plain transformers in fp32. The step may be twice as far from that as plain transformers in `DTYPE`."""
 
-    def __init__(self, name: str, *, lora: bool) -> None:
+    def __init__(self, name: str, *, lora: bool, alternatives: bool = False) -> None:
         self.model = random_model(two_layers(name, tiny=not GPU), DEVICE, DTYPE, lora=lora)
         # Longer than a window, two that begin alike, and prompts that are not trained.
         self._examples = random_examples([1100, 17, 190, 185] if GPU else [70, 17, 30, 29])
         self._examples[2].input_ids[:12] = self._examples[0].input_ids[:12]
         self._examples[0].loss_mask[:20] = False
+        if alternatives:
+            self._examples[2:] = map(with_alternatives, self._examples[2:])
         exact = copy.deepcopy(self.model).float()
         self._expected = self._of(exact, functools.partial(plain_loss, exact, torch.float32))
         self._plain = self._error(self.model, functools.partial(plain_loss, self.model, DTYPE))
@@ -129,8 +140,8 @@ def as_a_run_does(model: nn.Module, **settings: Any) -> Step:
     return step
 
 
-def all_shortcuts(name: str, *, lora: bool) -> Outcome:
-    reference = gradients(name, lora=lora)
+def all_shortcuts(name: str, **settings: bool) -> Outcome:
+    reference = gradients(name, **settings)
     return reference.judge(as_a_run_does(copy.deepcopy(reference.model)))
 
 
@@ -223,6 +234,8 @@ def checks() -> Iterator[Check]:
         yield Check(TIMED, "gradient: flash attention", bind(one_shortcut, TIMED, Shortcut.PACKING, flash=True))
     for name in (TIMED, EXPERTS):
         yield Check(name, "gradient: all shortcuts, full tuning", bind(all_shortcuts, name, lora=False))
+    for method, lora in {"full tuning": False, "LoRA": True}.items():
+        yield Check(TIMED, f"gradient: self-replay, {method}", bind(all_shortcuts, TIMED, lora=lora, alternatives=True))
     for name in {MODELS[name]["model_type"]: name for name in reversed(MODELS)}.values():
         yield Check(name, "gradient: all shortcuts, LoRA", bind(all_shortcuts, name, lora=True))
         yield Check(name, "memory", bind(memory, name, checkpointing=False))
