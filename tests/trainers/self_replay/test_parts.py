@@ -11,7 +11,7 @@ from mixtune.spec import SelfReplaySpec, parse_spec
 from mixtune_data.batch import Example
 from mixtune_data.self_replay import own_prompts, settings_for
 from mixtune_trainers.self_replay.drift import change, drift_of
-from mixtune_trainers.self_replay.loss import WithOwnAnswers, first_tokens, held
+from mixtune_trainers.self_replay.loss import Openings, WithOwnAnswers, held
 from mixtune_trainers.self_replay.prompts import belongs_to_task, everyday, finished, follow_up, lead
 from mixtune_trainers.self_replay.samples import sample
 from mixtune_trainers.self_replay.state import HELD_OUT, SelfReplayState
@@ -67,10 +67,11 @@ def test_own_answers_pull_back_on_any_change_of_the_likeliest_tokens(now, pulled
     assert (own_loss([], now) > 1e-4) == pulled
 
 
-def own_loss(clients, now):
+def own_loss(clients, now, voices=()):
     """Of an answer of one token, 2, beside which the base found 3 and 4 likely."""
     base = np.log([[0.5, 0.3, 0.1]]).tolist()
-    own = held(OwnAnswer(prompt="", prompt_ids=[1], answer_ids=[2], alternatives=[[3, 4]], log_probs=base), clients)
+    answer = OwnAnswer(prompt="", prompt_ids=[1], answer_ids=[2], alternatives=[[3, 4]], log_probs=base)
+    own = held(answer, Openings(clients, voices))
     return WithOwnAnswers(None, dict([own]), 1)([own[0]], StepOutput(torch.tensor(now).log(), 0))
 
 
@@ -81,9 +82,23 @@ def test_the_clients_first_token_is_held_below_the_bases_likeliest_unless_it_is_
     assert own_loss([3, 9], [*now, 0.3, 0.15]) - alone == pytest.approx(3 * math.log(1.5) ** 2 / 2, 1e-4)
 
 
+def test_a_voices_first_token_is_moved_down_from_second_place_but_not_from_first():
+    assert own_loss([3], [0.5, 0.1, 0.1, 0.1], voices=[3]) == pytest.approx(0, abs=1e-5)
+    assert own_loss([3], [0.5, 0.3, 0.1, 0.3], voices=[3]) > 1
+    assert own_loss([2], [0.5, 0.3, 0.1, 0.5], voices=[2]) == pytest.approx(0, abs=1e-5)
+
+
+def answers(*firsts, tokens=12):
+    return [Example("", np.array([1, 2, first, *[3] * (tokens - 1)]), np.arange(tokens + 2) >= 2) for first in firsts]
+
+
 def test_the_clients_first_tokens_are_those_of_its_answers_with_the_commonest_first():
-    rows = [Example("", np.array([1, 2, first, 3]), np.arange(4) >= 2) for first in (7, 8, 8)]
-    assert first_tokens(rows) == [8, 7]
+    assert Openings.of([answers(7, 8, 8)]) == ([8, 7], set())
+
+
+def test_a_voice_begins_nearly_all_of_a_sources_answers_and_is_no_label():
+    sources = [answers(5, 5, 5, 5, 6), answers(7, 7), answers(8, 8, 8, tokens=2), []]
+    assert Openings.of(sources).of_voices == {5, 7}
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """A step's loss with the model's own answers as one more term."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from mixtune_data.batch import Example
 from mixtune_trainers.engine.engine import Loss
+from mixtune_trainers.self_replay.state import OPENING_TOKENS
 from mixtune_trainers.self_replay.writing import OwnAnswer
 from mixtune_trainers.step.step import StepOutput
 
@@ -19,6 +20,7 @@ from mixtune_trainers.step.step import StepOutput
 _DIVERGENCE, _HUBER, _MARGIN = 20, 2, 3
 _HUBER_NATS = 0.5
 _FIRST_TOKENS = 16
+_NEARLY_ALL = 0.8
 
 
 class Base(NamedTuple):
@@ -33,18 +35,42 @@ class Base(NamedTuple):
 OwnAnswers = Mapping[Example, Base]
 
 
-def first_tokens(rows: Iterable[Example]) -> list[int]:
-    """The commonest with which the client's answers begin."""
-    counts = Counter(token for row in rows for token in row.input_ids[row.loss_mask][:1].tolist())
-    return [token for token, _ in counts.most_common(_FIRST_TOKENS)]
+class Openings(NamedTuple):
+    """The first tokens of the client's answers."""
+
+    commonest: Sequence[int] = ()
+    of_voices: Collection[int] = ()
+    """Those with which nearly all of one source's answers begin. A label, which is the whole answer, is no voice."""
+
+    @classmethod
+    def of(cls, sources: Collection[Sequence[Example]]) -> "Openings":
+        of_voices = {
+            token
+            for rows in sources
+            for token, count in _first_tokens(row for row in rows if row.loss_tokens > OPENING_TOKENS).items()
+            if count >= _NEARLY_ALL * len(rows)
+        }
+        counts = _first_tokens(row for rows in sources for row in rows)
+        return cls([token for token, _ in counts.most_common(_FIRST_TOKENS)], of_voices)
 
 
-def held(answer: OwnAnswer, clients: Sequence[int]) -> tuple[Example, Base]:
-    """A first token of the client's that is not among the base's likeliest must stay below the last of those."""
-    log_probs, likeliest = torch.tensor(answer.log_probs), {answer.answer_ids[0], *answer.alternatives[0]}
-    ceilings = torch.zeros(len(log_probs), len(clients))
-    ceilings[0, [at for at, token in enumerate(clients) if token not in likeliest]] = log_probs[0, -1]
-    alternatives = np.array([[*own, *clients] for own in answer.alternatives], np.int32)
+def _first_tokens(rows: Iterable[Example]) -> Counter[int]:
+    return Counter(token for row in rows for token in row.input_ids[row.loss_mask][:1].tolist())
+
+
+def held(answer: OwnAnswer, clients: Openings) -> tuple[Example, Base]:
+    """A first token of the client's must stay below the last of the base's likeliest, unless it is one of them.
+
+    A voice's is moved down there even then, but for an answer that it begins. Held where the base has it, a step
+    behind the winner, it would win on prompts that are not replayed.
+    """
+    log_probs, likeliest = torch.tensor(answer.log_probs), [answer.answer_ids[0], *answer.alternatives[0]]
+    last = answer.log_probs[0][-1]
+    voiced = [token for token in likeliest[1:] if token in clients.of_voices]
+    log_probs[0, [likeliest.index(token) for token in voiced]] = last
+    ceilings = torch.zeros(len(log_probs), len(clients.commonest))
+    ceilings[0, [at for at, token in enumerate(clients.commonest) if token in voiced or token not in likeliest]] = last
+    alternatives = np.array([[*own, *clients.commonest] for own in answer.alternatives], np.int32)
     return replace(answer.example(), alternatives=alternatives), Base(log_probs, ceilings)
 
 

@@ -17,7 +17,7 @@ from mixtune_trainers.engine.engine import Engine
 from mixtune_trainers.phases import RunPhase
 from mixtune_trainers.self_replay.changes import Change, write_changes
 from mixtune_trainers.self_replay.drift import change, drift_of
-from mixtune_trainers.self_replay.loss import Base, OwnAnswers, first_tokens, held
+from mixtune_trainers.self_replay.loss import Base, Openings, OwnAnswers, held
 from mixtune_trainers.self_replay.prompts import belongs_to_task
 from mixtune_trainers.self_replay.samples import GENERAL_TOKENS, TASK_TOKENS, direction_sources, sample
 from mixtune_trainers.self_replay.state import HELD_OUT, SelfReplayState
@@ -77,7 +77,7 @@ class SelfReplay:
         self._held_out = [one for at, one in usable if at < HELD_OUT]
         users = [one for one in writer.answered(state, self._assignment.own_prompts) if one.answer_ids]
         pools = ([one for at, one in usable if at >= HELD_OUT], users)
-        clients = first_tokens(flat(self._task_rows.values()))
+        clients = Openings.of(self._task_rows.values())
         self._pools = [[held(one, clients) for one in own] for own in pools if own]
 
     def start_adapters(self, engine: Engine) -> None:
