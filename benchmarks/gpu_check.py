@@ -195,6 +195,7 @@ def tokens_per_second(model: nn.Module, loss: Loss) -> float:
 
 def timed(*, ours: bool, compile: bool = False) -> tuple[float, str]:
     """Each side gets activation checkpointing only if it needs it."""
+    torch.backends.cuda.enable_cudnn_sdp(True)  # As torch comes. A step turns it off.
     for checkpointing in (False, True):
         gradients.cache_clear()
         gc.collect()  # A model's layers and their fused functions refer to each other.

@@ -71,6 +71,14 @@ def test_a_draw_comes_with_the_likeliest_other_tokens(arch):
             np.testing.assert_allclose(one.log_probs, log_probs[scored], atol=1e-4)
 
 
+def test_no_token_waits_for_cudnn_to_plan_its_attention():
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    model, allowed = tiny_model(), set()
+    model.register_forward_hook(lambda *_: allowed.add(torch.backends.cuda.cudnn_sdp_enabled()))
+    answers(Step(model, StepConfig()).eval(), requests()[:1])
+    assert allowed == {False}
+
+
 def test_a_token_that_ties_with_others_is_not_its_own_alternative():
     model = tiny_model("llama", tie_word_embeddings=False)
     model.lm_head.weight.data = model.lm_head.weight.data[torch.arange(VOCAB_SIZE) // 4]

@@ -20,6 +20,7 @@ from mixtune.runs.storage import Location
 from mixtune.spec import ModelSpec
 from mixtune_data.tokenizer import load_tokenizer
 from mixtune_trainers.export.chat import inference_dtype, load_module
+from mixtune_trainers.step.attention import avoid_cudnn_attention
 
 _LIBRARIES = ("lm_eval", "transformers", "tokenizers", "peft", "torch")
 _BATCH_ROWS = {"cpu": 4, "cuda": "auto"}
@@ -66,6 +67,7 @@ class HarnessModel(LM):  # type: ignore[misc]
     def _loaded(self) -> Any:
         from lm_eval.models.huggingface import HFLM
 
+        avoid_cudnn_attention()
         model = HFLM(
             load_module(self._model, self._device).eval(),
             tokenizer=self._tokenizer,

@@ -25,6 +25,14 @@ _NOT_IMPLEMENTED = ("position_bias", "head_mask", "indices")
 _FLASH_MAX_HEAD_DIM = 256
 
 
+def avoid_cudnn_attention() -> None:
+    """For the process. On an H100 or B200 torch prefers cuDNN's kernel, which builds a plan for each new shape.
+
+    That takes longer than a generated token should, and every token brings a new number of keys.
+    """
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
 @contextmanager
 def our_attention(config: Any) -> Iterator[None]:
     """Inside, the decoder with this config builds no masks, and its forward pass needs `attend=`."""

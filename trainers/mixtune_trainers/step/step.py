@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from mixtune.errors import UserError
 from mixtune_data.batch import Example
 from mixtune_trainers.sequence.compressed import use_blockwise_attention
-from mixtune_trainers.step.attention import Attend, PackedAttention, our_attention
+from mixtune_trainers.step.attention import Attend, PackedAttention, avoid_cudnn_attention, our_attention
 from mixtune_trainers.step.kernels import EAGER, Kernels
 from mixtune_trainers.step.linear import head_forward, watcher
 from mixtune_trainers.step.log_probs import ChunkedHead, Transform, log_probs_of_logits
@@ -83,6 +83,7 @@ class Step(nn.Module):
 
     def __init__(self, model: nn.Module, settings: StepConfig, notices: Sequence[str] = ()) -> None:
         super().__init__()
+        avoid_cudnn_attention()
         self.model = model
         self.settings = settings
         self.device = settings.device
