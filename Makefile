@@ -46,7 +46,7 @@ check-install: $(READY)
 bench: $(READY)
 	$(BIN)/python -m benchmarks.peer $(ARGS)
 
-# For a new kind of GPU. Needs no `make install`: any Python with torch and transformers will do.
+# For a new kind of GPU. Needs no `make install`: a Python with our torch and transformers will do.
 gpu-check: export PYTHONPATH := .:data:trainers:.gpu-check$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu-check: PYTHON = $(firstword $(wildcard $(BIN)/python) python3)
 gpu-check:

@@ -4,8 +4,8 @@ fast is it? Prints one table, and exits with 1 if a row fails.
     make gpu-check
     make gpu-check ARGS="--only Qwen --output table.md"
 
-Models are random and built from configs, so nothing is downloaded. It needs torch, transformers and peft, and neither
-Ray nor DeepSpeed. Without a GPU it runs the same procedure on tiny models.
+Models are random and built from configs, so nothing is downloaded. It needs torch, transformers and peft in mixtune's
+versions, and neither Ray nor DeepSpeed. Without a GPU it runs the same procedure on tiny models.
 """
 
 import argparse
@@ -15,14 +15,17 @@ import gc
 import statistics
 import sys
 import time
+import tomllib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
+from packaging.requirements import Requirement
 from torch import Tensor, nn
 
 from benchmarks.families import MODELS, random_model, two_layers
@@ -260,16 +263,29 @@ def outcome_of(check: Check, deadline: float) -> tuple[str, str, str]:
     return found, expected, "ok" if good else "FAILED"
 
 
+def wrong_versions() -> list[str]:
+    """A GPU machine's image often has older ones, and most rows then fail for that alone."""
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text("utf-8"))["project"]
+    return [
+        f"{one.name} is {version(one.name)}, and mixtune needs {one}."
+        for one in map(Requirement, project["dependencies"])
+        if one.name in ("torch", "transformers", "peft") and not one.specifier.contains(version(one.name), True)
+    ]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", nargs="+", default=[""], metavar="WORD", help="the rows that have one of these")
     parser.add_argument("--output", type=Path, help="also write the table to this file")
+    parser.add_argument("--any-version", action="store_true", help="run with other versions of the libraries too")
     options, deadline = parser.parse_args(), time.monotonic() + LAST_START_SECONDS
     chosen = [
         one for one in checks() if any(word.lower() in f"{one.model} {one.what}".lower() for word in options.only)
     ]
     if not chosen:
         parser.error(f"no row has such a word. The models are: {', '.join(MODELS)}")
+    if (wrong := wrong_versions()) and not options.any_version:
+        parser.error(f"{' '.join(wrong)} Install those, or give --any-version and expect rows to fail.")
     transformers.logging.set_verbosity_error()
     lines: list[str] = []
 

@@ -5,7 +5,19 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import gpu_check
+
 ABSENT = ("ray", "deepspeed", "pydantic", "pyarrow", "datasets", "bitsandbytes", "fastapi", "scipy", "sklearn")
+
+
+def test_an_older_library_is_named_before_any_gpu_time_is_spent(monkeypatch, capsys):
+    assert gpu_check.wrong_versions() == []
+    installed = gpu_check.version
+    monkeypatch.setattr(gpu_check, "version", lambda name: "2.11.0+cu130" if name == "torch" else installed(name))
+    monkeypatch.setattr(sys, "argv", ["gpu_check"])
+    with pytest.raises(SystemExit):
+        gpu_check.main()
+    assert "torch is 2.11.0+cu130, and mixtune needs torch" in capsys.readouterr().err
 
 
 @pytest.mark.slow
