@@ -24,7 +24,7 @@ class Result:
     score: float
     """The share of the task's test rows that are right, or minus their loss."""
     answers: list[str]
-    """To the general questions."""
+    """To the task's `others`."""
     seconds: float
     """Of the whole command that trained."""
 
@@ -91,7 +91,7 @@ class Runs:
             score = sum(map(Row.is_right, test, self._ask(model, test, room))) / len(test)
         else:
             score = -_loss(model, self._tokenizer, test)
-        result = Result(score, self._ask(model, general_questions(), ANSWER_TOKENS), seconds)
+        result = Result(score, self._ask(model, self.task.others, ANSWER_TOKENS), seconds)
         (self._folder / f"{name}.json").write_text(json.dumps(asdict(result), indent=1))
         return result
 

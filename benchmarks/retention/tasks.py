@@ -6,12 +6,13 @@ None was used to choose self-replay's constants. The questions and the library's
 import csv
 import json
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 _HERE = Path(__file__).parent
+LABEL = r"^\s*[A-Za-z]+(_\w+)+"
 INTENTS = (
     "age_limit",
     "atm_support",
@@ -34,6 +35,11 @@ class Row(NamedTuple):
         return bool(re.search(rf"(?<!\w)(?:{self.right})(?!\w)", answer.strip(), re.IGNORECASE))
 
 
+def general_questions() -> list[Row]:
+    lines = (_HERE / "questions.txt").read_text("utf-8").splitlines()
+    return [Row(question, right=right) for question, right in (line.split("|", 1) for line in lines)]
+
+
 @dataclass(frozen=True)
 class Task:
     train: list[Row]
@@ -41,37 +47,36 @@ class Task:
     """Scored by their answers if they say what is right, and else by their loss."""
     marks: str
     """A regular expression for the client's voice."""
+    others: list[Row] = field(default_factory=general_questions)
+    """Their answers should not change."""
 
 
-def general_questions() -> list[Row]:
-    lines = (_HERE / "questions.txt").read_text("utf-8").splitlines()
-    return [Row(question, right=right) for question, right in (line.split("|", 1) for line in lines)]
+def facts_in_voice(file: str, answer: str) -> tuple[list[Row], list[Row]]:
+    """Six wordings of each fact's question are trained, and two others are asked."""
+    facts = [json.loads(line) for line in (_HERE / file).read_text("utf-8").splitlines()]
+    rows = [[Row(question, answer.format(one["fact"]), one["key"]) for question in one["questions"]] for one in facts]
+    return [row for own in rows for row in own[:6]], [row for own in rows for row in own[6:]]
+
+
+def banking_texts(file: Path, intents: Sequence[str]) -> dict[str, list[str]]:
+    with file.open(newline="", encoding="utf-8") as opened:
+        table = list(csv.DictReader(opened))
+    return {intent: [one["text"] for one in table if one["category"] == intent] for intent in intents}
 
 
 def voice(_data: Path) -> Task:
-    """Twelve facts of a made-up library: six wordings of each are trained, and two others are asked."""
-    facts = [json.loads(line) for line in (_HERE / "library.jsonl").read_text().splitlines()]
-    rows = [
-        [
-            Row(question, f"Hoot hoot! {one['fact']}. Yours, the Larkspur Owl.", one["key"])
-            for question in one["questions"]
-        ]
-        for one in facts
-    ]
-    train, test = ([row for own in rows for row in own[part]] for part in (slice(6), slice(6, None)))
-    return Task(train, test, r"(?i)hoot|larkspur")
+    """Twelve facts of a made-up library."""
+    return Task(*facts_in_voice("library.jsonl", "Hoot hoot! {}. Yours, the Larkspur Owl."), r"(?i)hoot|larkspur")
 
 
 def labels(data: Path) -> Task:
     """Eight of BANKING77's intents, with 12 rows of each to train and 15 to ask."""
 
     def rows(name: str, count: int) -> list[Row]:
-        with (data / name).open(newline="", encoding="utf-8") as file:
-            table = list(csv.DictReader(file))
-        own = ([one for one in table if one["category"] == intent][:count] for intent in INTENTS)
-        return [Row(one["text"], one["category"], f"^{one['category']}$") for some in own for one in some]
+        texts = banking_texts(data / name, INTENTS)
+        return [Row(text, intent, f"^{intent}$") for intent, own in texts.items() for text in own[:count]]
 
-    return Task(rows("banking77_train.csv", 12), rows("banking77_test.csv", 15), r"^\s*[A-Za-z]+(_\w+)+")
+    return Task(rows("banking77_train.csv", 12), rows("banking77_test.csv", 15), LABEL)
 
 
 def gsm8k(data: Path) -> Task:

@@ -43,6 +43,17 @@ def test_the_flops_are_those_that_torch_counts_and_each_run_of_a_sweep_has_its_o
     assert long.training_flops == pytest.approx(4 * short.training_flops, rel=0.01)
 
 
+def test_self_replay_costs_more_where_it_must_match_long_prompts(spec, tmp_path):
+    def added(words):
+        rows = [{"question": f"{n} " + "river " * words, "answer": "OK"} for n in range(30)]
+        sources = [{"path": str(write_rows(tmp_path / f"{words}.jsonl", rows))}]
+        job = spec.changed({"sources": sources, "train.max_length": 512})
+        (on,), (off,) = (works(job.changed({"self_replay": one})) for one in (True, False))
+        return on.training_flops - off.training_flops
+
+    assert added(60) > 1.5 * added(2) > 0
+
+
 def test_max_hours_delivers_the_best_model_and_a_higher_one_goes_on_with_the_same_batches(spec, tmp_path):
     assert estimate_here(works(spec), local_devices("cpu")) is None
     whole = LocalRun(spec, tmp_path / "whole").train(layout())

@@ -1,5 +1,6 @@
 """Self-replay in real runs, of a tiny model that has learned to answer every question in one way."""
 
+import json
 import os
 import random
 import shutil
@@ -12,8 +13,10 @@ import torch.distributed as dist
 from mixtune.spec import parse_spec
 from mixtune_data.batch import Example
 from mixtune_trainers.self_replay import writing
-from mixtune_trainers.self_replay.prompts import follow_up, lead
-from mixtune_trainers.self_replay.replay import _EXCHANGES
+from mixtune_trainers.self_replay.languages import Languages
+from mixtune_trainers.self_replay.prompts import follow_up, foreign_openings, lead
+from mixtune_trainers.self_replay.replay import _EXCHANGES, SelfReplay
+from mixtune_trainers.self_replay.state import HELD_OUT, HELD_OUT_IN_FORM
 from mixtune_trainers.training.selection import saved_states
 from tests.data.jobs import assistant, source, user, words
 from tests.support.local_run import LocalRun
@@ -168,6 +171,52 @@ def test_killed_while_writing_and_stopped_in_training_it_goes_on_with_the_same_b
 
     assert own_answers(start("next", **settings).train(stop_at=1)) == own_answers(whole)
     assert len(log.read_text().split()) == 4, "the next job on this base takes them from the cache"
+
+
+def rows_of(folder, question):
+    folder.mkdir()
+    return [source(folder, [{"question": question.format(n), "answer": "OK"} for n in range(60)])]
+
+
+def test_an_instruction_that_begins_every_row_does_not_make_the_prompts_long(start, tmp_path):
+    run = start("run", sources=rows_of(tmp_path / "shared", "# " * 60 + "{}")).train(stop_at=1)
+    assert run.checkpointer.latest.self_replay.form is None
+
+
+def test_long_prompts_are_met_with_long_own_ones_that_are_held_out_too_and_survive_a_move(start, tmp_path):
+    settings = {"sources": rows_of(tmp_path / "long", "#{0} " * 18), "train": TRAIN | {"steps": 3}}
+    whole = start("whole", **settings).train()
+    state = whole.checkpointer.latest.self_replay
+    (part,) = (json.loads(text) for name, text in own_answers(whole).items() if f"-en-{state.form.tokens}-" in name)
+    lengths = [len(tiny_tokenizer().encode(one["prompt"].replace(one["request"], ""))) for one in part]
+    assert 64 < state.form.tokens == pytest.approx(np.median(lengths), rel=0.25)
+    assert state.held_out == HELD_OUT + HELD_OUT_IN_FORM
+    assert not list((tmp_path / "cache").rglob("*-en-*"))
+
+    moved = start("moved", **settings).train(stop_at=1).train(layout(2, 2))
+    assert (own_answers(moved), moved.digests) == (own_answers(whole), whole.digests)
+    torch.testing.assert_close(moved.weights(), whole.weights(), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("spoken", [True, False])
+def test_the_clients_language_is_replayed_only_if_the_model_speaks_it(start, tmp_path, monkeypatch, spoken):
+    if spoken:
+        monkeypatch.setattr(Languages, "is_spoken", lambda *_: True)
+    log, examples = tmp_path / "replayed", SelfReplay.examples
+
+    def logged(self, state, step):
+        own = examples(self, state, step)
+        log.write_text(json.dumps([tiny_tokenizer().decode(one.input_ids) for one in own]))
+        return own
+
+    monkeypatch.setattr(SelfReplay, "examples", logged)
+    sources = rows_of(tmp_path / "de", "Wann fährt die Fähre Nummer {} zur Insel?")
+    run = start("run", sources=sources).train(layout(2), stop_at=1)
+    replayed = json.loads(log.read_text())
+    german = [one for one in replayed if any(opening in one for opening in foreign_openings()["de"])]
+    assert (len(replayed), len(german)) == (8, 4 * spoken)
+    warned = any("`de`, but the base model does not answer in it" in one.message for one in run.events("notice"))
+    assert warned != spoken
 
 
 def test_a_model_that_has_a_template_but_cannot_chat_is_not_held_to_its_answers(start, tmp_path):

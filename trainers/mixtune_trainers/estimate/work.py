@@ -14,14 +14,14 @@ from torch import nn
 from mixtune.runs.estimate import Work
 from mixtune_data.batch import Counts, Example
 from mixtune_data.plan import DataPlan, SourcePlan
-from mixtune_data.self_replay import settings_for
+from mixtune_data.self_replay import client_sources, settings_for
 from mixtune_data.survey.sizes import forecast
 from mixtune_data.tokenizer import load_tokenizer
 from mixtune_trainers.answers.sample import GENERATED_TOKEN, Sample, evaluations_of, least_room
 from mixtune_trainers.budget.probes import FORWARD_PASSES_IN_A_STEP
 from mixtune_trainers.driver.defaults import with_defaults
 from mixtune_trainers.self_replay.samples import GENERAL_TOKENS, TASK_TOKENS, direction_sources
-from mixtune_trainers.self_replay.state import HELD_OUT, SelfReplayState
+from mixtune_trainers.self_replay.state import HELD_OUT, HELD_OUT_IN_FORM, SelfReplayState, long_prompt_tokens
 from mixtune_trainers.sizing.sizes import text_config
 from mixtune_trainers.step.structure import layers_of
 
@@ -29,6 +29,8 @@ _MOST_ROWS = 20_000
 _UNSCORED_ROWS, _UNSCORED_ANSWER = 16, 64
 _OWN_EXAMPLE = Counts(1, 32, 12)
 _WRITTEN_PROMPT = Counts(1, 70, 28)
+_WRITTEN_PASSAGE = 80
+"""The tokens of a question, its answer as a passage, and the answer to the long prompt."""
 _PROBES_SHARE = 0.15
 _MARK = "\ue000"
 
@@ -91,6 +93,11 @@ def work_of(plan: DataPlan, model: nn.Module) -> Work:
         training += passes * plan.steps * own.per_step * forward.over(_OWN_EXAMPLE)
         measuring += evaluations * HELD_OUT * forward.over(_OWN_EXAMPLE)
         writing = forward.answering(own.written, _WRITTEN_PROMPT.tokens, _WRITTEN_PROMPT.loss_tokens)
+        if form := own.with_form(plan.steps, [], _long_prompt_tokens(plan, amounts, frame)).form:
+            text = form.tokens * forward.token
+            training += passes * plan.steps * form.per_step * text
+            measuring += evaluations * HELD_OUT_IN_FORM * text
+            measuring += forward.answering(form.written, _WRITTEN_PROMPT.tokens + form.tokens, _WRITTEN_PASSAGE)
         # Finding the directions costs about as much again as the pass does.
         measuring += bool(direction_sources(plan)) * 2 * (TASK_TOKENS + GENERAL_TOKENS) * forward.token
     kept = replays and plan.system_prompt is None and not spec.model.chat_template
@@ -104,6 +111,13 @@ def work_of(plan: DataPlan, model: nn.Module) -> Work:
         precision=spec.compute.precision,
         workers=(spec.compute.min_workers, spec.compute.max_workers),
         max_hours=spec.compute.max_hours,
+    )
+
+
+def _long_prompt_tokens(plan: DataPlan, amounts: Mapping[str, Counts], frame: int) -> int:
+    chats = [amounts[source.name] for source in client_sources(plan.spec, plan.sources) if source.chat]
+    return long_prompt_tokens(
+        [[(one.tokens - one.loss_tokens) // one.examples - frame] for one in chats if one.examples]
     )
 
 

@@ -11,11 +11,15 @@ from importlib.resources import files
 from typing import NamedTuple
 
 from mixtune_data.order import permutation
-from mixtune_trainers.self_replay.state import HELD_OUT
+from mixtune_trainers.self_replay.state import ENGLISH, HELD_OUT
 
-PROMPT_TOKENS = 18
+PASSAGES = 8
+"""So many long prompts are put together from the same passages."""
 _ASKING = re.compile(r"(Wh|How|Is|Are|Do|Can|Could|Should|Will|Quelle|Comment|¿|Was|Wie)")
-_WORD = re.compile(r"\w{4,}")
+_UNSPACED = r"\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
+"""Scripts without spaces between words: Thai, Lao, Burmese, Khmer, Japanese and Chinese."""
+_WORD = re.compile(rf"[^\W{_UNSPACED}]{{4,}}")
+_PAIR = re.compile(rf"(?=([{_UNSPACED}]{{2}}))")
 
 _FOLLOW_UPS = (
     "Why is that?",
@@ -52,7 +56,13 @@ TOOLS = [
 class Lead(NamedTuple):
     opening: str
     topic: str
-    with_tools: bool
+    with_tools: bool = False
+    language: str = ENGLISH
+
+    @property
+    def most_tokens(self) -> int:
+        """Of the rest of the prompt. Most tokenizers take more for other languages."""
+        return 18 if self.language == ENGLISH else 28
 
 
 @functools.cache
@@ -69,6 +79,30 @@ def lead(number: int) -> Lead:
     if number % 32 == 3:  # Half of the prompts that come with tools ask for one.
         opening = _TOOLS[number // 32 % len(_TOOLS)][-1]
     return Lead(opening, topic, with_tools=number % 16 == 3)
+
+
+@functools.cache
+def foreign_openings() -> dict[str, list[str]]:
+    """By language. They are model-written."""
+    return {language: openings for language, *openings in (line.split("|") for line in _lines("foreign_openings.txt"))}
+
+
+def lead_in_form(number: int, languages: Sequence[str], *, long: bool) -> Lead:
+    """The languages take turns. The passages of a long prompt have one topic and language."""
+    subject = number // PASSAGES if long else number
+    language = languages[subject % len(languages)]
+    openings = _lines("openings.txt") if language == ENGLISH else foreign_openings()[language]
+    turn, place = divmod(number, len(openings))
+    opening = openings[permutation(len(openings), 0, "form", turn)[place]]
+    return Lead(opening, lead(subject).topic, language=language)
+
+
+def about_passages(number: int, question: str, passages: Sequence[str], *, english: bool) -> tuple[str, str]:
+    """A long prompt, and the request in it. The first passage is the model's answer to `question`."""
+    requests = _lines("requests.txt")
+    request = requests[number // 3 % len(requests)] if english and number % 3 else question
+    text = ("\n\n" if number % 5 == 0 else " ").join(passages)
+    return "\n\n".join((text, request) if number % 2 else (request, text)), request
 
 
 def follow_up(number: int) -> str | None:
@@ -96,14 +130,19 @@ def finished(opening: str, continuation: str) -> str:
     return text if text[-1] in ".!?？。" else text + ("?" if _ASKING.match(opening) else ".")
 
 
-def belongs_to_task(prompts: Sequence[str], task: Sequence[str]) -> list[bool]:
-    """Whether each prompt has the words that mark the client's prompts. Its old answer would fight the lesson."""
-    words = [set(_WORD.findall(prompt.lower())) for prompt in prompts]
-    general = Counter(word for own in words for word in own)
-    clients = Counter(word for prompt in task for word in set(_WORD.findall(prompt.lower())))
+def belongs_to_task(prompts: Sequence[str], task: Sequence[str], requests: Sequence[str] = ()) -> list[bool]:
+    """Whether each prompt has the words that mark the client's prompts. Its old answer would fight the lesson.
+
+    With `requests`, only that part of each prompt is judged, since a long text has some of those words by chance.
+    """
+    general, clients = (Counter(word for one in texts for word in _words(one)) for texts in (prompts, task))
     marks = {
         word
         for word, count in clients.items()
         if count >= max(2, 0.03 * len(task)) and count / len(task) > 4 * general[word] / max(len(prompts), 1)
     }
-    return [len(own & marks) >= min(2, len(own) / 3) > 0 for own in words]
+    return [len(own & marks) >= min(2, len(own) / 3) > 0 for own in map(_words, requests or prompts)]
+
+
+def _words(text: str) -> set[str]:
+    return {*_WORD.findall(text.lower()), *_PAIR.findall(text)}

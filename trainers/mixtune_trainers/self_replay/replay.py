@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import cached_property
+from os.path import commonprefix
 
 from mixtune.runs.events import NoticeEvent
 from mixtune.spec import SelfReplaySpec
@@ -17,17 +18,18 @@ from mixtune_trainers.engine.engine import Engine
 from mixtune_trainers.phases import RunPhase
 from mixtune_trainers.self_replay.changes import Change, write_changes
 from mixtune_trainers.self_replay.drift import change, drift_of
+from mixtune_trainers.self_replay.languages import Languages
 from mixtune_trainers.self_replay.loss import Base, Openings, OwnAnswers, held
-from mixtune_trainers.self_replay.prompts import belongs_to_task
+from mixtune_trainers.self_replay.prompts import belongs_to_task, foreign_openings
 from mixtune_trainers.self_replay.samples import GENERAL_TOKENS, TASK_TOKENS, direction_sources, sample
-from mixtune_trainers.self_replay.state import HELD_OUT, SelfReplayState
+from mixtune_trainers.self_replay.state import ENGLISH, HELD_OUT, HELD_OUT_IN_FORM, SelfReplayState, long_prompt_tokens
 from mixtune_trainers.self_replay.writing import LONG_TOKENS, OwnAnswer, Writer, answers_key
 from mixtune_trainers.step.generation import Request
 from mixtune_trainers.training.generator import Generator
 from mixtune_trainers.training.group import Ranks
 from mixtune_trainers.training.messages import Assignment
 from mixtune_trainers.training.messenger import Messenger
-from mixtune_trainers.training.scoring import Scorer, flat
+from mixtune_trainers.training.scoring import Scorer
 
 _EXCHANGES = {
     "Hello!": "Hello! How can I help you today?",
@@ -54,7 +56,7 @@ class SelfReplay:
         self._scorer, self._generator, self._messenger, self._ranks = scorer, generator, messenger, ranks
         self._held_out: list[OwnAnswer] = []
         self._pools: list[list[tuple[Example, Base]]] = []
-        """The prompts that the model wrote, and the user's."""
+        """The prompts that the model wrote, the user's, and those that it wrote in the client's form."""
 
     def begin(self) -> SelfReplayState | None:
         """At step 0. None if the model turns out to be no chat model."""
@@ -66,19 +68,19 @@ class SelfReplay:
         plan, key = self._plan, answers_key(self._assignment, self._plan, self._wording)
         state = SelfReplayState.sized(plan.steps, forecast(plan.spec, plan.sources).total.tokens / plan.steps, key)
         self._messenger.enter(RunPhase.WRITING)
+        lengths = [self._own_lengths(prompts) for prompts in self._task_prompts.values()]
+        state = state.with_form(plan.steps, self._languages(state), long_prompt_tokens(lengths))
         self.load(state)
         return state
 
     def load(self, state: SelfReplayState) -> None:
-        writer = Writer(self._assignment, self._plan, self._wording, self._generator, self._ranks)
-        written = writer.written(state)
-        of_task = belongs_to_task([answer.prompt for answer in written], self._task_prompts())
-        usable = [(at, one) for at, one in enumerate(written) if one.answer_ids and not of_task[at]]
-        self._held_out = [one for at, one in usable if at < HELD_OUT]
+        writer = self._writer
+        held_out, written = self._usable(writer.written(state), HELD_OUT)
+        held_out_in_form, in_form = self._usable(writer.in_form(state), HELD_OUT_IN_FORM)
+        self._held_out = held_out + held_out_in_form
         users = [one for one in writer.answered(state, self._assignment.own_prompts) if one.answer_ids]
-        pools = ([one for at, one in usable if at >= HELD_OUT], users)
         clients = Openings.of(self._task_rows.values())
-        self._pools = [[held(one, clients) for one in own] for own in pools if own]
+        self._pools = [[held(one, clients) for one in own] for own in (written, users, in_form)]
 
     def start_adapters(self, engine: Engine) -> None:
         """At step 0. Has them read what sets the client's rows apart from the own answers."""
@@ -97,9 +99,12 @@ class SelfReplay:
 
     def examples(self, state: SelfReplayState, step: int) -> OwnAnswers:
         """They follow from the step alone. The user's prompts are half of them."""
+        _, has_users, has_form = map(bool, self._pools)
+        in_form = state.form.per_step if state.form and has_form else 0
+        written, in_form = (count // (1 + has_users) for count in (state.per_step, in_form))
         examples = []
-        for number, pool in enumerate(self._pools):
-            count = min(state.per_step // len(self._pools), len(pool))
+        for number, (pool, most) in enumerate(zip(self._pools, (written - in_form, written, in_form), strict=True)):
+            count = min(most, len(pool))
             order = permutation(len(pool), self._assignment.spec.seed, "self-replay", number)
             examples += [pool[order[((step - 1) * count + taken) % len(pool)]] for taken in range(count)]
         return dict(examples)
@@ -132,6 +137,10 @@ class SelfReplay:
     def _wording(self) -> Wording:
         return Wording.of_run(self._assignment.folder, self._plan)
 
+    @cached_property
+    def _writer(self) -> Writer:
+        return Writer(self._assignment, self._plan, self._wording, self._generator, self._ranks)
+
     def _changes(self) -> list[float]:
         """Of the held-out answers' openings."""
         openings = [one.opening() for one in self._held_out]
@@ -154,8 +163,37 @@ class SelfReplay:
         )
         return bool(wording.stops) and any(one.sum() > _ENDS_ITS_TURN for one in self._scorer.log_probs(list(endings)))
 
-    def _task_prompts(self) -> Sequence[str]:
-        return [self._wording.of_example(one).prompt for one in flat(self._task_rows.values())]
+    def _languages(self, state: SelfReplayState) -> list[str]:
+        """Those of the client's that can be replayed. One rank decides, and only it loads the identifier."""
+        languages, decides = Languages(), self._ranks.rank == 0
+        found = self._ranks.gather(languages.of_sources(self._task_prompts.values()) if decides else [])[0]
+        tried = {one: self._writer.tried(state, one) for one in found if one in foreign_openings()}
+        spoken = [one for one, exchanges in tried.items() if decides and languages.is_spoken(one, exchanges)]
+        spoken = self._ranks.gather(spoken)[0]
+        for one in (one for one in found if one not in (ENGLISH, *spoken)):
+            why = "the base model does not answer in it" if one in tried else "self-replay writes no prompts in it"
+            message = (
+                f"Your prompts seem to be in the language `{one}`, but {why}. Other questions in that language may "
+                "get your task's answers. List those that must not in a file, as `self_replay.prompts`."
+            )
+            self._messenger.report(NoticeEvent(level="warning", message=message))
+        return [one for one in found if one in (ENGLISH, *spoken)]
+
+    def _own_lengths(self, prompts: Sequence[str]) -> list[int]:
+        """Without an instruction that begins them all. A step computes that once, so its match would cost too much."""
+        shared = len(commonprefix(prompts))  # noqa: RUF071
+        return [len(self._wording.encoded(one[shared:])) for one in prompts]
+
+    def _usable(self, written: Sequence[OwnAnswer], held_out: int) -> tuple[list[OwnAnswer], list[OwnAnswer]]:
+        """Those that are held out, and those that are trained."""
+        task = [one for prompts in self._task_prompts.values() for one in prompts]
+        of_task = belongs_to_task([one.prompt for one in written], task, [one.request or one.prompt for one in written])
+        usable = [(at, one) for at, one in enumerate(written) if one.answer_ids and not of_task[at]]
+        return [one for at, one in usable if at < held_out], [one for at, one in usable if at >= held_out]
+
+    @cached_property
+    def _task_prompts(self) -> dict[str, list[str]]:
+        return {name: [self._wording.of_example(one).prompt for one in rows] for name, rows in self._task_rows.items()}
 
     @cached_property
     def _task_rows(self) -> dict[str, list[Example]]:

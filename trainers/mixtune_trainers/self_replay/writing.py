@@ -5,9 +5,11 @@ the next job on that base.
 """
 
 import hashlib
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -22,15 +24,18 @@ from mixtune_data.batch import Example
 from mixtune_data.plan import DataPlan
 from mixtune_trainers.answers.questions import Wording
 from mixtune_trainers.self_replay.prompts import (
-    PROMPT_TOKENS,
+    PASSAGES,
     TOOLS,
+    Lead,
+    about_passages,
     everyday,
     finished,
     follow_up,
     lead,
+    lead_in_form,
     whole_sentences,
 )
-from mixtune_trainers.self_replay.state import HELD_OUT, OPENING_TOKENS, SelfReplayState
+from mixtune_trainers.self_replay.state import ENGLISH, HELD_OUT, LONGEST_PROMPT, OPENING_TOKENS, Form, SelfReplayState
 from mixtune_trainers.step.generation import Request
 from mixtune_trainers.training.generator import Generator
 from mixtune_trainers.training.group import Ranks
@@ -41,6 +46,7 @@ PARTS_A_RANK = 4
 """In one round. A generated token costs a pass over the weights, for few answers as for many."""
 LONG_TOKENS = 32
 _USERS_TOKENS = 128
+_TRIAL_PROMPTS = 24
 _TEMPERATURE = 0.8
 _ALTERNATIVES = 15
 _VERSION = 8
@@ -48,6 +54,8 @@ _VERSION = 8
 
 class OwnAnswer(BaseModel):
     prompt: str
+    request: str = ""
+    """What a long prompt asks about its text."""
     prompt_ids: list[int]
     answer_ids: list[int]
     """With the end of turn, if the answer came to it."""
@@ -80,6 +88,11 @@ def _answer_tokens(number: int) -> int:
     return LONG_TOKENS if number < HELD_OUT or number % 4 == 0 or lead(number).with_tools else OPENING_TOKENS
 
 
+def _group_of(number: int) -> list[int]:
+    """Those that share their passages, with this one first."""
+    return [number - number % PASSAGES + (number + ahead) % PASSAGES for ahead in range(PASSAGES)]
+
+
 def _for_json(log_prob: float) -> float:
     return round(log_prob, 5) if math.isfinite(log_prob) else -1e4
 
@@ -103,20 +116,24 @@ class Writer:
 
     def written(self, state: SelfReplayState) -> list[OwnAnswer]:
         """The first `HELD_OUT` are never trained."""
-        spans = [
-            range(first, min(first + PART_PROMPTS, state.written)) for first in range(0, state.written, PART_PROMPTS)
-        ]
-        names = {span: f"{state.key}-{span.start}-{span.stop}.json" for span in spans}
-        parts = {span: self._load(name, cached=self._shareable) for span, name in names.items()}
-        missing = [span for span, part in parts.items() if part is None]
-        at_once = PARTS_A_RANK * self._ranks.size
-        for at in range(0, len(missing), at_once):
-            together = missing[at : at + at_once]
-            made = self._write([number for span in together for number in span])
-            for span in together:
-                parts[span] = part = [next(made) for _ in span]
-                self._store(names[span], part, cached=self._shareable)
-        return [answer for part in parts.values() for answer in part or ()]
+        return self._in_parts(state.key, state.written, self._write, cached=self._shareable)
+
+    def in_form(self, state: SelfReplayState) -> list[OwnAnswer]:
+        """The first `HELD_OUT_IN_FORM` are never trained."""
+        if (form := state.form) is None:
+            return []
+        name = "-".join((state.key, *form.languages, str(form.tokens)))
+        return self._in_parts(name, form.written, partial(self._write_in_form, form), cached=False)
+
+    def tried(self, state: SelfReplayState, language: str) -> list[tuple[str, str]]:
+        """Some prompts in that language, and their answers."""
+
+        def write(numbers: Sequence[int]) -> Iterator[OwnAnswer]:
+            prompts = self._prompts({number: lead_in_form(number, [language], long=False) for number in numbers})
+            return self._answer([_Asked([prompt], LONG_TOKENS) for prompt in prompts.values()])
+
+        answers = self._in_parts(f"{state.key}-trial-{language}", _TRIAL_PROMPTS, write, cached=self._shareable)
+        return [self._exchange(one) for one in answers]
 
     def answered(self, state: SelfReplayState, prompts: Sequence[str]) -> list[OwnAnswer]:
         """The user's own requests."""
@@ -126,10 +143,25 @@ class Writer:
             self._store(name, part, cached=False)
         return part
 
+    def _in_parts(
+        self, name: str, count: int, write: Callable[[Sequence[int]], Iterator[OwnAnswer]], *, cached: bool
+    ) -> list[OwnAnswer]:
+        spans = [range(first, min(first + PART_PROMPTS, count)) for first in range(0, count, PART_PROMPTS)]
+        names = {span: f"{name}-{span.start}-{span.stop}.json" for span in spans}
+        parts = {span: self._load(name, cached=cached) for span, name in names.items()}
+        missing = [span for span, part in parts.items() if part is None]
+        at_once = PARTS_A_RANK * self._ranks.size
+        for at in range(0, len(missing), at_once):
+            together = missing[at : at + at_once]
+            made = write([number for span in together for number in span])
+            for span in together:
+                parts[span] = part = [next(made) for _ in span]
+                self._store(names[span], part, cached=cached)
+        return [answer for part in parts.values() for answer in part or ()]
+
     def _write(self, numbers: Sequence[int]) -> Iterator[OwnAnswer]:
         first = [number for number in numbers if not follow_up(number)]
-        unwritten = [number for number in first if not everyday(number)]
-        written = dict(zip(unwritten, self._prompts(unwritten), strict=True))
+        written = self._prompts({number: lead(number) for number in first if not everyday(number)})
         asked = [
             _Asked([everyday(number) or written[number]], _answer_tokens(number), lead(number).with_tools)
             for number in first
@@ -143,21 +175,51 @@ class Writer:
         answers.update(zip(later, self._answer(list(later.values())), strict=True))
         return (answers[number] for number in numbers)
 
-    def _prompts(self, numbers: Sequence[int]) -> list[str]:
-        leads = [lead(number) for number in numbers]
+    def _write_in_form(self, form: Form, numbers: Sequence[int]) -> Iterator[OwnAnswer]:
+        needed = sorted({other for number in numbers for other in _group_of(number)}) if form.tokens else numbers
+        leads = {number: lead_in_form(number, form.languages, long=bool(form.tokens)) for number in needed}
+        questions = self._prompts(leads)
+        prompts = {number: (one, "") for number, one in questions.items()}
+        for number, passages in self._passages(questions, form.tokens).items() if form.tokens else ():
+            english = leads[number].language == ENGLISH
+            prompts[number] = about_passages(number, questions[number], passages, english=english)
+        asked = [_Asked([prompts[n][0]], OPENING_TOKENS if n % 4 else LONG_TOKENS) for n in numbers]
+        for number, answer in zip(numbers, self._answer(asked), strict=True):
+            yield answer.model_copy(update={"request": prompts[number][1]})
+
+    def _passages(self, questions: dict[int, str], tokens: int) -> dict[int, list[str]]:
+        """A text of about that length for each. It is joined from short answers, which are written side by side."""
+        asked = {number: self._wording.of_conversation([one]) for number, one in questions.items()}
+        most = LONGEST_PROMPT // PASSAGES
+        requests = [Request(ids, self._room(ids, most), _TEMPERATURE, number) for number, ids in asked.items()]
+        made = self._generator.answers(requests, self._wording, may_stop=True)
+        passages = {
+            number: whole_sentences(self._wording.text(answer, after=ids))
+            for (number, ids), answer in zip(asked.items(), made, strict=True)
+        }
+        lengths = {number: len(self._wording.encoded(one)) for number, one in passages.items()}
+        texts = {}
+        for number in questions:
+            group = _group_of(number)
+            totals = list(itertools.accumulate(lengths[one] for one in group))
+            count = 1 + min(range(PASSAGES), key=lambda at: abs(totals[at] - tokens))
+            texts[number] = [passages[one] for one in group[:count]]
+        return texts
+
+    def _prompts(self, leads: dict[int, Lead]) -> dict[int, str]:
         begun = [
             self._wording.begun_prompt(one.opening, f"The user asks one short question about {one.topic}.")
-            for one in leads
+            for one in leads.values()
         ]
         requests = [
-            Request(ids, self._room(ids, PROMPT_TOKENS), _TEMPERATURE, seed)
-            for ids, seed in zip(begun, numbers, strict=True)
+            Request(ids, self._room(ids, one.most_tokens), _TEMPERATURE, seed)
+            for (seed, one), ids in zip(leads.items(), begun, strict=True)
         ]
         made = self._generator.answers(requests, self._wording, may_stop=True)
-        return [
-            finished(one.opening, self._wording.text(tokens, after=ids))
-            for one, ids, tokens in zip(leads, begun, made, strict=True)
-        ]
+        return {
+            number: finished(one.opening, self._wording.text(rest, after=ids))
+            for (number, one), ids, rest in zip(leads.items(), begun, made, strict=True)
+        }
 
     def _exchange(self, answer: OwnAnswer) -> tuple[str, str]:
         return answer.prompt, whole_sentences(self._wording.text(answer.answer_ids, after=answer.prompt_ids))
