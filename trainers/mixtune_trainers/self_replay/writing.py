@@ -7,7 +7,7 @@ the next job on that base.
 import hashlib
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -180,23 +180,19 @@ class Writer:
         leads = {number: lead_in_form(number, form.languages, long=bool(form.tokens)) for number in needed}
         questions = self._prompts(leads)
         prompts = {number: (one, "") for number, one in questions.items()}
-        for number, passages in self._passages(questions, form.tokens).items() if form.tokens else ():
-            english = leads[number].language == ENGLISH
-            prompts[number] = about_passages(number, questions[number], passages, english=english)
+        if form.tokens:
+            for number, passages in self._passages(questions, form.tokens).items():
+                english = leads[number].language == ENGLISH
+                prompts[number] = about_passages(number, questions[number], passages, english=english)
         asked = [_Asked([prompts[n][0]], OPENING_TOKENS if n % 4 else LONG_TOKENS) for n in numbers]
         for number, answer in zip(numbers, self._answer(asked), strict=True):
             yield answer.model_copy(update={"request": prompts[number][1]})
 
     def _passages(self, questions: dict[int, str], tokens: int) -> dict[int, list[str]]:
         """A text of about that length for each. It is joined from short answers, which are written side by side."""
-        asked = {number: self._wording.of_conversation([one]) for number, one in questions.items()}
         most = LONGEST_PROMPT // PASSAGES
-        requests = [Request(ids, self._room(ids, most), _TEMPERATURE, number) for number, ids in asked.items()]
-        made = self._generator.answers(requests, self._wording, may_stop=True)
-        passages = {
-            number: whole_sentences(self._wording.text(answer, after=ids))
-            for (number, ids), answer in zip(asked.items(), made, strict=True)
-        }
+        asked = {number: (self._wording.of_conversation([one]), most) for number, one in questions.items()}
+        passages = {number: whole_sentences(answer) for number, answer in self._sampled(asked).items()}
         lengths = {number: len(self._wording.encoded(one)) for number, one in passages.items()}
         texts = {}
         for number in questions:
@@ -207,18 +203,20 @@ class Writer:
         return texts
 
     def _prompts(self, leads: dict[int, Lead]) -> dict[int, str]:
-        begun = [
-            self._wording.begun_prompt(one.opening, f"The user asks one short question about {one.topic}.")
-            for one in leads.values()
-        ]
-        requests = [
-            Request(ids, self._room(ids, one.most_tokens), _TEMPERATURE, seed)
-            for (seed, one), ids in zip(leads.items(), begun, strict=True)
-        ]
+        begun = {
+            number: self._wording.begun_prompt(one.opening, f"The user asks one short question about {one.topic}.")
+            for number, one in leads.items()
+        }
+        rests = self._sampled({number: (ids, leads[number].most_tokens) for number, ids in begun.items()})
+        return {number: finished(leads[number].opening, rest) for number, rest in rests.items()}
+
+    def _sampled(self, asked: Mapping[int, tuple[Sequence[int], int]]) -> dict[int, str]:
+        """What follows each beginning, in at most so many tokens. Its number is its seed."""
+        requests = [Request(ids, self._room(ids, most), _TEMPERATURE, seed) for seed, (ids, most) in asked.items()]
         made = self._generator.answers(requests, self._wording, may_stop=True)
         return {
-            number: finished(one.opening, self._wording.text(rest, after=ids))
-            for (number, one), ids, rest in zip(leads.items(), begun, made, strict=True)
+            number: self._wording.text(tokens, after=ids)
+            for (number, (ids, _)), tokens in zip(asked.items(), made, strict=True)
         }
 
     def _exchange(self, answer: OwnAnswer) -> tuple[str, str]:
