@@ -287,6 +287,8 @@ def main() -> None:
     if (wrong := wrong_versions()) and not options.any_version:
         parser.error(f"{' '.join(wrong)} Install those, or give --any-version and expect rows to fail.")
     transformers.logging.set_verbosity_error()
+    if GPU:  # The CPU then runs only miniatures, on which many threads spin against any other work for minutes.
+        torch.set_num_threads(1)
     lines: list[str] = []
 
     def add(line: str) -> None:
