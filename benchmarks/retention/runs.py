@@ -53,9 +53,9 @@ class Runs:
         if stored := self._stored(name := f"mixtune-{'default' if self_replay else 'off'}-{seed}"):
             return stored
         spec: dict[str, Any] = {"model": self._model, "sources": [{"path": str(self._rows)}], "seed": seed}
-        file, run = self._folder / "job.json", self._emptied(name)
+        file, run = self._folder / f"{name}.spec.json", self._emptied(name)
         file.write_text(json.dumps(spec if self_replay else spec | {"self_replay": False}))
-        with mock.patch.dict("os.environ", HF_HOME=str(self._emptied("cache")), HF_HUB_CACHE=HF_HUB_CACHE):
+        with mock.patch.dict("os.environ", HF_HOME=str(self._emptied(f"{name}.cache")), HF_HUB_CACHE=HF_HUB_CACHE):
             seconds = run_python(["-m", "mixtune", "train", str(file), "--output", str(run)])
         return self._measure(name, str(run / "model"), seconds)
 
@@ -93,6 +93,8 @@ class Runs:
             score = -_loss(model, self._tokenizer, test)
         result = Result(score, self._ask(model, self.task.others, ANSWER_TOKENS), seconds)
         (self._folder / f"{name}.json").write_text(json.dumps(asdict(result), indent=1))
+        del model
+        torch.cuda.empty_cache()  # Other runs may share the GPU.
         return result
 
 
