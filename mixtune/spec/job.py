@@ -52,6 +52,11 @@ class JobSpec(Section):
         """The peak rate: the one given, or the method's default."""
         return self.train.learning_rate or _LEARNING_RATES[self.tune.method]
 
+    @property
+    def betas(self) -> tuple[float, float]:
+        """Those given, or AdamW's usual ones."""
+        return self.train.betas or (0.9, 0.999)
+
     def given(self) -> dict[str, Any]:
         """The settings that were written, without defaults, as JSON values."""
         return self.model_dump(mode="json", exclude_unset=True)

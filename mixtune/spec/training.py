@@ -44,7 +44,8 @@ class TrainSpec(Section):
     warmup: WholeOrFraction = 0.05
     """Steps, or a fraction of the run below 1."""
     weight_decay: NonNegative = 0.01
-    betas: Annotated[tuple[BelowOne, BelowOne], one_of("two numbers below 1, such as [0.9, 0.999]")] = (0.9, 0.999)
+    betas: Annotated[tuple[BelowOne, BelowOne], one_of("two numbers below 1, such as [0.9, 0.999]")] | None = None
+    """Unless given, [0.9, 0.999]; the first is 0.5 for LoRA on supervised rows with self-replay."""
     eps: Positive = 1e-8
     max_grad_norm: NonNegative = 1.0
     """0 turns clipping off."""

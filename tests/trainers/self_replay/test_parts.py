@@ -1,6 +1,7 @@
 """The prompts, the size and the drift of self-replay, its settings, and the defaults for a few rows."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,9 +11,10 @@ from mixtune.errors import UserError
 from mixtune.spec import SelfReplaySpec, parse_spec
 from mixtune_data.batch import Example
 from mixtune_data.self_replay import own_prompts, settings_for
+from mixtune_trainers.driver.defaults import with_defaults
 from mixtune_trainers.self_replay.drift import change, drift_of
-from mixtune_trainers.self_replay.loss import Openings, WithOwnAnswers, held
-from mixtune_trainers.self_replay.prompts import belongs_to_task, everyday, finished, follow_up, lead
+from mixtune_trainers.self_replay.loss import Openings, WithOwnAnswers, WithVoices, held
+from mixtune_trainers.self_replay.prompts import Lead, belongs_to_task, everyday, finished, follow_up, lead
 from mixtune_trainers.self_replay.samples import sample
 from mixtune_trainers.self_replay.state import HELD_OUT, SelfReplayState
 from mixtune_trainers.self_replay.writing import OwnAnswer
@@ -36,12 +38,28 @@ def spec_with(**settings):
     ],
 )
 def test_a_prompt_is_the_first_sentence_that_the_model_writes(opening, continuation, prompt):
-    assert finished(opening, continuation) == prompt
+    assert finished(Lead(opening, ""), continuation) == prompt
 
 
-def test_a_hundred_prompts_begin_in_a_hundred_ways():
-    leads = [lead(number) for number in range(100)]
+@pytest.mark.parametrize(
+    ("continuation", "prompt"),
+    [
+        (" capital of Peru, and how old is it?", "What is the capital of Peru?"),
+        (" best tea for a cold?", "What is the best tea?"),
+        (" tallest tower? And in which town?", "What is the tallest tower?"),
+        (" photosynthesis formula", "What is the photosynthesis formula?"),
+        (" temperature in Oslo?", "What is the temperature in Oslo?"),
+        ("", "What is the?"),
+    ],
+)
+def test_a_short_question_ends_with_its_first_clause_after_two_words(continuation, prompt):
+    assert finished(Lead("What is the", "", short=True), continuation) == prompt
+
+
+def test_the_usual_prompts_begin_in_a_hundred_ways_and_three_in_eight_are_short_questions():
+    leads = [lead(number) for number in range(HELD_OUT, 384) if not follow_up(number)]
     assert len({one.opening for one in leads}) >= 99
+    assert [one.opening.startswith(("Wh", "How")) for one in leads if one.short] == [True] * 120
     assert any(one.with_tools and "weather" in one.opening for one in leads)
     assert len({one.topic for one in leads}) > 20
 
@@ -67,9 +85,13 @@ def test_own_answers_pull_back_on_any_change_of_the_likeliest_tokens(now, pulled
     assert (own_loss([], now) > 1e-4) == pulled
 
 
-def own_loss(clients, now, voices=()):
+def test_the_runners_up_of_a_nearly_certain_token_are_held_too():
+    assert own_loss([], [0.998, 1e-6, 1e-4], base=(0.998, 1e-4, 1e-6)) > 5
+
+
+def own_loss(clients, now, voices=(), base=(0.5, 0.3, 0.1)):
     """Of an answer of one token, 2, beside which the base found 3 and 4 likely."""
-    base = np.log([[0.5, 0.3, 0.1]]).tolist()
+    base = np.log([base]).tolist()
     answer = OwnAnswer(prompt="", prompt_ids=[1], answer_ids=[2], alternatives=[[3, 4]], log_probs=base)
     own = held(answer, Openings(clients, voices))
     return WithOwnAnswers(None, dict([own]), 1)([own[0]], StepOutput(torch.tensor(now).log(), 0))
@@ -79,7 +101,7 @@ def test_the_clients_first_token_is_held_below_the_bases_likeliest_unless_it_is_
     now = [0.5, 0.3, 0.05]
     alone = own_loss([], now)
     assert own_loss([9], [*now, 0.09]) == own_loss([3, 9], [*now, 0.3, 0.01]) == alone
-    assert own_loss([3, 9], [*now, 0.3, 0.15]) - alone == pytest.approx(3 * math.log(1.5) ** 2 / 2, 1e-4)
+    assert own_loss([3, 9], [*now, 0.3, 0.15]) - alone == pytest.approx(1.5 * math.log(1.5) ** 2 / 2, 1e-4)
 
 
 def test_a_voices_first_token_is_moved_down_from_second_place_but_not_from_first():
@@ -99,6 +121,23 @@ def test_the_clients_first_tokens_are_those_of_its_answers_with_the_commonest_fi
 def test_a_voice_begins_nearly_all_of_a_sources_answers_and_is_no_label():
     sources = [answers(5, 5, 5, 5, 6), answers(7, 7), answers(8, 8, 8, tokens=2), []]
     assert Openings.of(sources).of_voices == {5, 7}
+
+
+class MeanLoss:
+    def is_summed(self, _examples):
+        return True
+
+    def __call__(self, _examples, output):
+        return -output.log_probs.mean()
+
+
+def test_a_voices_first_token_counts_for_half_of_its_rows_share_whatever_the_answers_length():
+    rows = [*answers(6, tokens=3), *answers(5, tokens=2), *answers(5, tokens=4), *answers(5, tokens=1)]
+    rows = [replace(row, source=name) for row, name in zip(rows, ["voiced", "voiced", "voiced", "other"], strict=True)]
+    loss, log_probs = WithVoices(MeanLoss(), {"voiced": {5}}, examples=5), torch.zeros(10, requires_grad=True)
+    loss(rows, StepOutput(log_probs, 0)).backward()
+    assert (-log_probs.grad).tolist() == pytest.approx([0.1, 0.1, 0.1, 0.2, 0.1, 0.2, 0.1, 0.1, 0.1, 0.1])
+    assert [loss.is_summed([row]) for row in rows] == [True, False, False, True]
 
 
 @pytest.mark.parametrize(
@@ -170,6 +209,20 @@ def test_it_is_on_for_chats_and_off_for_plain_text(tmp_path, tiny_model):
         plan = Run(tmp_path, tiny_model, source(tmp_path, rows)).plan
         assert settings_for(plan.spec, plan.sources, chat_model=True) == expected
         assert settings_for(plan.spec, plan.sources, chat_model=False) is None
+
+
+@pytest.mark.parametrize(
+    ("settings", "betas"),
+    [
+        ({}, (0.5, 0.999)),
+        ({"train": {"betas": [0.9, 0.999]}}, (0.9, 0.999)),
+        ({"self_replay": False}, (0.9, 0.999)),
+        ({"tune": {"method": "full"}}, (0.9, 0.999)),
+    ],
+)
+def test_an_adapter_has_less_momentum_under_self_replay_unless_it_is_given(tmp_path, tiny_model, settings, betas):
+    plan = Run(tmp_path, tiny_model, source(tmp_path, questions(20)), **{"self_replay": None} | settings).plan
+    assert with_defaults(plan, []).train.betas == betas
 
 
 def test_a_users_prompts_are_the_lines_of_a_file_and_rows_are_refused(tmp_path):

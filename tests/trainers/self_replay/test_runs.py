@@ -93,15 +93,29 @@ def test_a_step_that_was_not_evaluated_does_not_tie_with_the_best(start):
     assert (states[6].ties_best, states[7].ties_best) == (True, False)
 
 
-def test_own_answers_weigh_the_same_in_the_mixs_micro_batch_as_in_their_own(start):
-    short = {"train": TRAIN | {"steps": 2}}
-    joined, apart = (start(str(n), **short).train(layout(micro_batch_tokens=n)).steps for n in (4096, 1))
+@pytest.fixture
+def in_a_voice(tmp_path):
+    rows = [{"question": f"#{n * 37}-{n}", "answer": f"Zounds! It is number {n}, good sir."} for n in range(60)]
+    (tmp_path / "voice").mkdir()
+    return {"train": TRAIN | {"steps": 2}, "sources": [source(tmp_path / "voice", rows)]}
+
+
+def test_a_voices_first_token_counts_more_in_the_gradient_and_not_in_the_reported_loss(start, in_a_voice, monkeypatch):
+    weighed = start("weighed", **in_a_voice).train()
+    monkeypatch.setattr("mixtune_trainers.self_replay.loss._VOICE", 0)
+    plain = start("plain", **in_a_voice).train()
+    assert weighed.steps[0].loss == plain.steps[0].loss
+    assert weighed.steps[0].grad_norm > 1.5 * plain.steps[0].grad_norm
+
+
+def test_own_answers_and_a_voice_weigh_the_same_in_one_micro_batch_as_in_many(start, in_a_voice):
+    joined, apart = (start(str(n), **in_a_voice).train(layout(micro_batch_tokens=n)).steps for n in (4096, 1))
     for field in ("loss", "grad_norm"):
         assert [getattr(one, field) for one in joined] == pytest.approx([getattr(one, field) for one in apart], 1e-3)
 
 
-def test_own_answers_weigh_the_same_with_sharded_weights_and_with_split_sequences(start):
-    short = {"train": TRAIN | {"steps": 2}, "tune": {"method": "full"}}
+def test_own_answers_and_a_voice_weigh_the_same_with_sharded_weights_and_with_split_sequences(start, in_a_voice):
+    short = in_a_voice | {"tune": {"method": "full"}}
     layouts = (layout(), layout(2, 3), layout(2, 1, sequence_parallel=2))
     alone, *others = (start(str(at), **short).train(one).steps[1].grad_norm for at, one in enumerate(layouts))
     assert others == pytest.approx([alone] * 2, 1e-3)
@@ -206,14 +220,16 @@ def test_the_clients_language_is_replayed_only_if_the_model_speaks_it(start, tmp
 
     def logged(self, state, step):
         own = examples(self, state, step)
-        log.write_text(json.dumps([tiny_tokenizer().decode(one.input_ids) for one in own]))
+        texts = [[tiny_tokenizer().decode(one.input_ids) for one in part] for part in (own, dict(self._pools[0]))]
+        log.write_text(json.dumps(texts))
         return own
 
     monkeypatch.setattr(SelfReplay, "examples", logged)
     sources = rows_of(tmp_path / "de", "Wann fährt die Fähre Nummer {} zur Insel?")
     run = start("run", sources=sources).train(layout(2), stop_at=1)
-    replayed = json.loads(log.read_text())
+    replayed, usual = json.loads(log.read_text())
     german = [one for one in replayed if any(opening in one for opening in foreign_openings()["de"])]
+    german = [one for one in german if one not in usual]  # A few of the usual prompts are German too.
     assert (len(replayed), len(german)) == (8, 4 * spoken)
     warned = any("`de`, but the base model does not answer in it" in one.message for one in run.events("notice"))
     assert warned != spoken

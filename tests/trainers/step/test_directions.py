@@ -16,7 +16,7 @@ def test_they_are_the_leading_generalised_eigenvectors(general_rows):
     task = torch.randn(100, 48) * loud + torch.randn(100, 3) * torch.tensor([30, 15, 8]) @ torch.randn(3, 48)
     of_task, of_general = ((rows.T @ rows / len(rows)).double().numpy() for rows in (task, general))
     energy = of_general.trace() / 48
-    expected = scipy.linalg.eigh(of_task, of_general / energy + 0.1 * np.eye(48))[1][:, ::-1][:, :3].T / 3**0.5
+    expected = scipy.linalg.eigh(of_task, of_general / energy + 0.1 * np.eye(48))[1][:, ::-1][:, :3].T / 6**0.5
     found = task_directions(task, general, 3).numpy()
     np.testing.assert_allclose(found * np.sign((found * expected).sum(1, keepdims=True)), expected, atol=2e-3)
 

@@ -6,7 +6,7 @@ from mixtune.errors import UserError
 from mixtune.runs import base_model
 from mixtune.spec import JobSpec
 from mixtune_data.plan import DataPlan
-from mixtune_data.self_replay import client_sources
+from mixtune_data.self_replay import client_sources, settings_for
 from mixtune_trainers.driver.metric_checks import check_selection
 from mixtune_trainers.sizing.layout import Layout
 from mixtune_trainers.training.state import judged_sources
@@ -17,6 +17,8 @@ _MOST_STEPS_BETWEEN_EVALS = 500
 _PREFERENCE_RATES = {"lora": 2e-5, "full": 1e-6}
 # An update changes a layer's output in proportion to its width, so a narrow model learns little at the usual rate.
 _USUAL_WIDTH, _HIGHEST_LORA_RATE = 4096, 1e-3
+# Own answers pull the model back hard, and the usual momentum then carries it past the base's answers again and again.
+_SELF_REPLAY_MOMENTUM = 0.5
 
 
 def with_defaults(plan: DataPlan, held_out: Collection[str]) -> JobSpec:
@@ -34,7 +36,7 @@ def with_defaults(plan: DataPlan, held_out: Collection[str]) -> JobSpec:
             )
     often = _EVAL_SHARE if steps * _EVAL_SHARE <= _MOST_STEPS_BETWEEN_EVALS else _MOST_STEPS_BETWEEN_EVALS
     evaluation = {"every": spec.eval.every or often, "select": spec.eval.select or ("best" if judged else "last")}
-    train = spec.train.model_copy(update={"learning_rate": _learning_rate(plan)})
+    train = spec.train.model_copy(update={"learning_rate": _learning_rate(plan), "betas": _betas(plan)})
     return spec.model_copy(update={"train": train, "eval": spec.eval.model_copy(update=evaluation)})
 
 
@@ -49,6 +51,15 @@ def _learning_rate(plan: DataPlan) -> float:
         if isinstance(width, int) and 0 < width < _USUAL_WIDTH:
             return min(float(f"{spec.learning_rate * _USUAL_WIDTH / width:.1g}"), _HIGHEST_LORA_RATE)
     return spec.learning_rate
+
+
+def _betas(plan: DataPlan) -> tuple[float, float]:
+    spec = plan.spec
+    supervised = all(source.objective == "sft" for source in client_sources(spec, plan.sources))
+    replays = settings_for(spec, plan.sources, chat_model=plan.tokenizer.has_template)
+    if spec.train.betas is None and spec.tune.method == "lora" and supervised and replays:
+        return _SELF_REPLAY_MOMENTUM, spec.betas[1]
+    return spec.betas
 
 
 def with_layout(spec: JobSpec, layout: Layout) -> JobSpec:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from mixtune.runs.checkpoints import Manifest
 from mixtune.runs.storage import Location
-from mixtune.spec import JobSpec, TrainSpec
+from mixtune.spec import JobSpec
 from mixtune_data.batch import Example
 from mixtune_trainers.checkpoints.shards import Shard
 from mixtune_trainers.engine import zero
@@ -80,7 +80,7 @@ class Engine:
 
         config, sharded = deepspeed_config(layout, spec), layout.zero_stage == 3
         self.step = step = self._build_step(config, trains=True)
-        self._adam = _adamw(step.model, spec.train, layout.zero_stage)
+        self._adam = _adamw(step.model, spec, layout.zero_stage)
         self._deepspeed = zero.initialize(step, self._adam, config, step.leaves if sharded else [])
         if layout.zero_stage > 0 and layout.workers > 1:
             always_reach_experts(step.model)  # Only now, so that its hooks run after those that gather the weights.
@@ -233,15 +233,15 @@ def _without_base_dropout(model: nn.Module) -> None:
             module.attention_dropout = 0.0
 
 
-def _adamw(model: nn.Module, train: TrainSpec, zero_stage: int) -> torch.optim.AdamW:
+def _adamw(model: nn.Module, spec: JobSpec, zero_stage: int) -> torch.optim.AdamW:
     """Matrices decay; biases and the weights of norms do not."""
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    train, trainable = spec.train, [parameter for parameter in model.parameters() if parameter.requires_grad]
     groups = [
         {"params": parameters, "weight_decay": train.weight_decay if matrices else 0.0}
         for matrices in (True, False)
         if (parameters := [p for p in trainable if (len(zero.whole_shape(p)) > 1) == matrices])
     ]
-    settings: dict[str, Any] = {"betas": train.betas, "eps": train.eps, "fused": True}
+    settings: dict[str, Any] = {"betas": spec.betas, "eps": train.eps, "fused": True}
     if zero_stage == 0:
         return ReplicatedAdamW(groups, max_grad_norm=train.max_grad_norm, **settings)
     return torch.optim.AdamW(groups, **settings)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -17,8 +18,12 @@ from mixtune_trainers.self_replay.writing import OwnAnswer
 from mixtune_trainers.step.step import StepOutput
 
 # The weights of the three terms. They are large, since a divergence of 0.01 already changes one answer in four.
-_DIVERGENCE, _HUBER, _MARGIN = 20, 2, 3
+_DIVERGENCE, _HUBER, _MARGIN = 10, 1, 1.5
 _HUBER_NATS = 0.5
+_TEMPERATURE = 4
+"""Of the divergence. At 1 it hardly sees the runners-up of a token that is nearly certain."""
+_VOICE = 0.5
+"""The weight of a voice's first token, beside the mix's loss."""
 _FIRST_TOKENS = 16
 _NEARLY_ALL = 0.8
 
@@ -74,6 +79,33 @@ def held(answer: OwnAnswer, clients: Openings) -> tuple[Example, Base]:
     return replace(answer.example(), alternatives=alternatives), Base(log_probs, ceilings)
 
 
+class WithVoices:
+    """Adds the cross-entropy of a voice's first token, which decides whether a question gets the client's answer.
+
+    In the mix's loss it is one token of many, while own answers hold it down with a term of its own. It would then
+    lose on those of the client's questions that sound like anybody's.
+    """
+
+    def __init__(self, mix: Loss, voices: Mapping[str, Collection[int]], examples: int) -> None:
+        """`voices` has each source's first tokens, and `examples` counts the mix's over all ranks."""
+        self._mix, self._voices, self._scale = mix, voices, _VOICE / max(examples, 1)
+
+    def is_summed(self, examples: Sequence[Example]) -> bool:
+        return not self._places(examples) and self._mix.is_summed(examples)
+
+    def __call__(self, examples: Sequence[Example], output: StepOutput) -> Tensor:
+        loss = self._mix(examples, output)
+        return loss - self._scale * output.log_probs[places].sum() if (places := self._places(examples)) else loss
+
+    def _places(self, examples: Sequence[Example]) -> list[int]:
+        starts = accumulate((example.scored_tokens for example in examples), initial=0)
+        return [
+            start
+            for example, start in zip(examples, starts, strict=False)
+            if any(token in self._voices.get(example.source, ()) for token in _first_tokens([example]))
+        ]
+
+
 class WithOwnAnswers:
     """The mix's loss stays as it is.
 
@@ -107,7 +139,8 @@ class WithOwnAnswers:
 
 def _distance(log_probs: Tensor, base: Base) -> Tensor:
     now, of_clients = log_probs.split([part.shape[1] for part in base], dim=1)
-    divergence = F.kl_div(now.log_softmax(1), base.log_probs.log_softmax(1), reduction="sum", log_target=True)
+    soft_now, soft_base = (part.div(_TEMPERATURE).log_softmax(1) for part in (now, base.log_probs))
+    divergence = _TEMPERATURE**2 * F.kl_div(soft_now, soft_base, reduction="sum", log_target=True)
     huber = F.smooth_l1_loss(now[:, 0], base.log_probs[:, 0], reduction="sum", beta=_HUBER_NATS)
     excess = F.pad(of_clients - base.ceilings, (0, 1)).amax(1)
     margin = F.smooth_l1_loss(excess, torch.zeros_like(excess), reduction="sum")

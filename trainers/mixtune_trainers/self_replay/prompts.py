@@ -5,6 +5,7 @@ Left to begin as it likes, a small model begins nearly every prompt alike. So ea
 
 import functools
 import re
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
 from importlib.resources import files
@@ -16,6 +17,10 @@ from mixtune_trainers.self_replay.state import ENGLISH, HELD_OUT
 PASSAGES = 8
 """So many long prompts are put together from the same passages."""
 _ASKING = re.compile(r"(Wh|How|Is|Are|Do|Can|Could|Should|Will|Quelle|Comment|¿|Was|Wie)")
+_OPEN_QUESTION = re.compile("Wh|How")
+_SHORT, _OTHERS = (0, 1, 6), (2, 3, 4, 7)
+"""Of every eight prompts, the places of the short questions, and of the others that are no follow-up."""
+_FIRST_CLAUSE = re.compile(r"\s*\S+\s+[^\s,]+.*?(?=,| (that|and|which|when|with|for|in|to|of)\b)")
 _UNSPACED = r"\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
 """Scripts without spaces between words: Thai, Lao, Burmese, Khmer, Japanese and Chinese."""
 _WORD = re.compile(rf"[^\W{_UNSPACED}]{{4,}}")
@@ -58,6 +63,8 @@ class Lead(NamedTuple):
     topic: str
     with_tools: bool = False
     language: str = ENGLISH
+    short: bool = False
+    """The prompt ends with its first clause. Answers are lost on such questions first, and a model writes long ones."""
 
     @property
     def most_tokens(self) -> int:
@@ -72,13 +79,14 @@ def _lines(name: str) -> list[str]:
 
 def lead(number: int) -> Lead:
     """The openings take turns."""
-    openings, topics = _lines("openings.txt"), _lines("topics.txt")
-    turn, place = divmod(number, len(openings))
-    opening = openings[permutation(len(openings), 0, "openings", turn)[place]]
+    places = _SHORT if (short := number % 8 in _SHORT) else _OTHERS
+    openings = [one for one in _lines("openings.txt") if not short or _OPEN_QUESTION.match(one)]
+    turn, place = divmod(number // 8 * len(places) + bisect_left(places, number % 8), len(openings))
+    opening, topics = openings[permutation(len(openings), 0, "openings", turn)[place]], _lines("topics.txt")
     topic = topics[permutation(len(openings), 0, "topics", turn)[place] % len(topics)]
     if number % 32 == 3:  # Half of the prompts that come with tools ask for one.
         opening = _TOOLS[number // 32 % len(_TOOLS)][-1]
-    return Lead(opening, topic, with_tools=number % 16 == 3)
+    return Lead(opening, topic, with_tools=number % 16 == 3, short=short)
 
 
 @functools.cache
@@ -111,7 +119,7 @@ def follow_up(number: int) -> str | None:
 
 
 def everyday(number: int) -> str | None:
-    """Most held-out prompts are given. Answers are lost on short questions first, and the model writes long ones."""
+    """Most held-out prompts are given. They are short questions such as people ask."""
     places = [place for place in range(HELD_OUT) if place % 8 not in (3, 5, 7)]
     return dict(zip(places, _lines("everyday.txt"), strict=True)).get(number)
 
@@ -122,8 +130,11 @@ def whole_sentences(answer: str) -> str:
     return (whole[0] if whole else answer).strip()
 
 
-def finished(opening: str, continuation: str) -> str:
+def finished(lead: Lead, continuation: str) -> str:
     """The first sentence, since the model may go on to another or be cut off in it."""
+    opening = lead.opening
+    if lead.short and (clause := _FIRST_CLAUSE.match(continuation)):
+        continuation = clause[0]
     if opening.endswith(":"):  # What it announces often comes on the next line.
         continuation = " " + continuation.lstrip()
     text = opening + re.split(r"\n|(?<=[?？])|(?<=\.) ", continuation, maxsplit=1)[0].rstrip().rstrip("\ufffd")

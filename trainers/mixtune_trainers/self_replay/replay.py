@@ -1,7 +1,7 @@
-"""Self-replay inside the training loop. Every public method but `examples` and `weight` is a collective."""
+"""Self-replay inside the training loop. Every public method but `examples`, `voices` and `weight` is a collective."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from os.path import commonprefix
 
@@ -81,6 +81,12 @@ class SelfReplay:
         users = [one for one in writer.answered(state, self._assignment.own_prompts) if one.answer_ids]
         clients = Openings.of(self._task_rows.values())
         self._pools = [[held(one, clients) for one in own] for own in (written, users, in_form)]
+
+    @cached_property
+    def voices(self) -> dict[str, Collection[int]]:
+        """The first token of each supervised source that has a voice."""
+        supervised = (source.name for source in self._plan.sources if source.objective == "sft")
+        return {name: Openings.of([self._task_rows.get(name, [])]).of_voices for name in supervised}
 
     def start_adapters(self, engine: Engine) -> None:
         """At step 0. Has them read what sets the client's rows apart from the own answers."""

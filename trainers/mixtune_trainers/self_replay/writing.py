@@ -49,7 +49,7 @@ _USERS_TOKENS = 128
 _TRIAL_PROMPTS = 24
 _TEMPERATURE = 0.8
 _ALTERNATIVES = 15
-_VERSION = 8
+_VERSION = 9
 
 
 class OwnAnswer(BaseModel):
@@ -208,7 +208,7 @@ class Writer:
             for number, one in leads.items()
         }
         rests = self._sampled({number: (ids, leads[number].most_tokens) for number, ids in begun.items()})
-        return {number: finished(leads[number].opening, rest) for number, rest in rests.items()}
+        return {number: finished(leads[number], rest) for number, rest in rests.items()}
 
     def _sampled(self, asked: Mapping[int, tuple[Sequence[int], int]]) -> dict[int, str]:
         """What follows each beginning, in at most so many tokens. Its number is its seed."""

@@ -43,7 +43,7 @@ class DirectionFinder:
 
 
 def task_directions(task: Tensor, general: Tensor, rank: int) -> Tensor | None:
-    """[rank, inputs], from rows of inputs. On general tokens each gives as much as a row of PEFT's random `A` would."""
+    """[rank, inputs], from rows of inputs. On general tokens each gives half the energy of a row of PEFT's `A`."""
     scale = general.square().mean().sqrt()
     if not (len(task) and scale > 0 and (scale + task.sum()).isfinite()):
         return None
@@ -57,7 +57,7 @@ def task_directions(task: Tensor, general: Tensor, rank: int) -> Tensor | None:
     ridge = _RIDGE * torch.eye(basis.shape[1], device=basis.device)
     whiten = torch.linalg.cholesky(of_general.T @ of_general + ridge).inverse().T
     leading = torch.linalg.eigh(whiten.T @ of_task.T @ of_task @ whiten).eigenvectors.flip(1)[:, :rank]
-    directions: Tensor = (basis @ (whiten @ leading).float()).T / 3**0.5
+    directions: Tensor = (basis @ (whiten @ leading).float()).T / 6**0.5
     return (directions * (directions @ start[:, :1].to(task.device)).sign()).contiguous()
 
 

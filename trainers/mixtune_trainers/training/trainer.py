@@ -23,7 +23,7 @@ from mixtune_trainers.budget.steering import Steering
 from mixtune_trainers.engine.engine import Engine, Loss
 from mixtune_trainers.objectives.choice import objectives_of
 from mixtune_trainers.phases import RunPhase
-from mixtune_trainers.self_replay.loss import OwnAnswers, WithOwnAnswers
+from mixtune_trainers.self_replay.loss import OwnAnswers, WithOwnAnswers, WithVoices
 from mixtune_trainers.self_replay.replay import SelfReplay
 from mixtune_trainers.training import step_events
 from mixtune_trainers.training.answering import Answering
@@ -198,7 +198,7 @@ class Trainer:
         self.messenger.micro_batches = micro_batches
         of_mix = [[example for example in examples if example not in own] for examples in micro_batches]
         loss = StepLoss(self.objectives, info.sources, of_mix, self.scorer)
-        result = self.engine.train_step(info.step, micro_batches, self._with_own_answers(loss, own), rate)
+        result = self.engine.train_step(info.step, micro_batches, self._with_own_answers(loss, own, info), rate)
         self.messenger.micro_batches = []
         computed = time.perf_counter()
 
@@ -228,9 +228,11 @@ class Trainer:
         state = self.state.self_replay
         return self.self_replay.examples(state, step) if self.self_replay and state else {}
 
-    def _with_own_answers(self, loss: StepLoss, own: OwnAnswers) -> Loss:
-        state = self.state.self_replay
-        return WithOwnAnswers(loss, own, self.self_replay.weight(state)) if self.self_replay and state else loss
+    def _with_own_answers(self, loss: StepLoss, own: OwnAnswers, info: BatchInfo) -> Loss:
+        if not (self.self_replay and (state := self.state.self_replay)):
+            return loss
+        voiced = WithVoices(loss, self.self_replay.voices, sum(counts.examples for counts in info.sources.values()))
+        return WithOwnAnswers(voiced, own, self.self_replay.weight(state))
 
     def _evaluate(self) -> None:
         if self.self_replay and self.state.self_replay:
