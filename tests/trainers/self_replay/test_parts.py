@@ -13,7 +13,7 @@ from mixtune_data.batch import Example
 from mixtune_data.self_replay import own_prompts, settings_for
 from mixtune_trainers.driver.defaults import with_defaults
 from mixtune_trainers.self_replay.drift import change, drift_of
-from mixtune_trainers.self_replay.loss import Openings, WithOwnAnswers, WithVoices, held
+from mixtune_trainers.self_replay.loss import Openings, WithFirstTokens, WithOwnAnswers, deciding_tokens, held
 from mixtune_trainers.self_replay.prompts import Lead, belongs_to_task, everyday, finished, follow_up, lead
 from mixtune_trainers.self_replay.samples import sample
 from mixtune_trainers.self_replay.state import HELD_OUT, SelfReplayState
@@ -123,6 +123,13 @@ def test_a_voice_begins_nearly_all_of_a_sources_answers_and_is_no_label():
     assert Openings.of(sources).of_voices == {5, 7}
 
 
+def test_a_voice_or_labels_decide_an_answer_and_the_first_token_of_free_text_does_not():
+    voiced = [one for tokens in range(10, 15) for one in answers(5, tokens=tokens)]
+    assert deciding_tokens(voiced) == {5}
+    assert deciding_tokens([*answers(5, 5, 6, 6, tokens=2), *answers(7, 7, 8)]) == {5, 6, 7, 8}
+    assert deciding_tokens(answers(5, 5, 6, 7, 8)) == deciding_tokens([]) == set()
+
+
 class MeanLoss:
     def is_summed(self, _examples):
         return True
@@ -134,7 +141,7 @@ class MeanLoss:
 def test_a_voices_first_token_counts_for_half_of_its_rows_share_whatever_the_answers_length():
     rows = [*answers(6, tokens=3), *answers(5, tokens=2), *answers(5, tokens=4), *answers(5, tokens=1)]
     rows = [replace(row, source=name) for row, name in zip(rows, ["voiced", "voiced", "voiced", "other"], strict=True)]
-    loss, log_probs = WithVoices(MeanLoss(), {"voiced": {5}}, examples=5), torch.zeros(10, requires_grad=True)
+    loss, log_probs = WithFirstTokens(MeanLoss(), {"voiced": {5}}, examples=5), torch.zeros(10, requires_grad=True)
     loss(rows, StepOutput(log_probs, 0)).backward()
     assert (-log_probs.grad).tolist() == pytest.approx([0.1, 0.1, 0.1, 0.2, 0.1, 0.2, 0.1, 0.1, 0.1, 0.1])
     assert [loss.is_summed([row]) for row in rows] == [True, False, False, True]

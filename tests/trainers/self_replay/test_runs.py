@@ -102,7 +102,7 @@ def in_a_voice(tmp_path):
 
 def test_a_voices_first_token_counts_more_in_the_gradient_and_not_in_the_reported_loss(start, in_a_voice, monkeypatch):
     weighed = start("weighed", **in_a_voice).train()
-    monkeypatch.setattr("mixtune_trainers.self_replay.loss._VOICE", 0)
+    monkeypatch.setattr("mixtune_trainers.self_replay.loss._DECIDING", 0)
     plain = start("plain", **in_a_voice).train()
     assert weighed.steps[0].loss == plain.steps[0].loss
     assert weighed.steps[0].grad_norm > 1.5 * plain.steps[0].grad_norm

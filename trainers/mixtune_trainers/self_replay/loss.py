@@ -22,8 +22,8 @@ _DIVERGENCE, _HUBER, _MARGIN = 10, 1, 1.5
 _HUBER_NATS = 0.5
 _TEMPERATURE = 4
 """Of the divergence. At 1 it hardly sees the runners-up of a token that is nearly certain."""
-_VOICE = 0.5
-"""The weight of a voice's first token, beside the mix's loss."""
+_DECIDING = 0.5
+"""The weight of the first token of a voice or a label, beside the mix's loss."""
 _FIRST_TOKENS = 16
 _NEARLY_ALL = 0.8
 
@@ -59,6 +59,13 @@ class Openings(NamedTuple):
         return cls([token for token, _ in counts.most_common(_FIRST_TOKENS)], of_voices)
 
 
+def deciding_tokens(rows: Sequence[Example]) -> Collection[int]:
+    """Those that begin a source's voice or labels. It has labels if nearly all of its answers are repeated."""
+    answers = Counter(row.input_ids[row.loss_mask].tobytes() for row in rows)
+    repeated = sum(count for count in answers.values() if count > 1)
+    return set(_first_tokens(rows)) if repeated >= _NEARLY_ALL * len(rows) else Openings.of([rows]).of_voices
+
+
 def _first_tokens(rows: Iterable[Example]) -> Counter[int]:
     return Counter(token for row in rows for token in row.input_ids[row.loss_mask][:1].tolist())
 
@@ -79,16 +86,16 @@ def held(answer: OwnAnswer, clients: Openings) -> tuple[Example, Base]:
     return replace(answer.example(), alternatives=alternatives), Base(log_probs, ceilings)
 
 
-class WithVoices:
-    """Adds the cross-entropy of a voice's first token, which decides whether a question gets the client's answer.
+class WithFirstTokens:
+    """Adds the cross-entropy of the token that decides whether a question gets the client's answer.
 
     In the mix's loss it is one token of many, while own answers hold it down with a term of its own. It would then
     lose on those of the client's questions that sound like anybody's.
     """
 
-    def __init__(self, mix: Loss, voices: Mapping[str, Collection[int]], examples: int) -> None:
-        """`voices` has each source's first tokens, and `examples` counts the mix's over all ranks."""
-        self._mix, self._voices, self._scale = mix, voices, _VOICE / max(examples, 1)
+    def __init__(self, mix: Loss, tokens: Mapping[str, Collection[int]], examples: int) -> None:
+        """`tokens` has each source's deciding ones, and `examples` counts the mix's over all ranks."""
+        self._mix, self._tokens, self._scale = mix, tokens, _DECIDING / max(examples, 1)
 
     def is_summed(self, examples: Sequence[Example]) -> bool:
         return not self._places(examples) and self._mix.is_summed(examples)
@@ -102,7 +109,7 @@ class WithVoices:
         return [
             start
             for example, start in zip(examples, starts, strict=False)
-            if any(token in self._voices.get(example.source, ()) for token in _first_tokens([example]))
+            if any(token in self._tokens.get(example.source, ()) for token in _first_tokens([example]))
         ]
 
 

@@ -1,4 +1,4 @@
-"""Self-replay inside the training loop. Every public method but `examples`, `voices` and `weight` is a collective."""
+"""Self-replay in the training loop. Every public method but `examples`, `deciding` and `weight` is a collective."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -19,7 +19,7 @@ from mixtune_trainers.phases import RunPhase
 from mixtune_trainers.self_replay.changes import Change, write_changes
 from mixtune_trainers.self_replay.drift import change, drift_of
 from mixtune_trainers.self_replay.languages import Languages
-from mixtune_trainers.self_replay.loss import Base, Openings, OwnAnswers, held
+from mixtune_trainers.self_replay.loss import Base, Openings, OwnAnswers, deciding_tokens, held
 from mixtune_trainers.self_replay.prompts import belongs_to_task, foreign_openings
 from mixtune_trainers.self_replay.samples import GENERAL_TOKENS, TASK_TOKENS, direction_sources, sample
 from mixtune_trainers.self_replay.state import ENGLISH, HELD_OUT, HELD_OUT_IN_FORM, SelfReplayState, long_prompt_tokens
@@ -83,10 +83,10 @@ class SelfReplay:
         self._pools = [[held(one, clients) for one in own] for own in (written, users, in_form)]
 
     @cached_property
-    def voices(self) -> dict[str, Collection[int]]:
-        """The first token of each supervised source that has a voice."""
+    def deciding(self) -> dict[str, Collection[int]]:
+        """The first tokens of each supervised source's voice or labels."""
         supervised = (source.name for source in self._plan.sources if source.objective == "sft")
-        return {name: Openings.of([self._task_rows.get(name, [])]).of_voices for name in supervised}
+        return {name: deciding_tokens(self._task_rows.get(name, [])) for name in supervised}
 
     def start_adapters(self, engine: Engine) -> None:
         """At step 0. Has them read what sets the client's rows apart from the own answers."""

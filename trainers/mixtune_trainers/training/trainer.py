@@ -23,7 +23,7 @@ from mixtune_trainers.budget.steering import Steering
 from mixtune_trainers.engine.engine import Engine, Loss
 from mixtune_trainers.objectives.choice import objectives_of
 from mixtune_trainers.phases import RunPhase
-from mixtune_trainers.self_replay.loss import OwnAnswers, WithOwnAnswers, WithVoices
+from mixtune_trainers.self_replay.loss import OwnAnswers, WithFirstTokens, WithOwnAnswers
 from mixtune_trainers.self_replay.replay import SelfReplay
 from mixtune_trainers.training import step_events
 from mixtune_trainers.training.answering import Answering
@@ -231,8 +231,8 @@ class Trainer:
     def _with_own_answers(self, loss: StepLoss, own: OwnAnswers, info: BatchInfo) -> Loss:
         if not (self.self_replay and (state := self.state.self_replay)):
             return loss
-        voiced = WithVoices(loss, self.self_replay.voices, sum(counts.examples for counts in info.sources.values()))
-        return WithOwnAnswers(voiced, own, self.self_replay.weight(state))
+        mix = WithFirstTokens(loss, self.self_replay.deciding, sum(counts.examples for counts in info.sources.values()))
+        return WithOwnAnswers(mix, own, self.self_replay.weight(state))
 
     def _evaluate(self) -> None:
         if self.self_replay and self.state.self_replay:
