@@ -132,7 +132,8 @@ def test_adapters_start_from_the_same_directions_of_the_task_in_every_layout(sta
         torch.testing.assert_close(sharded[name], alone[name], atol=2e-3, rtol=0)
 
 
-def test_own_answers_pull_on_nothing_while_the_model_is_the_base(start):
+def test_own_answers_pull_on_nothing_while_the_model_is_the_base(start, monkeypatch):
+    monkeypatch.setattr("mixtune_trainers.self_replay.loss._DECIDING", 0)  # That term is on the client's rows.
     settings = {"train": TRAIN | {"steps": 1}, "tune": {"method": "full"}}
     held, free = (start(str(on), self_replay=on, **settings).train().steps[0] for on in (True, False))
     assert held.grad_norm == pytest.approx(free.grad_norm, 1e-4)
