@@ -6,7 +6,7 @@ from mixtune.errors import UserError
 from mixtune.runs import base_model
 from mixtune.spec import JobSpec
 from mixtune_data.plan import DataPlan
-from mixtune_data.self_replay import client_sources, settings_for
+from mixtune_data.self_replay import client_sources, is_supervised_lora, settings_for
 from mixtune_trainers.driver.metric_checks import check_selection
 from mixtune_trainers.sizing.layout import Layout
 from mixtune_trainers.training.state import judged_sources
@@ -55,9 +55,8 @@ def _learning_rate(plan: DataPlan) -> float:
 
 def _betas(plan: DataPlan) -> tuple[float, float]:
     spec = plan.spec
-    supervised = all(source.objective == "sft" for source in client_sources(spec, plan.sources))
     replays = settings_for(spec, plan.sources, chat_model=plan.tokenizer.has_template)
-    if spec.train.betas is None and spec.tune.method == "lora" and supervised and replays:
+    if spec.train.betas is None and is_supervised_lora(spec, plan.sources) and replays:
         return _SELF_REPLAY_MOMENTUM, spec.betas[1]
     return spec.betas
 

@@ -49,12 +49,7 @@ class Openings(NamedTuple):
 
     @classmethod
     def of(cls, sources: Collection[Sequence[Example]]) -> "Openings":
-        of_voices = {
-            token
-            for rows in sources
-            for token, count in _first_tokens(row for row in rows if row.loss_tokens > OPENING_TOKENS).items()
-            if count >= _NEARLY_ALL * len(rows)
-        }
+        of_voices = {token for rows in sources for token in _voice_tokens(rows)}
         counts = _first_tokens(row for rows in sources for row in rows)
         return cls([token for token, _ in counts.most_common(_FIRST_TOKENS)], of_voices)
 
@@ -63,7 +58,12 @@ def deciding_tokens(rows: Sequence[Example]) -> Collection[int]:
     """Those that begin a source's voice or labels. It has labels if nearly all of its answers are repeated."""
     answers = Counter(row.input_ids[row.loss_mask].tobytes() for row in rows)
     repeated = sum(count for count in answers.values() if count > 1)
-    return set(_first_tokens(rows)) if repeated >= _NEARLY_ALL * len(rows) else Openings.of([rows]).of_voices
+    return set(_first_tokens(rows)) if repeated >= _NEARLY_ALL * len(rows) else _voice_tokens(rows)
+
+
+def _voice_tokens(rows: Sequence[Example]) -> set[int]:
+    counts = _first_tokens(row for row in rows if row.loss_tokens > OPENING_TOKENS)
+    return {token for token, count in counts.items() if count >= _NEARLY_ALL * len(rows)}
 
 
 def _first_tokens(rows: Iterable[Example]) -> Counter[int]:
