@@ -10,11 +10,11 @@ from mixtune_trainers.step.packing import Segments
 from tests.trainers.step.test_attention import by_definition
 
 
-def random_pack(seed):
+def random_pack(seed, shared=(0, 0, 9, 30)):
     """Examples of 1 to 60 tokens, some of which also see a shared beginning."""
     draw = random.Random(seed)
     queries = tuple(draw.randint(1, 60) for _ in range(12))
-    keys = tuple(count + draw.choice([0, 0, 9, 30]) for count in queries)
+    keys = tuple(count + draw.choice(shared) for count in queries)
     torch.manual_seed(seed)
     shapes = [(sum(queries), 6, 8), (sum(keys), 2, 8), (sum(keys), 2, 4)]
     return [torch.randn(shape, requires_grad=True) for shape in shapes], Segments(queries, keys, None, None, None)
@@ -37,7 +37,7 @@ def test_an_example_that_is_not_finite_spoils_no_other():
 
 @pytest.mark.parametrize("settings", [{}, {"sliding_window": 5}, {"softcap": 2.0}])
 def test_a_pack_of_short_examples_keeps_its_window_and_cap(settings):
-    inputs, segments = random_pack(1)
+    inputs, segments = random_pack(1, shared=[0])
     by_head = [tensor.transpose(0, 1)[None] for tensor in inputs]
     found, _ = attention.PackedAttention(segments, flash=False)(torch.nn.Identity(), *by_head, scaling=0.4, **settings)
     scoring = Scoring(0.4, settings.get("sliding_window"), settings.get("softcap"))

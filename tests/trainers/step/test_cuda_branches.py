@@ -65,7 +65,7 @@ def test_the_step_runs_forward_and_backward_on_fake_cuda_tensors(name, settings,
 
 
 def test_a_tensor_that_is_left_on_the_cpu_fails_there(monkeypatch):
-    monkeypatch.setattr(blocked_attention, "_future", lambda blocks, like: torch.zeros(512, 1, 512))
+    monkeypatch.setattr(blocked_attention, "_future", lambda runs, like: torch.zeros(512, 1, 512))
     with pytest.raises(RuntimeError, match="device"):
         on_a_fake_gpu("Llama 3.1 8B", flash=False)
 

@@ -1,6 +1,6 @@
 """Attention within each example of a pack, as a transformers attention implementation. It picks the kernel."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -77,24 +77,26 @@ class PackedAttention:
         scoring = Scoring(scaling or query.shape[-1] ** -0.5, window, softcap, s_aux)
         dtype = compute_dtype(query)
         with without_autocast(query):
-            query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
-            if (rows := self.segments.key_rows) is not None:
-                # In fp32, because a shared key's gradient is a sum over the examples that see it.
-                key, value = key.float().index_select(0, rows), value.float().index_select(0, rows)
-            return self._attend(query.to(dtype), key.to(dtype), value.to(dtype), scoring, dropout)[None], None
+            query, key, value = (tensor.squeeze(0).transpose(0, 1).to(dtype) for tensor in (query, key, value))
+            return self._attend(query, key, value, scoring, dropout)[None], None
+
+    def _by_run(self, *tensors: Tensor) -> Sequence[Tensor]:
+        """With a shared key once for each run that sees it. In fp32, because its gradient is a sum over those."""
+        rows = self.segments.key_rows
+        return tensors if rows is None else [one.float().index_select(0, rows).to(one.dtype) for one in tensors]
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, dropout: float) -> Tensor:
         if dropout:
-            return sdpa_by_example(query, key, value, self.segments, scoring, dropout)
+            return sdpa_by_example(query, *self._by_run(key, value), self.segments, scoring, dropout)
         if self.flash and not scoring.softcap and value.shape[-1] <= query.shape[-1] <= _FLASH_MAX_HEAD_DIM:
-            return flash_attention(query, key, value, self.segments, scoring)
+            return flash_attention(query, *self._by_run(key, value), self.segments, scoring)
         if query.is_cpu and scoring == Scoring(scoring.scale) and suits_batching(self.segments):
-            return batched_attention(query, key, value, self.segments, scoring.scale)
+            return batched_attention(query, *self._by_run(key, value), self.segments, scoring.scale)
         # torch's CPU kernel works in tiles of 512 keys: wasteful on short examples, good for the cache on long ones.
         long = query.is_cpu and max(self.segments.keys) > KEEP_UP_TO and scoring.sinks is None
         long = long and sum(self.segments.keys) < 1.5 * len(query)  # It would compute a shared beginning each time.
         if long and not scoring.softcap and not scoring.window and value.shape[-1] == query.shape[-1]:
-            return sdpa_by_example(query, key, value, self.segments, scoring)
+            return sdpa_by_example(query, *self._by_run(key, value), self.segments, scoring)
         return blocked_attention(query, key, value, self.segments, scoring)
 
 

@@ -1,12 +1,13 @@
 """Causal attention over packed examples as batched matrix products, one block of queries at a time.
 
-A block meets only the keys that it can see, so little of the masked triangle is computed. For short examples the
-probabilities are kept for the backward pass; for long ones they are made again, and memory stays linear in the length.
+A block meets only the keys that it can see, so little of the masked triangle is computed. Some probabilities
+are kept for the backward pass and the rest are made again, so memory stays linear in the length.
 It runs on any device, and supports sliding windows, capped scores and sinks.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from mixtune_trainers.step.packing import Segments
 
-# Probabilities of examples up to this long are kept: they then take less memory than the layer's other activations.
+# A pack keeps as many probabilities as one of examples this long has: less memory than the layer's other activations.
 KEEP_UP_TO = 1024
 CPU_BLOCK = 64
 CPU_HALF_BLOCK = 128  # A product in bf16 is quicker, and its call slower.
@@ -30,39 +31,63 @@ class Scoring:
 
 
 def blocked_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scoring: Scoring) -> Tensor:
-    """query: [queries, heads, dim]; key, value: [keys, kv_heads, dim]. Returns [queries, heads, value's dim]."""
+    """query: [rows, heads, dim]; key, value: [rows, kv_heads, dim]. Returns [rows, heads, value's dim]."""
     size = (CPU_BLOCK if query.dtype == torch.float32 else CPU_HALF_BLOCK) if query.is_cpu else GPU_BLOCK
-    blocks = list(_blocks(segments, size, scoring.window))
     keep = torch.is_grad_enabled() and query.is_cpu and scoring.softcap is None
-    output: Tensor = _BlockedAttention.apply(query, key, value, scoring.sinks, blocks, scoring, keep)  # type: ignore[no-untyped-call]
+    most = sum(block.pairs for block in _blocks(0, KEEP_UP_TO, 0, size, scoring.window))
+    room = most * len(query) // KEEP_UP_TO if keep else 0
+    runs = list(_runs(segments, size, scoring.window))
+    output: Tensor = _BlockedAttention.apply(query, key, value, scoring.sinks, runs, scoring, room)  # type: ignore[no-untyped-call]
     return output
 
 
 class _Block(NamedTuple):
     queries: slice
+    """Of the pack's rows."""
     keys: slice
-    short: bool
+    """Of its run's keys."""
+
+    @property
+    def pairs(self) -> int:
+        return int((self.queries.stop - self.queries.start) * (self.keys.stop - self.keys.start))
 
 
-def _blocks(segments: Segments, size: int, window: int | None) -> Iterator[_Block]:
-    query_start = key_start = 0
+class _Run(NamedTuple):
+    spans: list[tuple[int, int]]
+    """The first row and the length of each stretch of its keys."""
+    blocks: list[_Block]
+
+    def gather(self, rows: Tensor) -> Tensor:
+        """From the pack's [rows, kv_heads, dim] to its own [kv_heads, keys, dim]."""
+        return torch.cat([rows.narrow(0, *span).transpose(0, 1) for span in self.spans], dim=1)
+
+    def add_to(self, rows: Tensor, own: Tensor) -> None:
+        parts = own.transpose(0, 1).split([length for _, length in self.spans])
+        for span, part in zip(self.spans, parts, strict=True):
+            rows.narrow(0, *span).add_(part)
+
+
+def _runs(segments: Segments, size: int, window: int | None) -> Iterator[_Run]:
+    start = 0
+    spans: list[tuple[int, int]] = []
     for queries, keys in zip(segments.queries, segments.keys, strict=True):
         shared = keys - queries
-        for first in range(0, queries, size):
-            end = min(first + size, queries)
-            oldest = max(0, shared + first + 1 - window) if window else 0
-            yield _Block(
-                slice(query_start + first, query_start + end),
-                slice(key_start + oldest, key_start + shared + end),
-                short=keys <= KEEP_UP_TO,
-            )
-        query_start += queries
-        key_start += keys
+        places = zip(spans, accumulate((length for _, length in spans), initial=0), strict=False)
+        spans = [*((row, min(length, shared - at)) for (row, length), at in places if at < shared), (start, queries)]
+        yield _Run(spans, list(_blocks(start, queries, shared, size, window)))
+        start += queries
 
 
-def _future(blocks: list[_Block], like: Tensor) -> Tensor:
+def _blocks(start: int, queries: int, shared: int, size: int, window: int | None) -> Iterator[_Block]:
+    for first in range(0, queries, size):
+        end = min(first + size, queries)
+        oldest = max(0, shared + first + 1 - window) if window else 0
+        yield _Block(slice(start + first, start + end), slice(oldest, shared + end))
+
+
+def _future(runs: list[_Run], like: Tensor) -> Tensor:
     """[query, 1, key]: minus infinity where the key comes after the query."""
-    size = max(block.queries.stop - block.queries.start for block in blocks)
+    size = max(block.queries.stop - block.queries.start for run in runs for block in run.blocks[:1])
     return like.new_full((size, size), -torch.inf).triu_(1)[:, None]
 
 
@@ -92,6 +117,14 @@ def _by_kv_head(tensor: Tensor, kv_heads: int) -> Tensor:
     return torch.unflatten(tensor, 1, (kv_heads, -1)).transpose(0, 1)
 
 
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total` is in fp32."""
+    if left.dtype == total.dtype:
+        total.baddbmm_(left, right)
+    else:
+        total.add_(torch.bmm(left, right))
+
+
 class _BlockedAttention(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -100,50 +133,58 @@ class _BlockedAttention(torch.autograd.Function):
         key: Tensor,
         value: Tensor,
         _sinks: Tensor | None,
-        blocks: list[_Block],
+        runs: list[_Run],
         scoring: Scoring,
-        keep: bool,
+        room: int,
     ) -> Tensor:
+        """The probabilities of up to `room` pairs of a query and a key are kept."""
         kv_heads = key.shape[1]
         output = query.new_empty(*query.shape[:2], value.shape[2])
         outputs, grouped = _by_kv_head(output, kv_heads), _by_kv_head(query, kv_heads)
         query = torch.mul(grouped, scoring.scale, out=query.new_empty(grouped.shape))
-        key, value = key.transpose(0, 1).contiguous(), value.transpose(0, 1).contiguous()
         kept: list[Tensor | None] = []
-        future = _future(blocks, query)
-        for block in blocks:
-            probabilities, _ = _probabilities(query[:, block.queries], key[:, block.keys], scoring, future)
-            attended = torch.bmm(probabilities, value[:, block.keys])
-            outputs[:, block.queries] = attended.unflatten(1, (-1, query.shape[2]))
-            kept.append(probabilities if keep and block.short else None)
+        future = _future(runs, query)
+        for run in runs:
+            keys, values = run.gather(key), run.gather(value)
+            for block in run.blocks:
+                probabilities, _ = _probabilities(query[:, block.queries], keys[:, block.keys], scoring, future)
+                attended = torch.bmm(probabilities, values[:, block.keys])
+                outputs[:, block.queries] = attended.unflatten(1, (-1, query.shape[2]))
+                room -= block.pairs
+                kept.append(probabilities if room >= 0 else None)
         ctx.save_for_backward(query, key, value, *kept)
-        ctx.blocks, ctx.scoring = blocks, scoring
+        ctx.runs, ctx.scoring = runs, scoring
         return output
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, *kept = ctx.saved_tensors
+        query, key, value, *saved = ctx.saved_tensors
         kv_heads, rows, group, dim = query.shape
         grad = _by_kv_head(grads[0], kv_heads).contiguous()
         grad_query = query.new_empty(rows, kv_heads * group, dim)
         grad_queries = _by_kv_head(grad_query, kv_heads)
         grad_key, grad_value = (torch.zeros_like(tensor, dtype=torch.float32) for tensor in (key, value))
         grad_sinks = grad_key.new_zeros(kv_heads, group) if ctx.needs_input_grad[3] else None
-        future = _future(ctx.blocks, query)
-        for block, probabilities in zip(ctx.blocks, kept, strict=True):
-            queries, keys, tanh = query[:, block.queries], key[:, block.keys], None
-            if probabilities is None:
-                probabilities, tanh = _probabilities(queries, keys, ctx.scoring, future)
-            grad_block = grad[:, block.queries].flatten(1, 2)
-            grad_value[:, block.keys].add_(torch.bmm(probabilities.mT, grad_block))
-            grad_probabilities = torch.bmm(grad_block, value[:, block.keys].mT)
-            grad_scores = torch._softmax_backward_data(grad_probabilities, probabilities, -1, probabilities.dtype)
-            if grad_sinks is not None:  # The gradients of one softmax's scores add up to zero.
-                grad_sinks -= grad_scores.unflatten(1, (-1, group)).sum((1, 3), dtype=torch.float32)
-            if tanh is not None:
-                grad_scores = torch.ops.aten.tanh_backward(grad_scores, tanh)
-            grad_key[:, block.keys].add_(torch.bmm(grad_scores.mT, queries.flatten(1, 2)))
-            unscaled = torch.bmm(grad_scores, keys).unflatten(1, (-1, group))
-            torch.mul(unscaled, ctx.scoring.scale, out=grad_queries[:, block.queries])
+        future, kept = _future(ctx.runs, query), iter(saved)
+        for run in ctx.runs:
+            keys, values = run.gather(key), run.gather(value)
+            grad_keys, grad_values = (torch.zeros_like(tensor, dtype=torch.float32) for tensor in (keys, values))
+            for block in run.blocks:
+                queries, seen, tanh = query[:, block.queries], keys[:, block.keys], None
+                if (probabilities := next(kept)) is None:
+                    probabilities, tanh = _probabilities(queries, seen, ctx.scoring, future)
+                grad_block = grad[:, block.queries].flatten(1, 2)
+                _add_product(grad_values[:, block.keys], probabilities.mT, grad_block)
+                grad_probabilities = torch.bmm(grad_block, values[:, block.keys].mT)
+                grad_scores = torch._softmax_backward_data(grad_probabilities, probabilities, -1, probabilities.dtype)
+                if grad_sinks is not None:  # The gradients of one softmax's scores add up to zero.
+                    grad_sinks -= grad_scores.unflatten(1, (-1, group)).sum((1, 3), dtype=torch.float32)
+                if tanh is not None:
+                    grad_scores = torch.ops.aten.tanh_backward(grad_scores, tanh)
+                _add_product(grad_keys[:, block.keys], grad_scores.mT, queries.flatten(1, 2))
+                unscaled = torch.bmm(grad_scores, seen).unflatten(1, (-1, group))
+                torch.mul(unscaled, ctx.scoring.scale, out=grad_queries[:, block.queries])
+            run.add_to(grad_key, grad_keys)
+            run.add_to(grad_value, grad_values)
         grad_sinks = None if grad_sinks is None else grad_sinks.flatten()
-        return grad_query, grad_key.transpose(0, 1), grad_value.transpose(0, 1), grad_sinks, None, None, None
+        return grad_query, grad_key, grad_value, grad_sinks, None, None, None

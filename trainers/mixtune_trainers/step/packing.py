@@ -22,7 +22,10 @@ Indices = NDArray[np.int64]
 
 @dataclass(frozen=True)
 class Segments:
-    """Consecutive runs of queries, each with its run of keys. A run's queries are the last of its keys."""
+    """Consecutive runs of queries, each with its run of keys. A run's queries are the last of its keys.
+
+    Its other keys are the first of the run before it.
+    """
 
     queries: tuple[int, ...]
     keys: tuple[int, ...]
