@@ -40,6 +40,8 @@ class SourceStep(BaseModel):
     loss: float | None
     weight: float = 0
     """The share that was asked for at this step."""
+    objective: str | None = None
+    """What `loss` is: `sft`, `dpo` or `kto`. Unless the spec names one, the rows decide."""
     metrics: dict[str, float | None] = Field(default_factory=dict)
     """What the source's objective measures beside its loss."""
 

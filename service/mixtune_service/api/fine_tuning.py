@@ -17,6 +17,8 @@ from mixtune_service.openai import objects
 from mixtune_service.openai.objects import EVENT_PREFIX, FineTuningCheckpoint, FineTuningEvent, FineTuningJob
 from mixtune_service.openai.requests import FineTuningRequest, in_openai_terms, refuse_unsupported, to_spec
 from mixtune_service.store.events import MAX_SEQ
+from mixtune_service.store.records import JobRecord
+from mixtune_service.store.store import Store
 
 router = APIRouter(prefix="/v1/fine_tuning/jobs", tags=["OpenAI's fine-tuning API"])
 
@@ -41,7 +43,7 @@ def create_fine_tuning_job(
         job = actions.submit(spec, caller, store, idempotency_key, request.model_dump(mode="json", exclude_unset=True))
     except UserError as error:
         raise in_openai_terms(error) from None
-    return objects.job_object(job, time.time())
+    return _shown(job, store)
 
 
 @router.get("")
@@ -54,32 +56,32 @@ def list_fine_tuning_jobs(
     if len(metadata) > _MAX_FILTERS:
         raise UserError(f"Filter by {_MAX_FILTERS} metadata keys at most.", "metadata")
     found = store.jobs.page(caller, limit=limit, after=after, metadata=metadata)
-    shown = [objects.job_object(job, time.time()) for job in found.items]
+    shown = [_shown(job, store) for job in found.items]
     return Page[FineTuningJob](data=shown, has_more=found.has_more)
 
 
 @router.get("/{job_id}")
-def get_fine_tuning_job(job: TheTraining) -> FineTuningJob:
+def get_fine_tuning_job(job: TheTraining, store: TheStore) -> FineTuningJob:
     """A job's status. Download its model from `/v1/jobs/{id}/model`."""
-    return objects.job_object(job, time.time())
+    return _shown(job, store)
 
 
 @router.post("/{job_id}/cancel")
 def cancel_fine_tuning_job(job: TheTraining, caller: TheCaller, store: TheStore) -> FineTuningJob:
     """Ends the job for good."""
-    return objects.job_object(actions.cancel(job, caller, store), time.time())
+    return _shown(actions.cancel(job, caller, store), store)
 
 
 @router.post("/{job_id}/pause")
 def pause_fine_tuning_job(job: TheTraining, caller: TheCaller, store: TheStore) -> FineTuningJob:
     """Saves, and frees the workers."""
-    return objects.job_object(actions.pause(job, caller, store), time.time())
+    return _shown(actions.pause(job, caller, store), store)
 
 
 @router.post("/{job_id}/resume")
 def resume_fine_tuning_job(job: TheTraining, caller: TheCaller, store: TheStore) -> FineTuningJob:
     """Goes on from the last checkpoint."""
-    return objects.job_object(actions.resume(job, {}, caller, store), time.time())
+    return _shown(actions.resume(job, {}, caller, store), store)
 
 
 @router.get("/{job_id}/events")
@@ -103,3 +105,7 @@ def list_fine_tuning_checkpoints(
     found, source = checkpoints_page(job, store, after, limit), objects.client_source(stored_spec(job.spec))
     shown = [objects.checkpoint_object(checkpoint, job.id, source) for checkpoint in found.items]
     return Page[FineTuningCheckpoint](data=shown, has_more=found.has_more)
+
+
+def _shown(job: JobRecord, store: Store) -> FineTuningJob:
+    return objects.job_object(job, store.events.first_step(job), time.time())

@@ -70,11 +70,13 @@ def client_source(spec: JobSpec) -> str:
     return min(spec.sources, key=lambda source: (source.replay, source.weight == 0)).name
 
 
-def job_object(job: JobRecord, now: float) -> FineTuningJob:
+def job_object(job: JobRecord, first_step: StepEvent | None, now: float) -> FineTuningJob:
     spec = stored_spec(job.spec)
     source = next(source for source in spec.sources if source.name == client_source(spec))
     hyperparameters = _hyperparameters(spec)
-    kind, beta = ("dpo", {"beta": source.beta}) if source.objective == "dpo" else ("supervised", {})
+    trained = first_step.sources.get(source.name) if first_step else None
+    objective = source.objective or (trained and trained.objective)
+    kind, beta = ("dpo", {"beta": source.beta}) if objective == "dpo" else ("supervised", {})
     return FineTuningJob(
         id=job.id,
         model=spec.model.path or spec.model.factory or "",

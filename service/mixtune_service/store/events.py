@@ -62,6 +62,12 @@ class Events:
             rows = connection.execute(select(events.c.type, events.c.body).where(wanted).order_by(events.c.seq))
             return [(type, body) for type, body in rows.all()]
 
+    def first_step(self, job: JobRecord) -> StepEvent | None:
+        query = _OF_JOB.where(events.c.type == "step").order_by(events.c.seq).limit(1)
+        with self._database.read() as connection:
+            row = connection.execute(query, {"job": job.number}).first()
+        return StepEvent.model_validate_json(row[1]) if row else None
+
     def last_time(self, job: JobRecord) -> float:
         last = self.bodies(job.number, job.last_seq, job.last_seq)
         return EVENT.validate_json(last[0][1]).time if last else 0

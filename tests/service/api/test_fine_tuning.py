@@ -70,6 +70,18 @@ def test_the_method_dpo_is_the_objective_of_the_training_file_alone(site, sdk, c
     assert sdk.fine_tuning.jobs.list_events(job.id).data[0].data["valid_preference_accuracy"] == 0.75
 
 
+@pytest.mark.parametrize(("objective", "method"), [("dpo", "dpo"), ("sft", "supervised"), (None, "supervised")])
+def test_without_a_method_a_job_shows_the_one_that_its_rows_decided(site, sdk, create, objective, method):
+    job, first = create(), step(1)
+    first.sources = {"training": first.sources["client"].model_copy(update={"objective": objective})}
+    site.reconcile()
+    site.write(job.id, StatusEvent(status="running"), first)
+    site.reconcile()
+    assert [one.method.type for one in (sdk.fine_tuning.jobs.retrieve(job.id), *sdk.fine_tuning.jobs.list())] == [
+        method
+    ] * 2
+
+
 def test_the_operators_replay_applies_unless_it_is_turned_off(site, create):
     auto = {"n_epochs": "auto", "batch_size": "auto"}
     assert [source["path"] for source in site.job(create(hyperparameters=auto).id).spec["sources"]][1:] == [CORPUS]

@@ -45,8 +45,8 @@ def losses(run):
     return [event.loss for event in run.steps]
 
 
-@pytest.mark.parametrize(("rows", "first_loss"), [(pairs(), math.log(2)), (marked(), None)], ids=["dpo", "kto"])
-def test_a_preference_is_learned_and_reported(tmp_path, rows, first_loss):
+@pytest.mark.parametrize(("objective", "rows", "first_loss"), [("dpo", pairs(), math.log(2)), ("kto", marked(), None)])
+def test_a_preference_is_learned_and_reported(tmp_path, objective, rows, first_loss):
     model = save_tiny_model(tmp_path / "base", attention_dropout=0.2)
     run = run_of(tmp_path / "run", model, source(tmp_path, rows, holdout=12)).train(deliver=True)
     first, *_, last = (event.sources["rows"].metrics for event in run.events("eval"))
@@ -54,6 +54,7 @@ def test_a_preference_is_learned_and_reported(tmp_path, rows, first_loss):
     assert run.steps[0].sources["rows"].metrics["margin"] == pytest.approx(0, abs=1e-5), "dropout is off"
     assert first_loss is None or run.steps[0].loss == pytest.approx(first_loss, abs=1e-5)
     assert last["margin"] > 0
+    assert run.steps[0].sources["rows"].objective == objective
 
     accuracy = run.summary.sources["rows"].metrics["preference_accuracy"]
     assert (accuracy.before, accuracy.rows) == (0.5, 12)

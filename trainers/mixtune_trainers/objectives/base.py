@@ -37,6 +37,7 @@ class SourceBatch(Protocol):
 
 
 class Objective:
+    name: ClassVar[str]
     needs_reference: ClassVar[bool] = False
 
     def loss(self, scored: Scored) -> Tensor:

@@ -11,6 +11,7 @@ from mixtune_trainers.objectives.base import Objective, Scored, agreement
 @dataclass(frozen=True)
 class Dpo(Objective):
     beta: float
+    name = "dpo"
     needs_reference = True
 
     def loss(self, scored: Scored) -> Tensor:

@@ -20,6 +20,7 @@ class Kto(Objective):
     max_length: int
     baseline: float = 0.0
     """How far the model has moved on any answer at all. A good answer should gain more than this, a bad one less."""
+    name = "kto"
     needs_reference = True
 
     def loss(self, scored: Scored) -> Tensor:

@@ -7,6 +7,8 @@ from mixtune_trainers.objectives.base import Objective, Scored
 
 
 class CrossEntropy(Objective):
+    name = "sft"
+
     def loss(self, scored: Scored) -> Tensor:
         return -scored.log_probs.sum()
 

@@ -63,6 +63,7 @@ def step_event(
             loss_tokens=counts.loss_tokens,
             loss=totals.loss(objectives[name], counts),
             weight=info.weights.get(name, 0),
+            objective=objectives[name].name,
             metrics=totals.metrics(),
         )
     return StepEvent(
