@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
@@ -64,8 +65,8 @@ def main(folder: str, cpus: int, api: bool, warm: bool) -> None:
     print(json.dumps([context.address_info["gcs_address"], dashboard]), file=answer, flush=True)
 
     vital = [child for child in psutil.Process().children() if child.name() in ("raylet", "gcs_server")]
-    while not psutil.wait_procs(vital, timeout=1)[0]:
-        pass
+    while not psutil.wait_procs(vital, timeout=0)[0]:  # With a timeout it wakes 25 times a second.
+        time.sleep(1)
     _end(folder)
 
 

@@ -50,6 +50,14 @@ def test_blocked_attention_equals_the_definition(window, softcap, keep_up_to, mo
     )
 
 
+def test_blocked_attention_equals_the_definition_when_threads_share_each_head(monkeypatch):
+    monkeypatch.setattr(blocked_attention, "_SHARED_BY_THREADS", 10_000)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    torch.testing.assert_close(
+        *(results(one, Scoring(0.4), 4) for one in (blocked_attention.blocked_attention, by_definition))
+    )
+
+
 def trimmed(rows):
     examples = [Example("", np.array(row, np.int32), np.ones(len(row), bool)) for row in rows]
     return pack_examples(examples, torch.device("cpu"), trim=True).segments

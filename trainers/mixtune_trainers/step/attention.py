@@ -1,6 +1,6 @@
 """Attention within each example of a pack, as a transformers attention implementation. It picks the kernel."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -80,10 +80,11 @@ class PackedAttention:
             query, key, value = (tensor.squeeze(0).transpose(0, 1).to(dtype) for tensor in (query, key, value))
             return self._attend(query, key, value, scoring, dropout)[None], None
 
-    def _by_run(self, *tensors: Tensor) -> Sequence[Tensor]:
+    def _by_run(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """With a shared key once for each run that sees it. In fp32, because its gradient is a sum over those."""
-        rows = self.segments.key_rows
-        return tensors if rows is None else [one.float().index_select(0, rows).to(one.dtype) for one in tensors]
+        if (rows := self.segments.key_rows) is not None:
+            key, value = (one.float().index_select(0, rows).to(one.dtype) for one in (key, value))
+        return key, value
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, dropout: float) -> Tensor:
         if dropout:

@@ -20,6 +20,7 @@ KEEP_UP_TO = 1024
 CPU_BLOCK = 64
 CPU_HALF_BLOCK = 128  # A product in bf16 is quicker, and its call slower.
 GPU_BLOCK = 512
+_SHARED_BY_THREADS = 2**22  # The multiplications of a product that is worth dividing.
 
 
 @dataclass(frozen=True)
@@ -91,11 +92,23 @@ def _future(runs: list[_Run], like: Tensor) -> Tensor:
     return like.new_full((size, size), -torch.inf).triu_(1)[:, None]
 
 
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """`bmm`. BLAS gives each thread whole heads, so with three heads one of two threads idles half of the time."""
+    (heads, rows, inner), columns = left.shape, right.shape[2]
+    uneven = left.is_cpu and left.dtype == torch.float32 and heads % torch.get_num_threads()
+    if not uneven or rows * inner * columns < _SHARED_BY_THREADS:
+        return torch.bmm(left, right)
+    output = left.new_empty(heads, rows, columns)
+    for own_left, own_right, own in zip(left, right, output, strict=True):
+        torch.mm(own_left, own_right, out=own)
+    return output
+
+
 def _probabilities(query: Tensor, key: Tensor, scoring: Scoring, future: Tensor) -> tuple[Tensor, Tensor | None]:
     """query: [kv_heads, queries, group, dim], scaled. Also returns the tanh of capped scores, for their gradient."""
     kv_heads, queries, group, _ = query.shape
     keys = key.shape[1]
-    scores = torch.bmm(query.flatten(1, 2), key.mT)
+    scores = _product(query.flatten(1, 2), key.mT)
     tanh = None
     if scoring.softcap:
         tanh = scores.div_(scoring.softcap).tanh_()
@@ -122,7 +135,7 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     if left.dtype == total.dtype:
         total.baddbmm_(left, right)
     else:
-        total.add_(torch.bmm(left, right))
+        total.add_(_product(left, right))
 
 
 class _BlockedAttention(torch.autograd.Function):
@@ -148,7 +161,7 @@ class _BlockedAttention(torch.autograd.Function):
             keys, values = run.gather(key), run.gather(value)
             for block in run.blocks:
                 probabilities, _ = _probabilities(query[:, block.queries], keys[:, block.keys], scoring, future)
-                attended = torch.bmm(probabilities, values[:, block.keys])
+                attended = _product(probabilities, values[:, block.keys])
                 outputs[:, block.queries] = attended.unflatten(1, (-1, query.shape[2]))
                 room -= block.pairs
                 kept.append(probabilities if room >= 0 else None)
@@ -175,14 +188,14 @@ class _BlockedAttention(torch.autograd.Function):
                     probabilities, tanh = _probabilities(queries, seen, ctx.scoring, future)
                 grad_block = grad[:, block.queries].flatten(1, 2)
                 _add_product(grad_values[:, block.keys], probabilities.mT, grad_block)
-                grad_probabilities = torch.bmm(grad_block, values[:, block.keys].mT)
+                grad_probabilities = _product(grad_block, values[:, block.keys].mT)
                 grad_scores = torch._softmax_backward_data(grad_probabilities, probabilities, -1, probabilities.dtype)
                 if grad_sinks is not None:  # The gradients of one softmax's scores add up to zero.
                     grad_sinks -= grad_scores.unflatten(1, (-1, group)).sum((1, 3), dtype=torch.float32)
                 if tanh is not None:
                     grad_scores = torch.ops.aten.tanh_backward(grad_scores, tanh)
                 _add_product(grad_keys[:, block.keys], grad_scores.mT, queries.flatten(1, 2))
-                unscaled = torch.bmm(grad_scores, seen).unflatten(1, (-1, group))
+                unscaled = _product(grad_scores, seen).unflatten(1, (-1, group))
                 torch.mul(unscaled, ctx.scoring.scale, out=grad_queries[:, block.queries])
             run.add_to(grad_key, grad_keys)
             run.add_to(grad_value, grad_values)
