@@ -60,6 +60,8 @@ class SourcePlan(_Stored):
     longest: int
     typical_length: float
     """The mean length of the example in which a random token lies."""
+    shared_tokens: int = 0
+    """How many an example usually shares with another at its beginning, such as a system prompt's."""
     eval_rows: int = 0
     """The different rows that are evaluated, from the holdout or from `eval_path`."""
     chat: bool = False
@@ -104,6 +106,11 @@ class DataPlan(_Stored):
     problems: list[Problem]
     system_prompt: str | None = None
     """The one that every trained conversation outside replay opens with, if there is one."""
+
+    @property
+    def begin_alike(self) -> bool:
+        """Whether most of some source's tokens are in a beginning that its examples share."""
+        return any(2 * source.shared_tokens > source.typical_length for source in self.sources)
 
     def recipe(self, source: SourcePlan) -> Recipe:
         """What the source was surveyed with, so that its stream gives the same examples."""

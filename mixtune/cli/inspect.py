@@ -110,7 +110,7 @@ def _compute(plan: "DataPlan", model: "nn.Module", described: "Devices | None") 
         longest=plan.longest,
         model=model,
         reference=reference_for(plan),
-        system_prompt=plan.system_prompt,
+        begin_alike=plan.begin_alike,
     )
     return Compute(
         hardware=f"{devices.count} x {devices.name}",

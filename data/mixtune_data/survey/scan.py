@@ -2,16 +2,20 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise, starmap
 from pathlib import Path
+from statistics import median_low
 
 import numpy as np
 from numpy.typing import NDArray
 
+from mixtune_data.balance import common_beginning
 from mixtune_data.batch import Counts, Example
 from mixtune_data.examples.table import ENTRY, TOKEN, Entries, ExampleTable, count
 from mixtune_data.examples.tally import Tally
 
 _CHUNK_ENTRIES = 1 << 16
+_COMPARED_EXAMPLES = 32
 
 
 @dataclass(frozen=True)
@@ -88,6 +92,14 @@ class Scan:
                 longest = max(longest, int(chunk["tokens"].max()))
                 squares += float(np.square(chunk["tokens"], dtype=np.float64).sum())
         return Partition(train, np.concatenate(held_out), longest, squares / max(self.counts.tokens, 1))
+
+    def shared_tokens(self) -> int:
+        """The usual beginning that neighbours have in common, in a sample that is sorted as a pack is."""
+        table = self.everything()
+        spread = range(0, len(table), -(-len(table) // _COMPARED_EXAMPLES))
+        examples = table.examples(spread, self._source, self.file_names)
+        prompts = sorted((one.input_ids[: one.loss_mask.argmax()] for one in examples), key=np.ndarray.tobytes)
+        return median_low(list(starmap(common_beginning, pairwise(prompts))) or [0])
 
     def everything(self) -> ExampleTable:
         """Mapped, not read."""

@@ -186,6 +186,7 @@ class SourceSurvey:
             if not self.is_sampled
             else _longest_possible(recipe.max_length, objective),
             typical_length=parts.typical_length,
+            shared_tokens=scan.shared_tokens(),
             eval_rows=len(np.unique(self.evaluated["content"])),
             chat=(self.eval_scan or scan).tally.has_chat,
             objective=objective,

@@ -2,6 +2,7 @@
 
 import time
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -9,13 +10,18 @@ from transformers import AutoModelForCausalLM
 
 from mixtune.errors import UserError
 from mixtune.runs.events import StatusEvent
+from mixtune.runs.folder import RunFolder
+from mixtune.runs.storage import Location
 from mixtune.spec import load_spec
 from mixtune.spec.sweep import SHARED_DATA_VARIABLE
+from mixtune_data.batches import local_batches
 from mixtune_data.inspection import inspect_data
+from mixtune_data.prepare import prepare
 from mixtune_trainers.driver import clock, run
 from mixtune_trainers.estimate.history import estimate_here
 from mixtune_trainers.estimate.runs import inspect_runs
 from mixtune_trainers.sizing.devices import local_devices
+from mixtune_trainers.step.packing import pack_examples
 from tests.support.local_run import LocalRun
 from tests.support.runs import mixed_spec, write_rows
 from tests.support.training import layout
@@ -43,15 +49,44 @@ def test_the_flops_are_those_that_torch_counts_and_each_run_of_a_sweep_has_its_o
     assert long.training_flops == pytest.approx(4 * short.training_flops, rel=0.01)
 
 
+LONG = "river " * 60
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        lambda n: {"system": LONG, "question": f"{n} stones"},
+        lambda n: {"system": f"{n % 2} {LONG}", "question": f"{n} stones"},
+        lambda n: {"question": f"{LONG} {n} stones"},
+    ],
+    ids=["a system prompt", "two of them", "an instruction"],
+)
+def test_what_rows_begin_with_counts_about_as_often_as_a_step_computes_it(spec, tmp_path, row):
+    def estimated_and_packed(name, row):
+        rows = write_rows(tmp_path / f"{name}.jsonl", [row(n) | {"answer": f"{n} stones sink."} for n in range(32)])
+        settings = {"train.max_length": 1024, "train.batch_tokens": None, "train.batch_examples": 8}
+        job = spec.changed({"sources": [{"path": str(rows), "holdout": 0}], **settings})
+        plan = prepare(job, folder := RunFolder(Location(tmp_path / name)), lambda _: None)
+        assert plan.begin_alike == (name == "alike")
+        packs = (pack_examples(one.examples, torch.device("cpu"), trim=True) for one in local_batches(plan, folder))
+        return np.array([works(job)[0].training_flops, sum(pack.input_ids.numel() for pack in packs)])
+
+    unlike = estimated_and_packed("unlike", lambda n: {"question": f"{n} stones {LONG}"})
+    estimated, packed = estimated_and_packed("alike", row) / unlike
+    assert packed < 0.4
+    assert packed / 1.6 < estimated < 1.6 * packed
+
+
 def test_self_replay_costs_more_where_it_must_match_long_prompts(spec, tmp_path):
-    def added(words):
-        rows = [{"question": f"{n} " + "river " * words, "answer": "OK"} for n in range(30)]
-        sources = [{"path": str(write_rows(tmp_path / f"{words}.jsonl", rows))}]
+    def added(question):
+        rows = [{"question": question.format(n), "answer": "OK"} for n in range(30)]
+        sources = [{"path": str(write_rows(tmp_path / "rows.jsonl", rows))}]
         job = spec.changed({"sources": sources, "train.max_length": 512})
         (on,), (off,) = (works(job.changed({"self_replay": one})) for one in (True, False))
         return on.training_flops - off.training_flops
 
-    assert added(60) > 1.5 * added(2) > 0
+    assert added("{} " + LONG) > 1.5 * added("{} river") > 0
+    assert added(LONG + "{}") == pytest.approx(added("{} river"), rel=0.2), "an instruction is not matched"
 
 
 def test_max_hours_delivers_the_best_model_and_a_higher_one_goes_on_with_the_same_batches(spec, tmp_path):

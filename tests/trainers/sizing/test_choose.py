@@ -37,13 +37,13 @@ def choose(tmp_path_factory):
     def empty(name, method):
         return skeleton(ModelSpec(path=str(folder(name))), TuneSpec(method=method))
 
-    def chosen(model, hardware, method="full", settings=None, workers=None, system_prompt=None, **compute):
+    def chosen(model, hardware, method="full", settings=None, workers=None, begin_alike=False, **compute):
         devices = described(hardware) if isinstance(hardware, str) else hardware
         workers = workers or devices.count
         spec = job(folder(model), tune={"method": method}, max_length=2048, batch_tokens=1_000_000)
         changes = {f"compute.{key}": value for key, value in compute.items()} | {"compute.workers": workers}
         spec = spec.changed(changes | (settings or {}))
-        return choose_layout(spec, devices, workers, model=empty(model, method), system_prompt=system_prompt)
+        return choose_layout(spec, devices, workers, model=empty(model, method), begin_alike=begin_alike)
 
     return chosen
 
@@ -193,8 +193,8 @@ def test_this_node_is_probed():
 
 
 @pytest.mark.parametrize(
-    ("system_prompt", "length", "tokens"), [("Be brief.", 1100, 4096), ("Be brief.", 300, 2048), (None, 1100, 2048)]
+    ("begin_alike", "length", "tokens"), [(True, 1100, 4096), (True, 300, 2048), (False, 1100, 2048)]
 )
-def test_on_a_cpu_long_rows_behind_one_system_prompt_get_a_larger_micro_batch(choose, system_prompt, length, tokens):
-    sizing = choose("135M", cpu(), "lora", {"train.max_length": length}, system_prompt=system_prompt)
+def test_on_a_cpu_long_rows_that_begin_alike_get_a_larger_micro_batch(choose, begin_alike, length, tokens):
+    sizing = choose("135M", cpu(), "lora", {"train.max_length": length}, begin_alike=begin_alike)
     assert sizing.layout.micro_batch_tokens == tokens

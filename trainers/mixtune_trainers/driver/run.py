@@ -293,7 +293,7 @@ class Run:
             longest=plan.longest,
             model=model,
             reference=reference,
-            system_prompt=plan.system_prompt,
+            begin_alike=plan.begin_alike,
         )
         self._trained_on = devices, sizing.layout
         return sizing.layout

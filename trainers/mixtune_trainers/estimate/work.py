@@ -3,12 +3,10 @@
 import hashlib
 import math
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from jinja2 import TemplateError
 from torch import nn
 
 from mixtune.runs.estimate import Work
@@ -16,7 +14,6 @@ from mixtune_data.batch import Counts, Example
 from mixtune_data.plan import DataPlan, SourcePlan
 from mixtune_data.self_replay import client_sources, settings_for
 from mixtune_data.survey.sizes import forecast
-from mixtune_data.tokenizer import load_tokenizer
 from mixtune_trainers.answers.sample import GENERATED_TOKEN, Sample, evaluations_of, least_room
 from mixtune_trainers.budget.probes import FORWARD_PASSES_IN_A_STEP
 from mixtune_trainers.driver.defaults import with_defaults
@@ -32,7 +29,6 @@ _WRITTEN_PROMPT = Counts(1, 70, 28)
 _WRITTEN_PASSAGE = 80
 """The tokens of a question, its answer as a passage, and the answer to the long prompt."""
 _PROBES_SHARE = 0.15
-_MARK = "\ue000"
 
 
 @dataclass(frozen=True)
@@ -50,10 +46,12 @@ class _Forward:
         weights = sum(_active(layer, getattr(config, "num_experts_per_tok", None)) for layer in layers or [model])
         return cls(2 * weights, 2 * max(tables, default=0), 4 * len(layers) * getattr(config, "hidden_size", 0))
 
-    def over(self, counts: Counts, length: float = 0, shared: int = 0) -> float:
-        """`shared` tokens begin every example, and a pack computes them once."""
-        tokens = max(counts.tokens - shared * counts.examples, counts.loss_tokens)
-        return tokens * (self.token + self.token_pair * length / 2) + counts.loss_tokens * self.target
+    def over(self, counts: Counts, length: float = 0, shared: int = 0, packs: int = 1) -> float:
+        """`shared` tokens begin every example, and each of the `packs` computes them once."""
+        own = max(counts.tokens - shared * counts.examples, counts.loss_tokens)
+        beginnings = shared * min(packs, counts.examples)
+        pairs = (own * (shared + length) + beginnings * shared) / 2
+        return (own + beginnings) * self.token + pairs * self.token_pair + counts.loss_tokens * self.target
 
     def answering(self, rows: int, prompt: float, answer: float) -> float:
         return rows * (prompt * self.token + GENERATED_TOKEN * answer * (self.token + self.target))
@@ -74,26 +72,26 @@ def _active(module: nn.Module, chosen: int | None) -> float:
 def work_of(plan: DataPlan, model: nn.Module) -> Work:
     """`model` is the skeleton."""
     held_out = {source.name: _typical(source) for source in plan.sources if source.held_out.examples}
-    spec, forward, frame = with_defaults(plan, held_out), _Forward.of(model), _frame_tokens(plan)
+    spec, forward = with_defaults(plan, held_out), _Forward.of(model)
     amounts, passes = forecast(spec, plan.sources).amounts, FORWARD_PASSES_IN_A_STEP[spec.tune.method]
     tokens, evaluations = sum(amounts.values(), Counts()).tokens, evaluations_of(spec, plan) + 1
     sample = Sample.of(spec, plan, held_out, {})
     training = measuring = writing = 0.0
     for source in plan.sources:
-        shared, reference = frame * source.chat, source.objective != "sft"
-        training += (passes + reference) * forward.over(amounts[source.name], source.typical_length, shared)
+        shared, reference = source.shared_tokens, source.objective != "sft"
+        training += (passes + reference) * forward.over(amounts[source.name], source.typical_length, shared, plan.steps)
         if rows := held_out.get(source.name):
             share = sample.loss.get(source.name, len(rows)) / source.held_out.examples
             one_pass = share * forward.over(source.held_out, source.typical_length, shared)
             measuring += (evaluations + reference) * one_pass
-    measuring += _answers(plan, sample, held_out, forward, frame, evaluations)
+    measuring += _answers(plan, sample, held_out, forward, evaluations)
     measuring += _PROBES_SHARE * training * (spec.mix.forgetting_budget is not None)
     if replays := settings_for(spec, plan.sources, chat_model=plan.tokenizer.has_template) is not None:
         own = SelfReplayState.sized(plan.steps, tokens / plan.steps, "")
         training += passes * plan.steps * own.per_step * forward.over(_OWN_EXAMPLE)
         measuring += evaluations * HELD_OUT * forward.over(_OWN_EXAMPLE)
         writing = forward.answering(own.written, _WRITTEN_PROMPT.tokens, _WRITTEN_PROMPT.loss_tokens)
-        if form := own.with_form(plan.steps, [], _long_prompt_tokens(plan, amounts, frame)).form:
+        if form := own.with_form(plan.steps, [], _long_prompt_tokens(plan)).form:
             text = form.tokens * forward.token
             training += passes * plan.steps * form.per_step * text
             measuring += evaluations * HELD_OUT_IN_FORM * text
@@ -114,27 +112,22 @@ def work_of(plan: DataPlan, model: nn.Module) -> Work:
     )
 
 
-def _long_prompt_tokens(plan: DataPlan, amounts: Mapping[str, Counts], frame: int) -> int:
-    chats = [amounts[source.name] for source in client_sources(plan.spec, plan.sources) if source.chat]
+def _long_prompt_tokens(plan: DataPlan) -> int:
+    chats = [(one.train, one.shared_tokens) for one in client_sources(plan.spec, plan.sources) if one.chat]
     return long_prompt_tokens(
-        [[(one.tokens - one.loss_tokens) // one.examples - frame] for one in chats if one.examples]
+        [[(rows.tokens - rows.loss_tokens) // rows.examples - shared] for rows, shared in chats if rows.examples]
     )
 
 
 def _answers(
-    plan: DataPlan,
-    sample: Sample,
-    held_out: Mapping[str, list[Example]],
-    forward: _Forward,
-    frame: int,
-    evaluations: int,
+    plan: DataPlan, sample: Sample, held_out: Mapping[str, list[Example]], forward: _Forward, evaluations: int
 ) -> float:
     """The base model tends to use all the room that it is given, and a tuned one to answer as the references do."""
     flops = 0.0
     unscored = [one for one in plan.sources if one.name in held_out and one.name not in sample.final]
     for source in (source for source in plan.sources if source.name in held_out):
         row = held_out[source.name][0]
-        prompt, answer = max(row.tokens - row.loss_tokens - frame * source.chat, 1), row.loss_tokens
+        prompt, answer = max(row.tokens - row.loss_tokens - source.shared_tokens, 1), row.loss_tokens
         if rows := sample.final.get(source.name):
             room = plan.spec.eval.max_new_tokens or max(3 * answer // 2 + 8, least_room(source.metrics) // 2)
             tuned_rows = rows + sample.during.get(source.name, 0) * max(evaluations - 2, 0)
@@ -151,14 +144,3 @@ def _typical(source: SourcePlan) -> list[Example]:
     length, targets = counts.tokens // counts.examples, max(counts.loss_tokens // counts.examples, 1)
     ids, mask = np.zeros(length, np.int32), np.arange(length) >= length - targets
     return [Example(source.name, ids, mask, str(row)) for row in range(min(counts.examples, _MOST_ROWS))]
-
-
-def _frame_tokens(plan: DataPlan) -> int:
-    """What the chat template puts before the first user's words."""
-    if any(source.chat for source in plan.sources):
-        tokenizer = load_tokenizer(plan.spec.model)
-        turns = [{"role": "system", "content": plan.system_prompt}] * bool(plan.system_prompt)
-        with suppress(TemplateError):
-            text = tokenizer.apply_chat_template([*turns, {"role": "user", "content": _MARK}], tokenize=False)
-            return len(tokenizer(text.partition(_MARK)[0], add_special_tokens=False)["input_ids"])
-    return 0

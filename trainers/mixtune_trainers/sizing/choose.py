@@ -32,18 +32,18 @@ def choose_layout(
     longest: int | None = None,
     model: nn.Module | None = None,
     reference: ReferenceKind = "none",
-    system_prompt: str | None = None,
+    begin_alike: bool = False,
 ) -> Sizing:
     """Decide every `auto` setting. Raises `UserError`, with what would fit, for a job that cannot run.
 
     `spec` has its data defaults filled in. `longest` is the longest example's tokens, where all have been counted.
-    `model` is its skeleton, if one is at hand, and `system_prompt` the one that all conversations have.
+    `model` is its skeleton, if one is at hand.
     """
     assert spec.train.max_length is not None
     model = skeleton(spec.model, spec.tune) if model is None else model
     obstacle_to = partial(split_obstacle, model, text_config(model))
     job = _workload(spec, devices, workers, longest or spec.train.max_length, model)
-    job = replace(job, reference=reference, begin_alike=system_prompt is not None)
+    job = replace(job, reference=reference, begin_alike=begin_alike)
     degree = spec.compute.sequence_parallel
     if workers % degree:
         raise UserError(

@@ -42,7 +42,7 @@ class Workload:
     """Whether the model's sequences can be shared by that many workers."""
     reference: ReferenceKind = "none"
     begin_alike: bool = False
-    """The examples have one system prompt, which each micro-batch computes again."""
+    """The examples share a long beginning, which each micro-batch computes again."""
 
     @property
     def memory_bytes(self) -> int:
