@@ -21,8 +21,8 @@ def client_sources(spec: JobSpec, sources: Sequence[SourcePlan]) -> list[SourceP
     return [one for one in sources if not spec.sources[one.index].replay and one.name not in watched]
 
 
-def is_supervised_lora(spec: JobSpec, sources: Sequence[SourcePlan]) -> bool:
-    return spec.tune.method == "lora" and all(one.objective == "sft" for one in client_sources(spec, sources))
+def is_supervised(spec: JobSpec, sources: Sequence[SourcePlan]) -> bool:
+    return all(one.objective == "sft" for one in client_sources(spec, sources))
 
 
 def settings_for(spec: JobSpec, sources: Sequence[SourcePlan], *, chat_model: bool) -> SelfReplaySpec | None:

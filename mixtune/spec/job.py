@@ -22,6 +22,8 @@ from mixtune.spec.training import CheckpointsSpec, ComputeSpec, EvalSpec, TrainS
 Tracker = Annotated[Literal["tensorboard", "mlflow", "wandb"], AnyCase]
 
 _LEARNING_RATES = {"lora": 2e-4, "full": 1e-5}
+# At the rates that suit supervised rows, a preference loss lowers the chosen answers along with the rejected ones.
+PREFERENCE_RATES = {"lora": 2e-5, "full": 1e-6}
 
 
 class JobSpec(Section):

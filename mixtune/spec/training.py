@@ -38,14 +38,14 @@ class TrainSpec(Section):
     """Size of one optimizer step over all workers; chosen from the data unless given."""
     batch_examples: Count | None = None
     learning_rate: Positive | None = None
-    """Unless given, 1e-5 for full tuning and 2e-4 to 1e-3 for LoRA, by the model's width; less for preferences."""
+    """Unless given, 1e-5 to 1e-4 for full tuning and 2e-4 to 1e-3 for LoRA, by width; less for preferences."""
     min_learning_rate: NonNegative = 0
     schedule: Annotated[Literal["cosine", "linear", "constant"], AnyCase] = "cosine"
     warmup: WholeOrFraction = 0.05
     """Steps, or a fraction of the run below 1."""
     weight_decay: NonNegative = 0.01
     betas: Annotated[tuple[BelowOne, BelowOne], one_of("two numbers below 1, such as [0.9, 0.999]")] | None = None
-    """Unless given, [0.9, 0.999]; the first is 0.5 for LoRA on supervised rows with self-replay."""
+    """Unless given, [0.9, 0.999]; the first is 0.5 on supervised rows with self-replay."""
     eps: Positive = 1e-8
     max_grad_norm: NonNegative = 1.0
     """0 turns clipping off."""

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from mixtune.client.objects import ApiObject, Checkpoint
 from mixtune.runs.events import CheckpointEvent, EvalEvent, Event, MixEvent, NoticeEvent, StatusEvent, StepEvent
 from mixtune.spec import JobSpec
-from mixtune.spec.job import stored_spec
+from mixtune.spec.job import PREFERENCE_RATES, stored_spec
 from mixtune_service.store.records import JobRecord
 
 EVENT_PREFIX = "ftevent-"
@@ -70,6 +70,13 @@ def client_source(spec: JobSpec) -> str:
     return min(spec.sources, key=lambda source: (source.replay, source.weight == 0)).name
 
 
+def base_rate(spec: JobSpec) -> float:
+    """What `learning_rate_multiplier` multiplies."""
+    if any(source.objective == "dpo" for source in spec.sources):
+        return PREFERENCE_RATES[spec.tune.method]
+    return spec.model_copy(update={"train": type(spec.train)()}).learning_rate
+
+
 def job_object(job: JobRecord, first_step: StepEvent | None, now: float) -> FineTuningJob:
     spec = stored_spec(job.spec)
     source = next(source for source in spec.sources if source.name == client_source(spec))
@@ -130,10 +137,10 @@ def _status(job: JobRecord) -> Status:
 
 
 def _hyperparameters(spec: JobSpec) -> dict[str, int | float | Literal["auto"]]:
-    epochs, default_rate = spec.train.epochs, spec.model_copy(update={"train": type(spec.train)()}).learning_rate
+    epochs, base = spec.train.epochs, base_rate(spec)
     return {
         "batch_size": spec.train.batch_examples or "auto",
-        "learning_rate_multiplier": float(f"{min(spec.learning_rate / default_rate, 1e300):.12g}"),
+        "learning_rate_multiplier": float(f"{min((spec.train.learning_rate or base) / base, 1e300):.12g}"),
         "n_epochs": int(epochs) if epochs and epochs == int(epochs) else "auto",
     }
 

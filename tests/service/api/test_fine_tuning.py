@@ -70,6 +70,12 @@ def test_the_method_dpo_is_the_objective_of_the_training_file_alone(site, sdk, c
     assert sdk.fine_tuning.jobs.list_events(job.id).data[0].data["valid_preference_accuracy"] == 0.75
 
 
+def test_the_multiplier_of_a_dpo_job_applies_to_the_rate_for_preferences(site, create):
+    job = create(method={"type": "dpo", "dpo": {"hyperparameters": {"learning_rate_multiplier": 2}}})
+    assert site.job(job.id).spec["train"]["learning_rate"] == pytest.approx(4e-5)
+    assert job.method.dpo.hyperparameters.learning_rate_multiplier == 2
+
+
 @pytest.mark.parametrize(("objective", "method"), [("dpo", "dpo"), ("sft", "supervised"), (None, "supervised")])
 def test_without_a_method_a_job_shows_the_one_that_its_rows_decided(site, sdk, create, objective, method):
     job, first = create(), step(1)

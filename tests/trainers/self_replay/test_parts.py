@@ -224,12 +224,23 @@ def test_it_is_on_for_chats_and_off_for_plain_text(tmp_path, tiny_model):
         ({}, (0.5, 0.999)),
         ({"train": {"betas": [0.9, 0.999]}}, (0.9, 0.999)),
         ({"self_replay": False}, (0.9, 0.999)),
-        ({"tune": {"method": "full"}}, (0.9, 0.999)),
+        ({"tune": {"method": "full"}}, (0.5, 0.999)),
     ],
 )
-def test_an_adapter_has_less_momentum_under_self_replay_unless_it_is_given(tmp_path, tiny_model, settings, betas):
+def test_a_run_has_less_momentum_under_self_replay_unless_it_is_given(tmp_path, tiny_model, settings, betas):
     plan = Run(tmp_path, tiny_model, source(tmp_path, questions(20)), **{"self_replay": None} | settings).plan
     assert with_defaults(plan, []).train.betas == betas
+
+
+@pytest.mark.parametrize(
+    ("method", "width", "rate"),
+    [("lora", 576, 1e-3), ("lora", 2048, 4e-4), ("full", 64, 1e-4), ("full", 576, 7e-5), ("full", 8192, 1e-5)],
+)
+def test_a_narrow_model_gets_a_higher_rate_on_conversations(tmp_path, tiny_model, monkeypatch, method, width, rate):
+    plan = Run(tmp_path, tiny_model, source(tmp_path, questions(20)), tune={"method": method}).plan
+    plan = plan.model_copy(update={"spec": plan.spec.changed({"train.learning_rate": None})})
+    monkeypatch.setattr("mixtune.runs.base_model.read_config", lambda _: {"hidden_size": width})
+    assert with_defaults(plan, []).train.learning_rate == rate
 
 
 def test_a_users_prompts_are_the_lines_of_a_file_and_rows_are_refused(tmp_path):

@@ -5,18 +5,17 @@ from collections.abc import Collection
 from mixtune.errors import UserError
 from mixtune.runs import base_model
 from mixtune.spec import JobSpec
+from mixtune.spec.job import PREFERENCE_RATES
 from mixtune_data.plan import DataPlan
-from mixtune_data.self_replay import client_sources, is_supervised_lora, settings_for
+from mixtune_data.self_replay import client_sources, is_supervised, settings_for
 from mixtune_trainers.driver.metric_checks import check_selection
 from mixtune_trainers.sizing.layout import Layout
 from mixtune_trainers.training.state import judged_sources
 
 _EVAL_SHARE = 0.2
 _MOST_STEPS_BETWEEN_EVALS = 500
-# At the rates that suit supervised rows, a preference loss lowers the chosen answers along with the rejected ones.
-_PREFERENCE_RATES = {"lora": 2e-5, "full": 1e-6}
 # An update changes a layer's output in proportion to its width, so a narrow model learns little at the usual rate.
-_USUAL_WIDTH, _HIGHEST_LORA_RATE = 4096, 1e-3
+_USUAL_WIDTH, _HIGHEST_RATES = 4096, {"lora": 1e-3, "full": 1e-4}
 # Own answers pull the model back hard, and the usual momentum then carries it past the base's answers again and again.
 _SELF_REPLAY_MOMENTUM = 0.5
 
@@ -44,19 +43,19 @@ def _learning_rate(plan: DataPlan) -> float:
     spec = plan.spec
     trained = client_sources(spec, plan.sources)
     if spec.train.learning_rate is None and any(source.objective != "sft" for source in trained):
-        return max(_PREFERENCE_RATES[spec.tune.method], spec.train.min_learning_rate)
-    if spec.train.learning_rate is None and spec.tune.method == "lora" and any(source.chat for source in trained):
+        return max(PREFERENCE_RATES[spec.tune.method], spec.train.min_learning_rate)
+    if spec.train.learning_rate is None and any(source.chat for source in trained):
         config = base_model.read_config(spec.model)
         width = (config.get("text_config") or config).get("hidden_size")
         if isinstance(width, int) and 0 < width < _USUAL_WIDTH:
-            return min(float(f"{spec.learning_rate * _USUAL_WIDTH / width:.1g}"), _HIGHEST_LORA_RATE)
+            return min(float(f"{spec.learning_rate * _USUAL_WIDTH / width:.1g}"), _HIGHEST_RATES[spec.tune.method])
     return spec.learning_rate
 
 
 def _betas(plan: DataPlan) -> tuple[float, float]:
     spec = plan.spec
     replays = settings_for(spec, plan.sources, chat_model=plan.tokenizer.has_template)
-    if spec.train.betas is None and is_supervised_lora(spec, plan.sources) and replays:
+    if spec.train.betas is None and is_supervised(spec, plan.sources) and replays:
         return _SELF_REPLAY_MOMENTUM, spec.betas[1]
     return spec.betas
 

@@ -7,7 +7,7 @@ import numpy as np
 from mixtune_data.balance import common_beginning
 from mixtune_data.batch import Example
 from mixtune_data.plan import DataPlan, SourcePlan
-from mixtune_data.self_replay import client_sources, is_supervised_lora
+from mixtune_data.self_replay import client_sources, is_supervised
 
 TASK_TOKENS, GENERAL_TOKENS = 1024, 2048
 """Twice as many did no better."""
@@ -16,7 +16,7 @@ _MOST_OF_ONE = 256
 
 def direction_sources(plan: DataPlan) -> list[SourcePlan]:
     """None where adapters start at random. The rates for preferences were found with that slower start."""
-    if not is_supervised_lora(plan.spec, plan.sources):
+    if plan.spec.tune.method != "lora" or not is_supervised(plan.spec, plan.sources):
         return []
     return [source for source in client_sources(plan.spec, plan.sources) if not source.streamed]
 
