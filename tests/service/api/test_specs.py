@@ -81,3 +81,8 @@ def test_settings_are_those_that_the_run_chose_with_the_paths_that_were_sent(sit
     settings = http.get(f"/v1/jobs/{job_id}/settings").json()["spec"]
     assert (settings["train"]["max_length"], settings["seed"]) == (77, 42)
     assert settings["sources"][0]["path"] == "hf://datasets/tests/rows"
+
+
+def test_a_queued_jobs_settings_leave_the_rate_to_its_run(http):
+    job = http.post("/v1/jobs", json={"model": "a/b", "sources": [{"path": "hf://datasets/tests/rows"}]}).json()
+    assert http.get(f"/v1/jobs/{job['id']}/settings").json()["spec"]["train"]["learning_rate"] is None
