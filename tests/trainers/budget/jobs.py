@@ -39,7 +39,14 @@ def budget_spec(folder, model):
         sources=[client, {**general, "replay": True, "eos": False}],
         mix={"forgetting_budget": 0.05, "unit": "tokens"},
         tune={"method": "full"},
-        train={"steps": 24, "batch_tokens": 250, "max_length": 64, "learning_rate": 1e-2, "warmup": 0.25},
+        train={
+            "steps": 24,
+            "batch_tokens": 250,
+            "max_length": 64,
+            "learning_rate": 1e-2,
+            "warmup": 0.25,
+            "betas": [0.9, 0.999],  # With less momentum it forgets too little to need a budget.
+        },
         compute={"precision": "fp32"},
     )
 
