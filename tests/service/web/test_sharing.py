@@ -53,6 +53,20 @@ def test_usage_the_queue_and_webhooks(browser, site):
         expect(page.locator("#webhooks")).to_be_hidden()
 
 
+@pytest.mark.parametrize("name", ["webhooks", "evaluations", "new"])
+def test_a_page_offers_no_control_before_its_script_can_answer(browser, site, name):
+    with site.listening() as url, Visit(browser, url) as visit:
+        page, held = visit.page, []
+        page.route(f"**/static/{name}.js", lambda route: held.append(route))
+        page.goto(f"{url}/{name}", wait_until="commit")
+        expect(page.get_by_role("contentinfo")).to_be_visible()
+        controls = page.locator("main :is(button, input, select, textarea):visible")
+        assert controls.count() == 0
+        held[0].continue_()
+        expect(controls.first).to_be_visible()
+        assert visit.troubles == []
+
+
 def test_a_check_shows_time_and_cost_and_a_sweep_starts_on_its_ranking(browser, site):
     with_history(site)
     with site.listening() as url, Visit(browser, url, "/new") as visit:
