@@ -34,9 +34,9 @@ class Scoring:
 def blocked_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scoring: Scoring) -> Tensor:
     """query: [rows, heads, dim]; key, value: [rows, kv_heads, dim]. Returns [rows, heads, value's dim]."""
     size = (CPU_BLOCK if query.dtype == torch.float32 else CPU_HALF_BLOCK) if query.is_cpu else GPU_BLOCK
-    keep = torch.is_grad_enabled() and query.is_cpu and scoring.softcap is None
-    most = sum(block.pairs for block in _blocks(0, KEEP_UP_TO, 0, size, scoring.window))
-    room = most * len(query) // KEEP_UP_TO if keep else 0
+    room = 0
+    if torch.is_grad_enabled() and query.is_cpu and scoring.softcap is None:
+        room = sum(block.pairs for block in _blocks(0, KEEP_UP_TO, 0, size, scoring.window)) * len(query) // KEEP_UP_TO
     runs = list(_runs(segments, size, scoring.window))
     output: Tensor = _BlockedAttention.apply(query, key, value, scoring.sinks, runs, scoring, room)  # type: ignore[no-untyped-call]
     return output
@@ -135,7 +135,7 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     if left.dtype == total.dtype:
         total.baddbmm_(left, right)
     else:
-        total.add_(_product(left, right))
+        total.add_(torch.bmm(left, right))
 
 
 class _BlockedAttention(torch.autograd.Function):
