@@ -61,8 +61,7 @@ def get_settings(job: TheTraining, store: TheStore) -> SpecDocument:
     given, run = stored_spec(job.spec), store.places.run(job)
     chosen = run.read_spec() if run.holds_run() else given
     paths = {key: path for key, path in given.paths().items() if key in chosen.paths()}
-    rate = {} if chosen is given else {"train.learning_rate": chosen.learning_rate}
-    settings = with_values(chosen.model_dump(mode="json"), {**paths, **rate})
+    settings = with_values(chosen.model_dump(mode="json"), paths)
     return SpecDocument(spec=settings, yaml=as_yaml(settings), problem=None)
 
 

@@ -133,6 +133,7 @@ def test_a_rerun_has_its_own_name_and_differs_only_in_what_was_changed(browser, 
         model = page.get_by_label("Model to start from").input_value()
         first = site.start(name="faq", model=model, sources=SOURCES)
         chosen = {"train": {"max_length": 512, "batch_tokens": 4096}, "compute": {"device": "cpu", "precision": "fp32"}}
+        chosen["train"]["learning_rate"] = 2e-4
         site.run(first).write_spec(parse_spec(spec(model=model, sources=SOURCES, **chosen)))
         tell(site, first, evaluation(0, 2, 3), *steps(1), evaluation(1, 1.5, 3))
 

@@ -41,10 +41,11 @@ def with_defaults(plan: DataPlan, held_out: Collection[str]) -> JobSpec:
 
 def _learning_rate(plan: DataPlan) -> float:
     spec = plan.spec
-    trained = client_sources(spec, plan.sources)
-    if spec.train.learning_rate is None and any(source.objective != "sft" for source in trained):
+    if spec.train.learning_rate:
+        return spec.train.learning_rate
+    if not is_supervised(spec, plan.sources):
         return max(PREFERENCE_RATES[spec.tune.method], spec.train.min_learning_rate)
-    if spec.train.learning_rate is None and any(source.chat for source in trained):
+    if any(source.chat for source in client_sources(spec, plan.sources)):
         config = base_model.read_config(spec.model)
         width = (config.get("text_config") or config).get("hidden_size")
         if isinstance(width, int) and 0 < width < _USUAL_WIDTH:
