@@ -56,6 +56,7 @@ class StepEvent(_Event):
     grad_norm: float | None
     """Before clipping."""
     learning_rate: float
+    peak_learning_rate: float | None = None
     seconds: float
     """Since the previous step, less evaluation and saving."""
     tokens: int

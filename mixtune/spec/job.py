@@ -21,7 +21,7 @@ from mixtune.spec.training import CheckpointsSpec, ComputeSpec, EvalSpec, TrainS
 
 Tracker = Annotated[Literal["tensorboard", "mlflow", "wandb"], AnyCase]
 
-_LEARNING_RATES = {"lora": 2e-4, "full": 1e-5}
+SUPERVISED_RATES = {"lora": 2e-4, "full": 1e-5}
 # At the rates that suit supervised rows, a preference loss lowers the chosen answers along with the rejected ones.
 PREFERENCE_RATES = {"lora": 2e-5, "full": 1e-6}
 
@@ -52,7 +52,7 @@ class JobSpec(Section):
     @property
     def learning_rate(self) -> float:
         """The peak rate: the one given, or the method's default."""
-        return self.train.learning_rate or _LEARNING_RATES[self.tune.method]
+        return self.train.learning_rate or SUPERVISED_RATES[self.tune.method]
 
     @property
     def betas(self) -> tuple[float, float]:

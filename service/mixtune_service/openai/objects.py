@@ -5,7 +5,7 @@ from typing import Any, Literal
 from mixtune.client.objects import ApiObject, Checkpoint
 from mixtune.runs.events import CheckpointEvent, EvalEvent, Event, MixEvent, NoticeEvent, StatusEvent, StepEvent
 from mixtune.spec import JobSpec
-from mixtune.spec.job import PREFERENCE_RATES, stored_spec
+from mixtune.spec.job import PREFERENCE_RATES, SUPERVISED_RATES, stored_spec
 from mixtune_service.store.records import JobRecord
 
 EVENT_PREFIX = "ftevent-"
@@ -70,19 +70,20 @@ def client_source(spec: JobSpec) -> str:
     return min(spec.sources, key=lambda source: (source.replay, source.weight == 0)).name
 
 
-def base_rate(spec: JobSpec) -> float:
+def base_rate(spec: JobSpec, objective: str | None) -> float:
     """What `learning_rate_multiplier` multiplies."""
-    if any(source.objective == "dpo" for source in spec.sources):
-        return PREFERENCE_RATES[spec.tune.method]
-    return spec.model_copy(update={"train": type(spec.train)()}).learning_rate
+    return (PREFERENCE_RATES if objective == "dpo" else SUPERVISED_RATES)[spec.tune.method]
 
 
 def job_object(job: JobRecord, first_step: StepEvent | None, now: float) -> FineTuningJob:
     spec = stored_spec(job.spec)
     source = next(source for source in spec.sources if source.name == client_source(spec))
-    hyperparameters = _hyperparameters(spec)
     trained = first_step.sources.get(source.name) if first_step else None
-    objective = source.objective or (trained and trained.objective)
+    objective = source.objective or (trained.objective if trained else None)
+    rate = spec.train.learning_rate or (first_step.peak_learning_rate if first_step else None)
+    if first_step or job.is_finished:  # The run has nothing more to choose.
+        rate = rate or spec.learning_rate
+    hyperparameters = _hyperparameters(spec, rate, base_rate(spec, objective))
     kind, beta = ("dpo", {"beta": source.beta}) if objective == "dpo" else ("supervised", {})
     return FineTuningJob(
         id=job.id,
@@ -136,11 +137,11 @@ def _status(job: JobRecord) -> Status:
     return "validating_files" if job.status == "starting" else job.status
 
 
-def _hyperparameters(spec: JobSpec) -> dict[str, int | float | Literal["auto"]]:
-    epochs, base = spec.train.epochs, base_rate(spec)
+def _hyperparameters(spec: JobSpec, rate: float | None, base: float) -> dict[str, int | float | Literal["auto"]]:
+    epochs = spec.train.epochs
     return {
         "batch_size": spec.train.batch_examples or "auto",
-        "learning_rate_multiplier": float(f"{min((spec.train.learning_rate or base) / base, 1e300):.12g}"),
+        "learning_rate_multiplier": float(f"{min(rate / base, 1e300):.12g}") if rate else "auto",
         "n_epochs": int(epochs) if epochs and epochs == int(epochs) else "auto",
     }
 

@@ -28,7 +28,7 @@ class Hyperparameters(_RequestModel):
     batch_size: Annotated[Count | Literal["auto"] | None, one_of("a whole number from 1, or auto")] = "auto"
     """Examples a step."""
     learning_rate_multiplier: Annotated[Positive | Literal["auto"] | None, one_of("a number above 0, or auto")] = "auto"
-    """Times mixtune's default rate."""
+    """Times 2e-4, or 2e-5 for DPO. A job shows what `auto` came to from its first step on."""
     n_epochs: Annotated[Count | Literal["auto"] | None, one_of("a whole number from 1, or auto")] = "auto"
 
     def chosen(self) -> dict[str, float]:
@@ -131,7 +131,8 @@ def to_spec(request: FineTuningRequest, default_replay: str | None) -> JobSpec:
     spec = parse_spec({"model": request.model, "sources": sources, "eval": {"select": "last"}})
     spec = spec.changed({key: value for key, value in optional.items() if value is not None} | (request.settings or {}))
     if multiplier := tuning.get("learning_rate_multiplier"):
-        spec = spec.changed({"train.learning_rate": (spec.train.learning_rate or base_rate(spec)) * multiplier})
+        rate = spec.train.learning_rate or base_rate(spec, spec.sources[0].objective)
+        spec = spec.changed({"train.learning_rate": rate * multiplier})
     return spec
 
 

@@ -88,6 +88,17 @@ def test_without_a_method_a_job_shows_the_one_that_its_rows_decided(site, sdk, c
     ] * 2
 
 
+@pytest.mark.parametrize(("objective", "peak", "multiplier"), [("sft", 1e-3, 5), ("dpo", 2e-5, 1), (None, None, 1)])
+def test_a_job_shows_the_multiplier_that_gives_the_rate_which_it_chose(site, sdk, create, objective, peak, multiplier):
+    job, first = create(), step(1).model_copy(update={"peak_learning_rate": peak})
+    assert job.hyperparameters.learning_rate_multiplier == "auto"
+    first.sources = {"training": first.sources["client"].model_copy(update={"objective": objective})}
+    site.reconcile()
+    site.write(job.id, StatusEvent(status="running"), first)
+    site.reconcile()
+    assert sdk.fine_tuning.jobs.retrieve(job.id).hyperparameters.learning_rate_multiplier == multiplier
+
+
 def test_the_operators_replay_applies_unless_it_is_turned_off(site, create):
     auto = {"n_epochs": "auto", "batch_size": "auto"}
     assert [source["path"] for source in site.job(create(hyperparameters=auto).id).spec["sources"]][1:] == [CORPUS]

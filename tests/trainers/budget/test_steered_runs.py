@@ -54,6 +54,7 @@ def test_a_rate_applies_at_the_next_step_and_a_share_after_the_delay(steered):
         factors = [1, *(d.learning_rate_factor for d in taken if d.measured_step < event.step)]
         shares = [0.8, *(d.weights["client"] for d in taken if d.measured_step + WEIGHT_DELAY_STEPS <= event.step)]
         assert event.learning_rate == pytest.approx(scheduled * factors[-1])
+        assert event.peak_learning_rate == pytest.approx(max(scheduled_rates(steered)))
         assert event.sources["client"].weight == pytest.approx(shares[-1])
 
 

@@ -49,6 +49,7 @@ def step_event(
     objectives: Mapping[str, Objective],
     tallies: Sequence[RankTally],
     rate: float,
+    peak_rate: float,
     result: StepResult,
     seconds: float,
 ) -> StepEvent:
@@ -72,6 +73,7 @@ def step_event(
         skipped=result.skipped,
         grad_norm=finite(result.grad_norm),
         learning_rate=rate,
+        peak_learning_rate=peak_rate,
         seconds=seconds,
         tokens=info.total.tokens,
         loss_tokens=info.total.loss_tokens,

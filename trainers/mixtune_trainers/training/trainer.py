@@ -212,7 +212,8 @@ class Trainer:
             overdue=time.monotonic() - self.saver.last_save > _SAVE_SECONDS,
         )
         tallies = self.ranks.gather(mine)
-        event = step_events.step_event(info, self.objectives, tallies, rate, result, time.perf_counter() - started)
+        seconds = time.perf_counter() - started
+        event = step_events.step_event(info, self.objectives, tallies, rate, self.spec.learning_rate, result, seconds)
         self.state = self.state.after_step(self.spec, info, event)
 
         if info.step == 1 or (self._weights not in (None, info.weights) and not self.steering):
