@@ -92,7 +92,7 @@ def list_fine_tuning_events(
     if after is not None and not re.fullmatch(EVENT_PREFIX + "[0-9]{1,15}", after):
         raise UserError(f"{after!r} is no event's id; those look like {EVENT_PREFIX}12.", "after")
     found = store.events.before(job.number, int(after.removeprefix(EVENT_PREFIX)) if after else MAX_SEQ, limit)
-    source = objects.client_source(stored_spec(job.spec))
+    source = objects.client_source(stored_spec(job.spec)).name
     shown = [objects.event_object(EVENT.validate_json(body), source) for _, body in found.items]
     return Page[FineTuningEvent](data=shown, has_more=found.has_more)
 
@@ -102,7 +102,7 @@ def list_fine_tuning_checkpoints(
     job: TheTraining, store: TheStore, after: After = None, limit: Limit = 10
 ) -> Page[FineTuningCheckpoint]:
     """Newest first."""
-    found, source = checkpoints_page(job, store, after, limit), objects.client_source(stored_spec(job.spec))
+    found, source = checkpoints_page(job, store, after, limit), objects.client_source(stored_spec(job.spec)).name
     shown = [objects.checkpoint_object(checkpoint, job.id, source) for checkpoint in found.items]
     return Page[FineTuningCheckpoint](data=shown, has_more=found.has_more)
 

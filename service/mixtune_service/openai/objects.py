@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from mixtune.client.objects import ApiObject, Checkpoint
 from mixtune.runs.events import CheckpointEvent, EvalEvent, Event, MixEvent, NoticeEvent, StatusEvent, StepEvent
-from mixtune.spec import JobSpec
+from mixtune.spec import JobSpec, SourceSpec
 from mixtune.spec.job import PREFERENCE_RATES, SUPERVISED_RATES, stored_spec
 from mixtune_service.store.records import JobRecord
 
@@ -65,9 +65,9 @@ class FineTuningCheckpoint(ApiObject):
     metrics: dict[str, float | None]
 
 
-def client_source(spec: JobSpec) -> str:
+def client_source(spec: JobSpec) -> SourceSpec:
     """The source that OpenAI's one training file stands for."""
-    return min(spec.sources, key=lambda source: (source.replay, source.weight == 0)).name
+    return min(spec.sources, key=lambda source: (source.replay, source.weight == 0))
 
 
 def base_rate(spec: JobSpec, objective: str | None) -> float:
@@ -77,13 +77,10 @@ def base_rate(spec: JobSpec, objective: str | None) -> float:
 
 def job_object(job: JobRecord, first_step: StepEvent | None, now: float) -> FineTuningJob:
     spec = stored_spec(job.spec)
-    source = next(source for source in spec.sources if source.name == client_source(spec))
+    source = client_source(spec)
     trained = first_step.sources.get(source.name) if first_step else None
     objective = source.objective or (trained.objective if trained else None)
-    rate = spec.train.learning_rate or (first_step.peak_learning_rate if first_step else None)
-    if first_step or job.is_finished:  # The run has nothing more to choose.
-        rate = rate or spec.learning_rate
-    hyperparameters = _hyperparameters(spec, rate, base_rate(spec, objective))
+    hyperparameters = _hyperparameters(spec, _peak_rate(job, spec, first_step), base_rate(spec, objective))
     kind, beta = ("dpo", {"beta": source.beta}) if objective == "dpo" else ("supervised", {})
     return FineTuningJob(
         id=job.id,
@@ -135,6 +132,13 @@ def _status(job: JobRecord) -> Status:
     if job.desired_state == "cancel":
         return "cancelled"  # at once, as OpenAI's answer to a cancel has it
     return "validating_files" if job.status == "starting" else job.status
+
+
+def _peak_rate(job: JobRecord, spec: JobSpec, first_step: StepEvent | None) -> float | None:
+    """None while the run has yet to choose it."""
+    if first_step:
+        return spec.train.learning_rate or first_step.peak_learning_rate or spec.learning_rate
+    return spec.learning_rate if job.is_finished else spec.train.learning_rate
 
 
 def _hyperparameters(spec: JobSpec, rate: float | None, base: float) -> dict[str, int | float | Literal["auto"]]:

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictBool
 from mixtune.errors import UserError
 from mixtune.spec import JobSpec, parse_spec
 from mixtune.spec.fields import Count, Fraction, NotAFlag, Positive, Text, one_of
-from mixtune_service.openai.objects import base_rate
+from mixtune_service.openai.objects import base_rate, client_source
 
 # Where a spec's key came from, so that an error names what the caller wrote.
 _FIELDS = {
@@ -131,7 +131,7 @@ def to_spec(request: FineTuningRequest, default_replay: str | None) -> JobSpec:
     spec = parse_spec({"model": request.model, "sources": sources, "eval": {"select": "last"}})
     spec = spec.changed({key: value for key, value in optional.items() if value is not None} | (request.settings or {}))
     if multiplier := tuning.get("learning_rate_multiplier"):
-        rate = spec.train.learning_rate or base_rate(spec, spec.sources[0].objective)
+        rate = spec.train.learning_rate or base_rate(spec, client_source(spec).objective)
         spec = spec.changed({"train.learning_rate": rate * multiplier})
     return spec
 

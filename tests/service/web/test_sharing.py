@@ -13,6 +13,7 @@ from tests.service.sweeps.playing import evaluate, finish, started
 from tests.service.sweeps.test_sweeps import BUDGET
 from tests.service.test_estimates import answer, with_history
 from tests.service.web.visit import JOB_NAME, Visit
+from tests.support.programs import wait_until
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -62,7 +63,7 @@ def test_a_page_offers_no_control_before_its_script_can_answer(browser, site, na
         expect(page.get_by_role("contentinfo")).to_be_visible()
         controls = page.locator("main :is(button, input, select, textarea):visible")
         assert controls.count() == 0
-        held[0].continue_()
+        wait_until(lambda: page.wait_for_timeout(10) or held, what="the script's request", pause=0)[0].continue_()
         expect(controls.first).to_be_visible()
         assert visit.troubles == []
 
