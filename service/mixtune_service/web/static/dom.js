@@ -1,5 +1,8 @@
 // Builds the page's elements. Strings only ever become text nodes, so nothing that a user wrote can become markup.
 
+// Every page imports this, and its modules all run in one go: no event comes between here and its handlers.
+document.body.classList.remove("loading");
+
 export const byId = (id) => document.getElementById(id);
 
 const present = (children) => children.flat(Infinity).filter((child) => child != null && child !== false);
