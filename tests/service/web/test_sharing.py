@@ -68,6 +68,14 @@ def test_a_page_offers_no_control_before_its_script_can_answer(browser, site, na
         assert visit.troubles == []
 
 
+def test_a_page_whose_script_fails_to_load_offers_no_control(browser, site):
+    with site.listening() as url, Visit(browser, url) as visit:
+        visit.page.route("**/static/webhooks.js", lambda route: route.abort())
+        visit.go("/webhooks")
+        assert visit.page.locator("main input").count() > 0
+        assert visit.page.locator("main :is(button, input, select, textarea):visible").count() == 0
+
+
 def test_a_check_shows_time_and_cost_and_a_sweep_starts_on_its_ranking(browser, site):
     with_history(site)
     with site.listening() as url, Visit(browser, url, "/new") as visit:
