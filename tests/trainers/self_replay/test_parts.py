@@ -16,6 +16,7 @@ from mixtune_trainers.self_replay.drift import change, drift_of
 from mixtune_trainers.self_replay.loss import Openings, WithFirstTokens, WithOwnAnswers, deciding_tokens, held
 from mixtune_trainers.self_replay.prompts import Lead, belongs_to_task, everyday, finished, follow_up, lead
 from mixtune_trainers.self_replay.samples import sample
+from mixtune_trainers.self_replay.share import share_for
 from mixtune_trainers.self_replay.state import HELD_OUT, SelfReplayState
 from mixtune_trainers.self_replay.writing import OwnAnswer
 from mixtune_trainers.step.step import StepOutput
@@ -130,6 +131,13 @@ def test_a_voice_or_labels_decide_an_answer_and_the_first_token_of_free_text_doe
     assert deciding_tokens(answers(5, 5, 6, 7, 8)) == deciding_tokens([]) == set()
 
 
+def test_the_share_is_smaller_only_if_every_source_has_long_answers_without_a_voice_or_labels():
+    free, short = answers(5, 6, 7, tokens=33), answers(5, 6, 7, tokens=32)
+    voiced = [one for tokens in range(40, 45) for one in answers(5, tokens=tokens)]
+    assert share_for([free, free]) == 0.1
+    assert [share_for([free, other]) for other in (short, voiced, free * 2, [])] == [0.33] * 4
+
+
 class MeanLoss:
     def is_summed(self, _examples):
         return True
@@ -185,6 +193,12 @@ def test_the_number_of_answers_follows_the_jobs_size():
         SelfReplayState.sized(steps, tokens, "").written for steps, tokens in [(3, 200), (50, 400), (10**4, 10**6)]
     ]
     assert sizes == [88, 384, 4160]
+
+
+@pytest.mark.parametrize(("steps", "tokens"), [(107, 1920), (40, 100), (50, 16_384)])
+def test_a_job_that_can_afford_it_replays_no_answer_twice(steps, tokens):
+    state = SelfReplayState.sized(steps, tokens, "")
+    assert state.written - HELD_OUT == steps * state.per_step
 
 
 @pytest.mark.parametrize(

@@ -108,6 +108,20 @@ def test_a_voices_first_token_counts_more_in_the_gradient_and_not_in_the_reporte
     assert weighed.steps[0].grad_norm > 1.5 * plain.steps[0].grad_norm
 
 
+def test_long_answers_get_a_smaller_share_unless_more_has_to_be_held(start, tmp_path):
+    rows = [{"question": f"#{n * 37}-{n}", "answer": words(random.Random(n), 40)} for n in range(60)]
+    (tmp_path / "long").mkdir()
+    (keep := tmp_path / "keep.txt").write_text("Why do cats purr?")
+    long, names = {"train": TRAIN | {"steps": 2}, "sources": [source(tmp_path / "long", rows)]}, iter("abcdefg")
+
+    def norm(method="lora", **settings):
+        return start(next(names), **long, tune={"method": method}, self_replay=settings).train().steps[1].grad_norm
+
+    assert norm() == norm(share=0.1) != norm(share=0.33)
+    assert norm(prompts=str(keep)) == norm(prompts=str(keep), share=0.33)
+    assert norm("full") == norm("full", share=0.33)
+
+
 def test_own_answers_and_a_voice_weigh_the_same_in_one_micro_batch_as_in_many(start, in_a_voice):
     joined, apart = (start(str(n), **in_a_voice).train(layout(micro_batch_tokens=n)).steps for n in (4096, 1))
     for field in ("loss", "grad_norm"):

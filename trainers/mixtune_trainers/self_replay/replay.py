@@ -22,6 +22,7 @@ from mixtune_trainers.self_replay.languages import Languages
 from mixtune_trainers.self_replay.loss import Base, Openings, OwnAnswers, deciding_tokens, held
 from mixtune_trainers.self_replay.prompts import belongs_to_task, foreign_openings
 from mixtune_trainers.self_replay.samples import GENERAL_TOKENS, TASK_TOKENS, direction_sources, sample
+from mixtune_trainers.self_replay.share import USUAL_SHARE, share_for
 from mixtune_trainers.self_replay.state import ENGLISH, HELD_OUT, HELD_OUT_IN_FORM, SelfReplayState, long_prompt_tokens
 from mixtune_trainers.self_replay.writing import LONG_TOKENS, OwnAnswer, Writer, answers_key
 from mixtune_trainers.step.generation import Request
@@ -117,7 +118,8 @@ class SelfReplay:
 
     def weight(self, state: SelfReplayState) -> float:
         """Beside the mix's loss, whose weight is 1."""
-        return state.pressure * self.settings.share / (1 - self.settings.share)
+        share = self.settings.share or (USUAL_SHARE if state.form else self._share)
+        return state.pressure * share / (1 - share)
 
     def measured(self, state: SelfReplayState) -> SelfReplayState:
         return state.after_evaluation(self._changes(), self.settings.max_drift)
@@ -138,6 +140,13 @@ class SelfReplay:
                 for one, now in zip(worst, made, strict=True)
             ]
             write_changes(self._assignment.folder, step, changes)
+
+    @cached_property
+    def _share(self) -> float:
+        """Only adapters that are aimed at the client's rows can do with less, and never the user's own prompts."""
+        if self.settings.prompts or not direction_sources(self._plan):
+            return USUAL_SHARE
+        return share_for(self._task_rows.values())
 
     @cached_property
     def _wording(self) -> Wording:

@@ -19,6 +19,7 @@ _LONG_PROMPT = 64
 _MOST_PRESSURE = 8
 _TOKENS_A_PROMPT = 32
 _SHARE_OF_TOKENS = 0.15
+_TRAINED_TOKENS_AN_ANSWER = 200
 
 
 def long_prompt_tokens(sources: Collection[Sequence[int]]) -> int:
@@ -62,9 +63,13 @@ class SelfReplayState(BaseModel):
 
     @classmethod
     def sized(cls, steps: int, step_tokens: float, key: str) -> Self:
-        """Many short answers keep more than a few long ones. A large job can afford more of them."""
+        """An answer for each draw, as far as the job can afford them.
+
+        One that comes again is overcorrected: its loss is then several times a new one's, and its gradient crowds out
+        the task's.
+        """
         per_step = min(max(round(_SHARE_OF_TOKENS * step_tokens / _TOKENS_A_PROMPT), 8), 512)
-        affordable = min(max(int(steps * step_tokens / 2000), 320), 4096)
+        affordable = min(max(int(steps * step_tokens / _TRAINED_TOKENS_AN_ANSWER), 320), 4096)
         return cls(written=HELD_OUT + min(steps * per_step, affordable), per_step=per_step, key=key)
 
     def with_form(self, steps: int, languages: Sequence[str], tokens: int) -> Self:
