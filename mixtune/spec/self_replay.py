@@ -11,7 +11,7 @@ class SelfReplaySpec(Section):
     """Holds a chat model to its own answers on other questions than yours."""
 
     share: Annotated[float, Field(gt=0, le=0.9), NotAFlag] | None = None
-    """Of each step's loss, at the start: 0.33 unless given, or 0.1 for long answers. It rises while drift is above `max_drift`."""
+    """Of each step's loss, at the start. It is chosen from the data unless given, and rises with too much drift."""
     prompts: Text | None = None
     """A text file of requests whose answers must not change, one a line."""
     max_drift: Annotated[float, Field(ge=0, le=1), NotAFlag] = 0.1
