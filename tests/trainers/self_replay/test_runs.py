@@ -97,7 +97,8 @@ def test_a_step_that_was_not_evaluated_does_not_tie_with_the_best(start):
 def in_a_voice(tmp_path):
     rows = [{"question": f"#{n * 37}-{n}", "answer": f"Zounds! It is number {n}, good sir."} for n in range(60)]
     (tmp_path / "voice").mkdir()
-    return {"train": TRAIN | {"steps": 2}, "sources": [source(tmp_path / "voice", rows)]}
+    # The own answers' first gradient is only rounding. With the usual eps, Adam would make a whole step of it.
+    return {"train": TRAIN | {"steps": 2, "eps": 1e-4}, "sources": [source(tmp_path / "voice", rows)]}
 
 
 def test_a_voices_first_token_counts_more_in_the_gradient_and_not_in_the_reported_loss(start, in_a_voice, monkeypatch):
