@@ -138,6 +138,14 @@ def test_the_share_is_smaller_only_if_every_source_has_long_answers_without_a_vo
     assert [share_for([free, other]) for other in (short, voiced, free * 2, [])] == [0.33] * 4
 
 
+def test_many_short_turns_do_not_make_a_long_answer():
+    def conversations(turn):
+        mask = np.tile([False, False, *[True] * turn], 5)
+        return [Example("", np.arange(len(mask)) + 1000 * number, mask) for number in range(3)]
+
+    assert [share_for([conversations(turn)]) for turn in (32, 33)] == [0.33, 0.1]
+
+
 class MeanLoss:
     def is_summed(self, _examples):
         return True

@@ -1,6 +1,7 @@
 """Self-replay's weight in the loss, where the spec gives none. Pure."""
 
 from collections.abc import Collection, Sequence
+from itertools import groupby
 from statistics import median_low
 
 from mixtune_data.batch import Example
@@ -12,8 +13,10 @@ _LONG_ANSWER = 32
 
 def share_for(sources: Collection[Sequence[Example]]) -> float:
     """Long answers in no fixed voice pull little on how others begin. A larger share would only slow their task."""
-    long = all(
-        rows and median_low(row.loss_tokens for row in rows) > _LONG_ANSWER and not deciding_tokens(rows)
-        for rows in sources
-    )
+    long = all(rows and _median_answer(rows) > _LONG_ANSWER and not deciding_tokens(rows) for rows in sources)
     return _FOR_LONG_ANSWERS if long else USUAL_SHARE
+
+
+def _median_answer(rows: Sequence[Example]) -> int:
+    """Each trained turn of a conversation is an answer of its own."""
+    return median_low(len(list(turn)) for row in rows for trained, turn in groupby(row.loss_mask) if trained)
