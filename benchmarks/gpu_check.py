@@ -34,7 +34,7 @@ from mixtune_trainers.sizing.activations import Activations
 from mixtune_trainers.sizing.count import count_activations
 from mixtune_trainers.sizing.fake import Tally
 from mixtune_trainers.step.build import build_step
-from mixtune_trainers.step.kernels import compiled
+from mixtune_trainers.step.kernels import by_torch_compile
 from mixtune_trainers.step.shortcuts import NEED_PACKING, Shortcut
 from mixtune_trainers.step.step import MicroBatch, Step, StepConfig
 
@@ -131,7 +131,7 @@ def one_shortcut(name: str, shortcut: Shortcut, **settings: Any) -> Outcome:
 
 def compiled_kernels(name: str) -> Outcome:
     reference = gradients(name, lora=True)
-    settings = StepConfig(frozenset(Shortcut), DTYPE, kernels=compiled(), device=DEVICE)
+    settings = StepConfig(frozenset(Shortcut), DTYPE, kernels=by_torch_compile(), device=DEVICE)
     return reference.judge(Step(copy.deepcopy(reference.model), settings))
 
 

@@ -57,7 +57,8 @@ def bare_seconds(folder):
     tune_process(torch.get_num_threads())
     spec = folder.read_spec()
     dtype = {"fp32": torch.float32, "bf16": torch.bfloat16}[spec.compute.precision]
-    step = build_step(build_model(spec.model, spec.tune, dtype=dtype, device="cpu", seed=spec.seed), dtype=dtype)
+    model = build_model(spec.model, spec.tune, dtype=dtype, device="cpu", seed=spec.seed)
+    step = build_step(model, dtype=dtype, compile=spec.compute.compile)
     trained = [parameter for parameter in step.parameters() if parameter.requires_grad]
     optimizer, ends = torch.optim.AdamW(trained, spec.learning_rate, fused=True), []
     for batch in list(local_batches(load_plan(folder), folder)):

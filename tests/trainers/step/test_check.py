@@ -116,7 +116,7 @@ def test_the_check_draws_no_random_numbers():
 
 
 def test_without_a_working_compiler_the_eager_kernels_stay(monkeypatch):
-    def compiled():
+    def compiled(_device):
         raise RuntimeError("No working C++ compiler found\nmore lines")
 
     monkeypatch.setattr(check, "compiled", compiled)
@@ -126,7 +126,8 @@ def test_without_a_working_compiler_the_eager_kernels_stay(monkeypatch):
 
 
 @pytest.mark.slow
-def test_compiled_kernels_give_the_plain_gradients():
+def test_torchs_compiled_kernels_give_the_plain_gradients(monkeypatch):
+    monkeypatch.setattr(check, "cpu_flags", lambda: None)
     model = with_lora(tiny_model())
     step = build_step(copy.deepcopy(model), dtype=torch.float32, compile=True)
     assert step.notices == []

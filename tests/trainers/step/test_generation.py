@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from mixtune_trainers.step import generation, linear
+from mixtune_trainers.step import generation, products
 from mixtune_trainers.step.build import build_step
 from mixtune_trainers.step.decoders import can_batch
 from mixtune_trainers.step.generation import Request, draw, generate
@@ -119,7 +119,7 @@ def test_samples_have_the_models_distribution():
 
 @pytest.mark.parametrize("bias", [False, True])
 def test_the_product_for_large_weights_gives_the_same_answers(bias, monkeypatch):
-    monkeypatch.setattr(linear, "_LARGE_WEIGHT", 0)
+    monkeypatch.setattr(products, "_LARGE_WEIGHT", 0)
     model = with_lora(tiny_model(attention_bias=bias)).eval()
     for name, parameter in model.named_parameters():
         if name.endswith(".bias"):

@@ -11,7 +11,7 @@ from mixtune.errors import UserError
 from mixtune.spec import ModelSpec, TuneSpec
 from mixtune_data.batch import Example
 from mixtune_trainers.models.build import build_model
-from mixtune_trainers.step import attention, log_probs, mlp
+from mixtune_trainers.step import attention, log_probs, mlp, products
 from mixtune_trainers.step.build import build_step
 from mixtune_trainers.step.shortcuts import Shortcut
 from mixtune_trainers.step.step import MicroBatch, Step, StepConfig
@@ -111,6 +111,7 @@ def test_a_half_precision_head_gives_the_same_in_parts(monkeypatch):
     whole = step_results(step, examples())
     step.zero_grad()
     monkeypatch.setattr(log_probs, "CPU_CACHED_VALUES", 3 * VOCAB_SIZE)
+    monkeypatch.setattr(products, "CPU_CACHED_VALUES", 3 * VOCAB_SIZE)
     assert_same(step_results(step, examples(), []), whole)
 
 

@@ -16,11 +16,13 @@ from mixtune.spec import ModelSpec, TuneSpec
 from mixtune_trainers.models.build import build_model
 from mixtune_trainers.step.build import build_step
 from mixtune_trainers.step.generation import Request, generate
+from mixtune_trainers.step.native.library import cpu_flags
 from mixtune_trainers.step.step import Step
 
 
 def inference_step(module: nn.Module, dtype: torch.dtype) -> Step:
-    return build_step(module.requires_grad_(False), dtype=dtype).eval()
+    native = next(module.parameters()).is_cpu and cpu_flags() is not None
+    return build_step(module.requires_grad_(False), dtype=dtype, compile=native).eval()
 
 
 def inference_dtype(model: ModelSpec, device: torch.device) -> torch.dtype:

@@ -48,9 +48,12 @@ def local_devices(kind: DeviceKind) -> Devices:
 
     memory = _main_memory()
     if kind == "cpu":
+        from mixtune_trainers.step.native.library import cpu_flags
+
         features = torch.cpu.get_capabilities()
         bf16 = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
-        return Devices("cpu", 1, memory, bf16, "CPU")
+        bf16 = bf16 and torch.backends.cpu.get_cpu_capability() != "AVX2"  # ATEN_CPU_CAPABILITY can hold torch to that.
+        return Devices("cpu", 1, memory, bf16, "CPU", native_kernels=cpu_flags() is not None)
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0  # ROCm answers under the same name.
     if count == 0:
         raise UserError(

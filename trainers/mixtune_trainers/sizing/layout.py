@@ -24,6 +24,8 @@ class Devices:
     name: str
     host_memory_bytes: int | None = None
     """Main memory for each GPU, where it is known. It bounds what can be offloaded."""
+    native_kernels: bool = False
+    """Whether `step.native` is written for it."""
 
 
 @dataclass(frozen=True)

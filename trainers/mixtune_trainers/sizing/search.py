@@ -156,7 +156,7 @@ def _sizing(job: Workload, rung: tuple[int, Offload, bool], micro_batch_tokens: 
         offload=offload,
         micro_batch_tokens=micro_batch_tokens,
         activation_checkpointing=checkpointing,
-        compile=job.compute.compile is True,
+        compile=job.devices.native_kernels if job.compute.compile == "auto" else job.compute.compile,
         sequence_parallel=job.compute.sequence_parallel,
         reference=job.reference,
     )

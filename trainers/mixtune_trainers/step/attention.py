@@ -12,6 +12,7 @@ from transformers import AttentionInterface
 
 from mixtune_trainers.step.batched_attention import batched_attention, suits_batching
 from mixtune_trainers.step.blocked_attention import KEEP_UP_TO, Scoring, blocked_attention
+from mixtune_trainers.step.kernels import EAGER, Kernels
 from mixtune_trainers.step.packing import Segments
 from mixtune_trainers.step.precision import compute_dtype, without_autocast
 
@@ -55,6 +56,7 @@ def _delegate(*args: Any, attend: Attend | None = None, **kwargs: Any) -> tuple[
 class PackedAttention:
     segments: Segments
     flash: bool
+    kernels: Kernels = EAGER
 
     def __call__(
         self,
@@ -91,7 +93,10 @@ class PackedAttention:
             return sdpa_by_example(query, *self._by_run(key, value), self.segments, scoring, dropout)
         if self.flash and not scoring.softcap and value.shape[-1] <= query.shape[-1] <= _FLASH_MAX_HEAD_DIM:
             return flash_attention(query, *self._by_run(key, value), self.segments, scoring)
-        if query.is_cpu and scoring == Scoring(scoring.scale) and suits_batching(self.segments):
+        is_plain, own = query.is_cpu and scoring == Scoring(scoring.scale), self.kernels.attend
+        if is_plain and own and (output := own(query, key, value, self.segments, scoring.scale)) is not None:
+            return output
+        if is_plain and suits_batching(self.segments):
             return batched_attention(query, *self._by_run(key, value), self.segments, scoring.scale)
         # torch's CPU kernel works in tiles of 512 keys: wasteful on short examples, good for the cache on long ones.
         long = query.is_cpu and max(self.segments.keys) > KEEP_UP_TO and scoring.sinks is None

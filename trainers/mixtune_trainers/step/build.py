@@ -4,9 +4,9 @@ import torch
 from torch import nn
 
 from mixtune.errors import UserError
-from mixtune_trainers.step.check import CheckResult, check_shortcuts, compile_fault, flash_fault
+from mixtune_trainers.step.check import CheckResult, check_shortcuts, compile_fault, compiled, flash_fault
 from mixtune_trainers.step.four_bit import StackState, quant_state_of
-from mixtune_trainers.step.kernels import EAGER, compiled
+from mixtune_trainers.step.kernels import EAGER
 from mixtune_trainers.step.recurrent import recurrent_modules
 from mixtune_trainers.step.shortcuts import Shortcut
 from mixtune_trainers.step.step import SequenceSplit, Step, StepConfig
@@ -43,10 +43,11 @@ def build_step(
     flash = device.type == "cuda" and dtype != torch.float32 and Shortcut.PACKING in verdict.accepted
     if flash and (fault := flash_fault(device, dtype, head_dim(model), sinks=has_sinks(model))):
         flash, faults["flash attention"] = False, fault
+    compile = compile and bool(verdict.accepted)  # Only the shortcuts call kernels.
     if compile and (fault := compile_fault(device, dtype)):
         compile, faults["compiled kernels"] = False, fault
 
-    kernels = compiled() if compile else EAGER
+    kernels = compiled(device) if compile else EAGER
     settings = StepConfig(
         verdict.accepted, dtype, flash, kernels, activation_checkpointing, sharded, sequence, device, kept_layers
     )

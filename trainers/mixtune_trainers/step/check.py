@@ -12,8 +12,10 @@ from torch.overrides import TorchFunctionMode
 from mixtune_data.balance import MIN_SHARED_TOKENS
 from mixtune_data.batch import Example
 from mixtune_trainers.step.attention import Attend, PackedAttention
-from mixtune_trainers.step.kernels import EAGER, Kernels, compiled
+from mixtune_trainers.step.kernels import EAGER, Kernels, by_torch_compile
 from mixtune_trainers.step.miniature import VOCABULARY, miniature
+from mixtune_trainers.step.native.kernels import native
+from mixtune_trainers.step.native.library import cpu_flags
 from mixtune_trainers.step.packing import pack_examples
 from mixtune_trainers.step.shortcuts import NEED_PACKING, Shortcut
 from mixtune_trainers.step.step import MicroBatch, Step, StepConfig
@@ -88,20 +90,37 @@ def flash_fault(device: torch.device, dtype: torch.dtype, head_dim: int, *, sink
         return _fault(lambda: (results(True, dtype), results(False, torch.float32)), _TOLERANCE[dtype])
 
 
+def compiled(device: torch.device) -> Kernels:
+    flags = cpu_flags() if device.type == "cpu" else None
+    return by_torch_compile() if flags is None else native(flags)
+
+
 def compile_fault(device: torch.device, dtype: torch.dtype) -> str | None:
     """Why the compiled kernels cannot be used on this machine, if they cannot."""
-    states, cos, sin, gate, up, grad = _random(device, dtype, (9, 3, 16), (9, 1, 16), (9, 1, 16), *[(9, 40)] * 3)
+    segments = pack_examples(_examples(), device, trim=True).segments
+    rows = sum(segments.queries)
+    states, cos, sin, gate, up, grad = _random(device, dtype, (rows, 2, 16), *[(rows, 1, 16)] * 2, *[(rows, 40)] * 3)
 
     def results(kernels: Kernels) -> list[Tensor]:
+        gain, inputs = up[0].float(), [one.clone().requires_grad_() for one in (states, cos, sin)]
+        normed, inverse_rms = kernels.norm(gate, gain, 1e-5)
+        query, key, value = (one.transpose(0, 1)[None] for one in inputs)
+        attended, _ = PackedAttention(segments, False, kernels)(nn.Identity(), query, key, value)
         return [
             kernels.rotate(states, cos, sin[..., :8]),
             kernels.gated(gate, up, "silu"),
-            *kernels.gated_backward(grad, gate, up, "silu"),
-            *kernels.cross_entropy(gate.clone(), torch.arange(9, device=device), 1.0, None),
+            *kernels.gated_backward(grad.clone(), gate, up, "silu"),
+            *kernels.cross_entropy(gate.clone(), torch.arange(rows, device=device) % 40, 1.0, None),
+            normed,
+            kernels.norm_backward(grad, gate, gain, inverse_rms, False)[0],
+            kernels.products.sum([(gate, up.T)]),
+            kernels.products.sum([(gate.T, up)]),
+            attended,
+            *torch.autograd.grad(attended, inputs, states[None]),
         ]
 
-    with torch.no_grad():
-        return _fault(lambda: (results(compiled()), results(EAGER)), _TOLERANCE[dtype])
+    with torch.enable_grad():
+        return _fault(lambda: (results(compiled(device)), results(EAGER)), _TOLERANCE[dtype])
 
 
 def _examples() -> list[Example]:

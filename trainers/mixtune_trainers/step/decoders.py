@@ -54,7 +54,9 @@ class PackedDecoder:
         ]
         pack = pack_examples(examples, device, trim=Shortcut.TRIMMING in step.shortcuts)
         self._input_ids, self._positions, self._wanted = pack.input_ids, pack.position_ids, pack.targets
-        self._prefill: PackedAttention | None = PackedAttention(pack.segments, step.settings.flash)
+        self._prefill: PackedAttention | None = PackedAttention(
+            pack.segments, step.settings.flash, step.settings.kernels
+        )
         self._columns = width = max(map(len, prompts))
         self._capacity = width + room
         rows = [np.pad(own[: len(one)], (width - len(one), 0)) for own, one in zip(pack.rows, prompts, strict=True)]

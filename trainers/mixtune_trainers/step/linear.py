@@ -9,18 +9,17 @@ The parameters stay PEFT's own, and only generation keeps a copy of them.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
-from torch.backends import mkldnn
 
 from mixtune_trainers.step.four_bit import FourBit, quant_state_of, readable
 from mixtune_trainers.step.precision import compute_dtype, without_autocast
-
-_FEW_ROWS, _LARGE_WEIGHT = 128, 2**18
+from mixtune_trainers.step.products import Products, Term
 
 
 class Adapter(NamedTuple):
@@ -102,51 +101,49 @@ def _ranks(layers: Sequence[Weights]) -> list[int]:
     return [0 if layer.a is None else len(layer.a) for layer in layers]
 
 
-def _base_output(x: Tensor, layer: Weights) -> Tensor:
-    weight, bias = layer.weight, None if layer.bias is None else layer.bias.to(x.dtype)
-    return weight.linear(x, bias) if isinstance(weight, FourBit) else product(x, weight.to(x.dtype), bias)
+def _output(x: Tensor, layer: Weights, adapter: list[Term], products: Products) -> Tensor:
+    bias = None if layer.bias is None else layer.bias.to(x.dtype)
+    if isinstance(layer.weight, FourBit):
+        output = layer.weight.linear(x, bias)
+        return output.addmm_(*adapter[0]) if adapter else output
+    if FixedWeights.current.get():
+        return products.generated(x, layer.weight.to(x.dtype), bias, adapter)
+    return products.sum([(x, layer.weight.to(x.dtype).T), *adapter], bias)
 
 
-def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.linear`. For the few rows of a generated token, BLAS spends most of its time copying the weight."""
-    few = 0 < x.shape[:-1].numel() <= _FEW_ROWS and weight.numel() >= _LARGE_WEIGHT and FixedWeights.current.get()
-    if few and x.is_cpu and compute_dtype(x) == x.dtype == weight.dtype == torch.float32 and mkldnn.is_available():
-        output: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-        return output
-    return F.linear(x, weight, bias)
+def head_forward(head: nn.Linear, products: Products, x: Tensor) -> Tensor:
+    if not FixedWeights.current.get():
+        return F.linear(x, head.weight, head.bias)
+    rows = x.flatten(0, -2).to(compute_dtype(x))
+    return _output(rows, Weights(head.weight, head.bias, None, None), [], products).view(
+        *x.shape[:-1], len(head.weight)
+    )
 
 
-def head_forward(head: nn.Linear, x: Tensor) -> Tensor:
-    return product(x, head.weight, head.bias)
-
-
-def forward_layers(x: Tensor, layers: Sequence[Weights], scales: Sequence[float]) -> tuple[list[Tensor], Tensor]:
+def forward_layers(
+    x: Tensor, layers: Sequence[Weights], scales: Sequence[float], products: Products
+) -> tuple[list[Tensor], Tensor]:
     """x: [rows, in]. Returns each layer's output, and the adapters' low-rank activations [rows, sum of ranks]."""
     stacked = _stacked_a(layers, scales, x.dtype)
-    low = x.new_empty(len(x), 0) if stacked is None else x @ stacked.T
+    low = x.new_empty(len(x), 0) if stacked is None else products.sum([(x, stacked.T)])
     outputs = []
     for layer, own_low in zip(layers, low.split(_ranks(layers), dim=1), strict=True):
-        output = _base_output(x, layer)
-        if layer.b is not None:
-            output.addmm_(own_low, layer.b.T.to(x.dtype).contiguous())
-        outputs.append(output)
+        adapter = [] if layer.b is None else [(own_low, layer.b.T.to(x.dtype).contiguous())]
+        outputs.append(_output(x, layer, adapter, products))
     return outputs, low
 
 
 def input_gradient(
-    grads: Sequence[Tensor], layers: Sequence[Weights], scales: Sequence[float], grad_low: Tensor
+    grads: Sequence[Tensor], layers: Sequence[Weights], scales: Sequence[float], grad_low: Tensor, products: Products
 ) -> Tensor:
-    dtype = grad_low.dtype
-    grad_x: Tensor = grads[0] @ layers[0].weight.to(dtype)
-    for grad, layer in zip(grads[1:], layers[1:], strict=True):
-        grad_x.addmm_(grad, layer.weight.to(dtype))
-    if (stacked := _stacked_a(layers, scales, dtype)) is not None:
-        grad_x.addmm_(grad_low, stacked)
-    return grad_x
+    of_base = ((grad, layer.weight.to(grad_low.dtype)) for grad, layer in zip(grads, layers, strict=True))
+    stacked = _stacked_a(layers, scales, grad_low.dtype)
+    return products.sum(chain(of_base, [] if stacked is None else [(grad_low, stacked)]))
 
 
-def low_gradient(grads: Sequence[Tensor], layers: Sequence[Weights]) -> Tensor:
-    parts = [grad @ layer.b.to(grad.dtype) for grad, layer in zip(grads, layers, strict=True) if layer.b is not None]
+def low_gradient(grads: Sequence[Tensor], layers: Sequence[Weights], products: Products) -> Tensor:
+    pairs = zip(grads, layers, strict=True)
+    parts = [products.sum([(grad, layer.b.to(grad.dtype))]) for grad, layer in pairs if layer.b is not None]
     return torch.cat(parts, dim=1) if parts else grads[0].new_empty(len(grads[0]), 0)
 
 
@@ -155,39 +152,43 @@ def weight_gradients(
     needed: Sequence[Weights],
     layers: Sequence[Weights],
     scales: Sequence[float],
+    products: Products,
     *saved: Tensor,
 ) -> list[Tensor | None]:
     """Flat, in the order of `weights_of`. `saved` is the input, the low-rank activations and their gradient."""
     x, low, grad_low = saved
     ranks = _ranks(layers)
     flat: list[Tensor | None] = []
-    parts = zip(grads, needed, scales, low.split(ranks, dim=1), (grad_low.T @ x).split(ranks), strict=True)
+    of_a = products.sum([(grad_low.T, x)]).split(ranks)
+    parts = zip(grads, needed, scales, low.split(ranks, dim=1), of_a, strict=True)
     for grad, need, scale, own_low, grad_a in parts:
         flat += Weights(
-            weight=grad.T @ x if need.weight else None,
+            weight=products.sum([(grad.T, x)]) if need.weight else None,
             bias=grad.sum(0) if need.bias else None,
             a=grad_a.float() * scale if need.a else None,
-            b=(own_low.T @ grad).T if need.b else None,
+            b=products.sum([(own_low.T, grad)]).T if need.b else None,
         )
     return flat
 
 
 class _Project(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, constants: Constants, *tensors: Tensor | None) -> tuple[Tensor, ...]:
-        outputs, low = forward_layers(x, constants.layers(tensors), constants.scales)
+    def forward(
+        ctx: Any, x: Tensor, constants: Constants, products: Products, *tensors: Tensor | None
+    ) -> tuple[Tensor, ...]:
+        outputs, low = forward_layers(x, constants.layers(tensors), constants.scales, products)
         # The parameters themselves and no views: ZeRO-3 frees their data now and gathers it again for backward.
-        ctx.save_for_backward(x if any(ctx.needs_input_grad[2:]) else x.new_empty(len(x), 0), low, *tensors)
-        ctx.constants = constants
+        ctx.save_for_backward(x if any(ctx.needs_input_grad[3:]) else x.new_empty(len(x), 0), low, *tensors)
+        ctx.constants, ctx.products = constants, products
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x, low, *tensors = ctx.saved_tensors
-        layers, needed, scales = ctx.constants.layers(tensors), by_layer(ctx.needs_input_grad[2:]), ctx.constants.scales
-        grad_low = low_gradient(grads, layers)
-        grad_x = input_gradient(grads, layers, scales, grad_low) if ctx.needs_input_grad[0] else None
-        return grad_x, None, *weight_gradients(grads, needed, layers, scales, x, low, grad_low)
+        layers, needed, scales = ctx.constants.layers(tensors), by_layer(ctx.needs_input_grad[3:]), ctx.constants.scales
+        grad_low = low_gradient(grads, layers, ctx.products)
+        grad_x = input_gradient(grads, layers, scales, grad_low, ctx.products) if ctx.needs_input_grad[0] else None
+        return grad_x, None, None, *weight_gradients(grads, needed, layers, scales, ctx.products, x, low, grad_low)
 
 
 class _FixedLayers:
@@ -201,13 +202,13 @@ class _FixedLayers:
         self._a = _stacked_a(self._layers, constants.scales, dtype)
         self._b = [None if layer.b is None else layer.b.T.to(dtype).contiguous() for layer in self._layers]
 
-    def __call__(self, x: Tensor) -> list[Tensor]:
+    def __call__(self, x: Tensor, products: Products) -> list[Tensor]:
         rows = x.flatten(0, -2).to(self._dtype)
-        outputs = [_base_output(rows, layer) for layer in self._layers]
+        adapters: list[list[Term]] = [[] for _ in self._layers]
         if self._a is not None:
-            for output, low, b in zip(outputs, F.linear(rows, self._a).split(self._ranks, 1), self._b, strict=True):
-                if b is not None:
-                    output.addmm_(low, b)
+            lows = products.sum([(rows, self._a.T)]).split(self._ranks, 1)
+            adapters = [[] if b is None else [(low, b)] for low, b in zip(lows, self._b, strict=True)]
+        outputs = [_output(rows, *pair, products) for pair in zip(self._layers, adapters, strict=True)]
         return outputs if x.ndim == 2 else [output.view(*x.shape[:-1], output.shape[1]) for output in outputs]
 
 
@@ -250,27 +251,27 @@ def watched_by(watch: Watcher) -> Iterator[None]:
         watcher.reset(token)
 
 
-def project(x: Tensor, modules: Sequence[nn.Module]) -> list[Tensor]:
+def project(x: Tensor, modules: Sequence[nn.Module], products: Products) -> list[Tensor]:
     """The output of each of `modules` for the input `x`."""
     if watch := watcher.get():
         watch(x, modules)
     if (fixed := FixedWeights.current.get()) and (layers := fixed.layers(modules, x)):
-        return layers(x)
+        return layers(x, products)
     if not all(map(fusable, modules)):
         return [module(x) for module in modules]
     rows = x.reshape(-1, x.shape[-1]).to(compute_dtype(x))
     tensors, constants = weights_of(modules)
     with without_autocast(x):
-        outputs = _Project.apply(rows, constants, *tensors)  # type: ignore[no-untyped-call]
+        outputs = _Project.apply(rows, constants, products, *tensors)  # type: ignore[no-untyped-call]
     return [output.unflatten(0, x.shape[:-1]) for output in outputs]
 
 
-def layer_forward(module: Any, x: Tensor) -> Tensor:
+def layer_forward(module: Any, products: Products, x: Tensor) -> Tensor:
     """The forward pass of one layer on its own, which has LoRA or is in four bits."""
     if (fixed := FixedWeights.current.get()) and (layers := fixed.layers([module], x)):
-        return layers(x)[0]
+        return layers(x, products)[0]
     if fusable(module):
-        return project(x, [module])[0]
+        return project(x, [module], products)[0]
     if watch := watcher.get():
         watch(x, [module])
     # The base runs its own code. The adapter still stays in the base's dtype, where PEFT would copy x to fp32.

@@ -19,9 +19,9 @@ from torch.utils.checkpoint import checkpoint
 from mixtune_trainers.step.kernels import Kernels
 from mixtune_trainers.step.packing import Targets
 from mixtune_trainers.step.precision import compute_dtype, without_autocast
+from mixtune_trainers.step.products import CPU_CACHED_VALUES
 
 CPU_CHUNK_LOGITS = 2**24
-CPU_CACHED_VALUES = 2**20
 GPU_CHUNK_LOGITS = 2**27
 CHOSEN_LOGITS = 2**13  # At once. Each takes a copy of its row and of its weights.
 
@@ -129,14 +129,6 @@ class _Job(NamedTuple):
     summed: bool
 
 
-def _logits(rows: Tensor, weight: Tensor) -> Tensor:
-    if rows.is_cpu and rows.dtype == torch.float32 and len(rows) and torch.backends.mkldnn.is_available():
-        # For few rows and a large vocabulary oneDNN, with the weight as its left factor, is twice as fast as BLAS.
-        transposed: Tensor = torch.ops.mkldnn._linear_pointwise(weight, rows, None, "none", [], "")
-        return transposed.T
-    return rows @ weight.T
-
-
 def _cross_entropy(logits: Tensor, labels: Tensor, job: _Job) -> tuple[Tensor, Tensor]:
     if not logits.is_cpu or logits.dtype == torch.float32:
         return job.kernels.cross_entropy(logits, labels, *job.transform)
@@ -149,17 +141,6 @@ def _cross_entropy(logits: Tensor, labels: Tensor, job: _Job) -> tuple[Tensor, T
     return torch.cat(losses), logits
 
 
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """`total` is in fp32."""
-    if left.dtype == total.dtype:
-        total.addmm_(left, right)
-        return
-    # A CPU adds half precision by way of an fp32 copy, which should stay in the cache.
-    rows = max(1, CPU_CACHED_VALUES // total.shape[1]) if total.is_cpu else len(total)
-    for own_total, part in zip(total.split(rows), (left @ right).split(rows), strict=True):
-        own_total.add_(part)
-
-
 def _chunks(rows: Tensor, job: _Job) -> Iterator[tuple[Tensor, Tensor]]:
     return zip(rows.split(job.chunk_rows), job.labels.split(job.chunk_rows), strict=True)
 
@@ -168,16 +149,16 @@ class _LinearLogProbs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, parameter: Tensor, job: _Job) -> Tensor:
         for_rows, for_weight = (job.with_gradients and needed for needed in ctx.needs_input_grad[:2])
-        weight = parameter.to(rows.dtype)
+        weight, products = parameter.to(rows.dtype), job.kernels.products
         grad_weight = torch.zeros_like(weight, dtype=torch.float32) if for_weight and job.summed else None
         losses, grad_rows = [], []
         for chunk, labels in _chunks(rows, job):
-            chunk_losses, grad = _cross_entropy(_logits(chunk, weight), labels, job)
+            chunk_losses, grad = _cross_entropy(products.logits(chunk, weight), labels, job)
             losses.append(chunk_losses)
             if for_rows:
-                grad_rows.append(grad @ weight)
+                grad_rows.append(products.sum([(grad, weight)]))
             if grad_weight is not None:
-                _add_product(grad_weight, grad.T, chunk)
+                products.add(grad_weight, grad.T, chunk)
             del grad  # Before the next chunk's logits are made.
         inputs = (rows, parameter) if for_weight else (None, None)
         ctx.save_for_backward(torch.cat(grad_rows) if for_rows else None, grad_weight, *inputs)
@@ -200,9 +181,9 @@ class _LinearLogProbs(torch.autograd.Function):
 
 def _weight_gradient(rows: Tensor, weight: Tensor, factors: Tensor, job: _Job) -> Tensor:
     """Of the sum of each row's cross-entropy times its factor."""
-    total = torch.zeros_like(weight, dtype=torch.float32)
+    total, products = torch.zeros_like(weight, dtype=torch.float32), job.kernels.products
     scale = factors.norm().clamp(min=1e-30)  # Keeps the scaled rows inside the range of fp16.
     scaled = (rows * (factors / scale)[:, None]).to(rows.dtype)
     for (chunk, labels), scaled_chunk in zip(_chunks(rows, job), scaled.split(job.chunk_rows), strict=True):
-        _add_product(total, _cross_entropy(_logits(chunk, weight), labels, job)[1].T, scaled_chunk)
+        products.add(total, _cross_entropy(products.logits(chunk, weight), labels, job)[1].T, scaled_chunk)
     return total.mul_(scale)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mixtune_trainers.step import linear
-from mixtune_trainers.step.kernels import Activation, Kernels, activate, gated
+from mixtune_trainers.step.kernels import Activation, Kernels, activate
 from mixtune_trainers.step.precision import compute_dtype, without_autocast
 from mixtune_trainers.step.structure import has_only, takes_one_argument
 
@@ -37,8 +37,8 @@ def activation_of(module: Any) -> Activation | None:
 def mlp_forward(module: Any, activation: Activation, kernels: Kernels, x: Tensor) -> Tensor:
     limit = CPU_ROWS if x.is_cpu else GPU_ROWS
     if linear.watcher.get() or (linear.FixedWeights.current.get() and x.shape[:-1].numel() <= limit):
-        gate, up = linear.project(x, [module.gate_proj, module.up_proj])
-        return linear.project(gated(gate, up, activation), [module.down_proj])[0]
+        gate, up = linear.project(x, [module.gate_proj, module.up_proj], kernels.products)
+        return linear.project(kernels.gated(gate, up, activation), [module.down_proj], kernels.products)[0]
     rows = x.reshape(-1, x.shape[-1]).to(compute_dtype(x))
     tensors, constants = linear.weights_of([getattr(module, name) for name in _PROJECTIONS])
     with without_autocast(x):
@@ -58,9 +58,11 @@ class _GatedMlp(torch.autograd.Function):
         constants: linear.Constants,
         *tensors: Tensor | None,
     ) -> Tensor:
-        layers, scales = constants.layers(tensors), constants.scales
-        (gate, up), low_in = linear.forward_layers(x, layers[:2], scales[:2])
-        (output,), low_out = linear.forward_layers(kernels.gated(gate, up, activation), layers[2:], scales[2:])
+        layers, scales, products = constants.layers(tensors), constants.scales, kernels.products
+        (gate, up), low_in = linear.forward_layers(x, layers[:2], scales[:2], products)
+        (output,), low_out = linear.forward_layers(
+            kernels.gated(gate, up, activation), layers[2:], scales[2:], products
+        )
         ctx.save_for_backward(x, gate, up, low_in, low_out, *tensors)
         ctx.activation, ctx.kernels, ctx.constants = activation, kernels, constants
         return output
@@ -69,15 +71,21 @@ class _GatedMlp(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x, gate, up, low_in, low_out, *tensors = ctx.saved_tensors
         layers, scales = ctx.constants.layers(tensors), ctx.constants.scales
-        needed = linear.by_layer(ctx.needs_input_grad[4:])
+        needed, products = linear.by_layer(ctx.needs_input_grad[4:]), ctx.kernels.products
 
-        grad_low = linear.low_gradient(grads, layers[2:])
-        grad_product = linear.input_gradient(grads, layers[2:], scales[2:], grad_low)
+        grad_low = linear.low_gradient(grads, layers[2:], products)
+        grad_product = linear.input_gradient(grads, layers[2:], scales[2:], grad_low, products)
         *wide, product = ctx.kernels.gated_backward(grad_product, gate, up, ctx.activation)
-        of_down = linear.weight_gradients(grads, needed[2:], layers[2:], scales[2:], product, low_out, grad_low)
+        of_down = linear.weight_gradients(
+            grads, needed[2:], layers[2:], scales[2:], products, product, low_out, grad_low
+        )
         del grad_product, product
 
-        grad_low = linear.low_gradient(wide, layers[:2])
-        of_gate_and_up = linear.weight_gradients(wide, needed[:2], layers[:2], scales[:2], x, low_in, grad_low)
-        grad_x = linear.input_gradient(wide, layers[:2], scales[:2], grad_low) if ctx.needs_input_grad[0] else None
+        grad_low = linear.low_gradient(wide, layers[:2], products)
+        of_gate_and_up = linear.weight_gradients(
+            wide, needed[:2], layers[:2], scales[:2], products, x, low_in, grad_low
+        )
+        grad_x = (
+            linear.input_gradient(wide, layers[:2], scales[:2], grad_low, products) if ctx.needs_input_grad[0] else None
+        )
         return grad_x, None, None, None, *of_gate_and_up, *of_down

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mixtune_trainers.step.kernels import Kernels
 from mixtune_trainers.step.precision import without_autocast
 from mixtune_trainers.step.structure import takes_one_argument
 
@@ -35,10 +36,10 @@ def norm_of(module: nn.Module) -> Norm | None:
     return None
 
 
-def norm_forward(module: Any, norm: Norm, x: Tensor) -> Tensor:
-    function = _RmsNorm if x.is_cpu else _FusedRmsNorm
+def norm_forward(module: Any, norm: Norm, kernels: Kernels, x: Tensor) -> Tensor:
+    function, rest = (_RmsNorm, [kernels]) if x.is_cpu else (_FusedRmsNorm, [])
     with without_autocast(x):
-        output: Tensor = function.apply(x.reshape(-1, x.shape[-1]), module.weight, norm)  # type: ignore[no-untyped-call]
+        output: Tensor = function.apply(x.reshape(-1, x.shape[-1]), module.weight, norm, *rest)  # type: ignore[no-untyped-call]
     return output.view(x.shape)
 
 
@@ -65,21 +66,14 @@ class _FusedRmsNorm(torch.autograd.Function):
 
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, norm: Norm) -> Tensor:
-        exact = x.float()
-        squares = torch.linalg.vector_norm(exact, dim=1, keepdim=True).square_()
-        inverse_rms = squares.div_(x.shape[1]).add_(norm.eps).rsqrt_()
+    def forward(ctx: Any, x: Tensor, weight: Tensor, norm: Norm, kernels: Kernels) -> Tensor:
+        output, inverse_rms = kernels.norm(x, weight.float() + norm.offset, norm.eps)
         ctx.save_for_backward(x, weight, inverse_rms)
-        ctx.offset = norm.offset
-        output: Tensor = (exact * inverse_rms).mul_(weight.float() + norm.offset)
-        return output.to(x.dtype)
+        ctx.offset, ctx.kernels = norm.offset, kernels
+        return output
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        # With r = 1 / rms(x) and y = x r w:  dx = g w r - x r^3 mean(g w x)  and  dw = sum over rows of g x r.
         x, weight, inverse_rms = ctx.saved_tensors
-        grad, x, weight = grads[0].float(), x.float(), weight.float() + ctx.offset
-        product = grad * x
-        grad_weight = (inverse_rms.T @ product).squeeze(0) if ctx.needs_input_grad[1] else None
-        correction = (product @ weight).unsqueeze(1) * inverse_rms.pow(3) / -x.shape[1]
-        return torch.mul(grad, weight, out=product).mul_(inverse_rms).addcmul_(x, correction), grad_weight, None
+        gain = weight.float() + ctx.offset
+        return *ctx.kernels.norm_backward(grads[0], x, gain, inverse_rms, ctx.needs_input_grad[1]), None, None

@@ -26,7 +26,7 @@ def self_attention_forward(
     attend: Attend,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    projected = project(hidden_states.squeeze(0), [module.q_proj, module.k_proj, module.v_proj])
+    projected = project(hidden_states.squeeze(0), [module.q_proj, module.k_proj, module.v_proj], kernels.products)
     query, key, value = (states.unflatten(1, (-1, module.head_dim)) for states in projected)  # [rows, heads, dim]
     if hasattr(module, "q_norm"):
         query, key = module.q_norm(query), module.k_norm(key)
@@ -42,7 +42,9 @@ def self_attention_forward(
         sliding_window=getattr(module, "sliding_window", getattr(module.config, "sliding_window", None)),
         softcap=getattr(module, "attn_logit_softcapping", None),
     )
-    return module.o_proj(attended.flatten(2)), None
+    if type(module.o_proj) is not nn.Linear:
+        return module.o_proj(attended.flatten(2)), None
+    return project(attended.flatten(2), [module.o_proj], kernels.products)[0], None
 
 
 class _Rotate(torch.autograd.Function):

@@ -55,11 +55,11 @@ def fuse(model: nn.Module, shortcuts: Collection[Shortcut], kernels: Kernels) ->
 
 def _fused_forward(module: nn.Module, shortcuts: Collection[Shortcut], kernels: Kernels) -> Callable[..., Any] | None:
     if (Shortcut.LORA in shortcuts and adapter_of(module)) or is_four_bit(module):
-        return partial(layer_forward, module)
+        return partial(layer_forward, module, kernels.products)
     if Shortcut.EXPERTS in shortcuts and stacks_of(module):
         return partial(experts_forward, module)
     if Shortcut.NORM in shortcuts and (norm := norm_of(module)):
-        return partial(norm_forward, module, norm)
+        return partial(norm_forward, module, norm, kernels)
     if Shortcut.MLP in shortcuts and (activation := activation_of(module)):
         return partial(mlp_forward, module, activation, kernels)
     if Shortcut.SELF_ATTENTION in shortcuts and is_rotary_attention(module):

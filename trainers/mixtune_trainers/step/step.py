@@ -177,7 +177,7 @@ class Step(nn.Module):
         if self._recurrent and len(pack.rows) > 1:
             arguments["length_batches"] = length_batches(pack.rows, self.device)
         if self._attends:
-            attend: Attend = PackedAttention(pack.segments, self.settings.flash)
+            attend: Attend = PackedAttention(pack.segments, self.settings.flash, self.settings.kernels)
             arguments["attend"] = self.settings.sequence.attention(attend) if self.settings.sequence else attend
             arguments["target_rows"] = None if watcher.get() else pack.targets.distinct_rows
         run = partial(self.model, input_ids=pack.input_ids, use_cache=False, **arguments)
@@ -217,7 +217,7 @@ class Step(nn.Module):
         config = base.config.get_text_config()
         head = base.get_output_embeddings()
         if type(head) is nn.Linear:
-            head.forward = partial(head_forward, head)  # type: ignore[method-assign]
+            head.forward = partial(head_forward, head, self.settings.kernels.products)  # type: ignore[method-assign]
         return ChunkedHead(head, Transform.of(config), config.vocab_size, self.settings.kernels, self.settings.sharded)
 
 
