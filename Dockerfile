@@ -11,7 +11,7 @@ RUN micromamba create --yes --prefix /opt/llama.cpp --channel conda-forge 'llama
 # PyTorch's wheels bring CUDA or ROCm with them, so one base serves all three. The node supplies the driver.
 FROM python:3.11-slim-bookworm
 
-# wget: KubeRay's probes. g++: `compute.compile`, and nothing else. ibverbs and libnuma: NCCL and RCCL over RDMA.
+# wget: KubeRay's probes. g++: the CPU's native kernels, and `compute.compile`. ibverbs and libnuma: NCCL and RCCL over RDMA.
 # hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends g++ ibverbs-providers libnuma1 wget \
