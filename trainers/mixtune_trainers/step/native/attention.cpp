@@ -1,15 +1,16 @@
 // Causal attention over a pack. Scores never leave the cache: the backward pass makes them again from each row's lse.
 //
 // The query heads that share a key head are rows of one product. Scores are held as [keys, rows], so that a row is a
-// lane and the softmax needs no sum across a vector.
+// lane and the softmax needs no sum across a vector. Its powers and the lse are to the base 2.
 
 #include <cstring>
+#include <type_traits>
 
 #include "product.h"
 
 namespace {
 
-constexpr long ROWS = 64, KEYS = 128, ROW_VECTORS = ROWS / LANES;
+constexpr long ROWS = 48, KEYS = 96, ROW_VECTORS = ROWS / LANES;
 
 // Every `parts`-th block of one run's rows, from block `part` on. Each key head does it as a task of its own.
 struct Share {
@@ -21,9 +22,33 @@ struct Sizes {
     long shares, key_heads, group, dim, value_dim;
 };
 
-template <class T, class Out>
-void one_product(Term<T> term, long rows, long columns, Out* output, long stride, float* added = nullptr) {
-    multiply<T, Out>(&term, 1, {0, rows, 0, columns}, {added, stride}, {output, stride});
+template <class T>
+void one_product(Left left, long rows, Panels right, long columns, float* output, long stride, bool adds = false) {
+    all_tiles<T, true, float>(&left, 1, rows, right, columns, {adds ? output : nullptr, stride}, {output, stride});
+}
+
+// [depth, columns] as a right factor.
+template <class T>
+Panels packed(Scratch& scratch, const T* from, long depth_stride, long stride, long depth, long columns) {
+    const Panels panels = panels_in(scratch, divide_up(depth, PER_STEP<T>), columns);
+    pack(panels, from, depth_stride, stride, depth, columns);
+    return panels;
+}
+
+// [keys, ROWS] as a left factor whose depth is the keys. They are in the cache, so fp32 needs no copy.
+template <class T>
+Left over_keys(Scratch& scratch, const T* from, long keys, long rows) {
+    if constexpr (std::is_same_v<T, float>) return {(const char*)from, 4 * TILE_ROWS, 4, 4 * ROWS, keys};
+    return in_tiles(scratch.of<float>(words_a_tile(keys) * ROWS / TILE_ROWS), from, ROWS, keys, rows);
+}
+
+// `work` gets each key's place in a vector's column of scores, and its scaled scores, with -inf where it is not seen.
+template <class Work>
+inline void for_keys(const float* scores, float scale, Ints horizon, long start, long count, Work work) {
+    const long seen_by_all = std::clamp(horizon[0] + 1 - start, 0L, count);
+    for (long key = 0; key < seen_by_all; key++) work(key * ROWS, load(scores + key * ROWS) * scale);
+    for (long key = seen_by_all; key < count; key++)
+        work(key * ROWS, horizon < int(start + key) ? all(-INFINITY) : load(scores + key * ROWS) * scale);
 }
 
 // One share and one key head.
@@ -84,38 +109,36 @@ template <class T>
 void attend(long threads, const Share* shares, const Sizes* sizes, const long* key_rows, const T* query, const T* key,
             const T* value, T* output, float* lse, double by) {
     const long dim = sizes->dim, value_dim = sizes->value_dim;
-    const float scale = by;
+    const float scale = by * M_LOG2E;
     for_tasks<T>(threads, shares, *sizes, [=](const Task<T>& task) {
-        static thread_local Scratch scratch[6];
+        static thread_local Scratch scratch[9];
         const T* keys = task.gather_keys(scratch[0], key, key_rows, dim);
-        const T* values = task.gather_keys(scratch[1], value, key_rows, value_dim);
+        const Panels values = packed(scratch[6], task.gather_keys(scratch[1], value, key_rows, value_dim), value_dim, 1,
+                                     task.share.keys, value_dim);
         T *queries = scratch[2].of<T>(ROWS * dim), *powers = scratch[3].of<T>(KEYS * ROWS);
         float *scores = scratch[4].of<float>(KEYS * ROWS), *sums = scratch[5].of<float>(ROWS * value_dim);
         for (long first = task.share.part * ROWS; first < task.rows(); first += task.share.parts * ROWS) {
             const long rows = task.rows_from(first), vectors = divide_up(rows, LANES);
             const long seen = task.last_seen(first + rows - 1) + 1;
             task.gather_rows(queries, query, first, dim);
+            const Panels by_dim = packed(scratch[7], queries, 1, dim, dim, vectors * LANES);
             Floats tops[ROW_VECTORS], totals[ROW_VECTORS] = {};
             Ints horizons[ROW_VECTORS];
             for (long at = 0; at < vectors; at++)
                 tops[at] = all(-INFINITY), horizons[at] = task.horizon(first + at * LANES);
             for (long start = 0; start < seen; start += KEYS) {
                 const long count = std::min(KEYS, seen - start);
-                one_product<T>({keys + start * dim, dim, 1, queries, 1, dim, dim}, count, vectors * LANES, scores,
-                               ROWS);
+                one_product<T>(in_place(keys + start * dim, dim, dim), count, by_dim, vectors * LANES, scores, ROWS);
                 for (long at = 0; at < vectors; at++) {
-                    auto score = [&](long key) {
-                        return horizons[at] < int(start + key) ? all(-INFINITY)
-                                                               : load(scores + key * ROWS + at * LANES) * scale;
-                    };
                     Floats top = tops[at], total{};
-                    for (long key = 0; key < count; key++) top = larger(top, score(key));
-                    for (long key = 0; key < count; key++) {
-                        const Floats power = exponential(score(key) - top);
-                        store(powers + key * ROWS + at * LANES, power);
+                    for_keys(scores + at * LANES, scale, horizons[at], start, count,
+                             [&](long, Floats score) { top = larger(top, score); });
+                    for_keys(scores + at * LANES, scale, horizons[at], start, count, [&](long place, Floats score) {
+                        const Floats power = power_of_two(score - top);
+                        store(powers + place + at * LANES, power);
                         total += power;
-                    }
-                    const Floats kept = exponential(tops[at] - top);
+                    });
+                    const Floats kept = power_of_two(tops[at] - top);
                     tops[at] = top, totals[at] = totals[at] * kept + total;
                     for (long lane = 0; start && lane < LANES; lane++)
                         for (long column = 0; kept[lane] != 1 && column < value_dim; column += LANES) {
@@ -123,13 +146,13 @@ void attend(long threads, const Share* shares, const Sizes* sizes, const long* k
                             store(sum, load(sum, value_dim - column) * kept[lane], value_dim - column);
                         }
                 }
-                const Term<T> weighted{powers, 1, ROWS, values + start * value_dim, value_dim, 1, count};
-                one_product(weighted, rows, value_dim, sums, value_dim, start ? sums : nullptr);
+                one_product<T>(over_keys(scratch[8], powers, count, rows), rows, values.from_step(start / PER_STEP<T>),
+                               value_dim, sums, value_dim, start);
             }
             for (long row = 0; row < rows; row++) {
                 const float total = totals[row / LANES][row % LANES];
                 task.scatter_row(output, sums + row * value_dim, first + row, value_dim, 1 / total);
-                lse[task.place(first + row)] = tops[row / LANES][row % LANES] + std::log(total);
+                lse[task.place(first + row)] = tops[row / LANES][row % LANES] + std::log2(total);
             }
         }
     });
@@ -141,15 +164,16 @@ void attend_backward(long threads, const Share* shares, const Sizes* sizes, cons
                      const T* key, const T* value, const T* output, const float* lse, const T* grad, T* grad_query,
                      float* key_sums, float* value_sums, long all_keys, double by) {
     const long dim = sizes->dim, value_dim = sizes->value_dim;
-    const float scale = by;
+    const float scale = by, score_scale = by * M_LOG2E;
     for_tasks<T>(threads, shares, *sizes, [=](const Task<T>& task) {
-        static thread_local Scratch scratch[9];
+        static thread_local Scratch scratch[15];
         const T* keys = task.gather_keys(scratch[0], key, key_rows, dim);
         const T* values = task.gather_keys(scratch[1], value, key_rows, value_dim);
         T *queries = scratch[2].of<T>(ROWS * dim), *grads = scratch[3].of<T>(ROWS * value_dim);
         T *probabilities = scratch[4].of<T>(KEYS * ROWS), *grad_scores = scratch[5].of<T>(KEYS * ROWS);
         float *scores = scratch[6].of<float>(KEYS * ROWS), *grad_probabilities = scratch[7].of<float>(KEYS * ROWS);
         float* grad_queries = scratch[8].of<float>(ROWS * dim);
+        const Panels key_panels = packed(scratch[9], keys, dim, 1, task.share.keys, dim);
         const long first_sum = task.key_head * all_keys + task.share.first_sum;
         float *grad_keys = key_sums + first_sum * dim, *grad_values = value_sums + first_sum * value_dim;
         std::fill_n(grad_keys, task.share.keys * dim, 0.f);
@@ -159,6 +183,10 @@ void attend_backward(long threads, const Share* shares, const Sizes* sizes, cons
             const long seen = task.last_seen(first + rows - 1) + 1;
             task.gather_rows(queries, query, first, dim);
             task.gather_rows(grads, grad, first, value_dim);
+            const Panels queries_by_dim = packed(scratch[10], queries, 1, dim, dim, padded);
+            const Panels queries_by_row = packed(scratch[11], queries, dim, 1, padded, dim);
+            const Panels grads_by_dim = packed(scratch[12], grads, 1, value_dim, value_dim, padded);
+            const Panels grads_by_row = packed(scratch[13], grads, value_dim, 1, padded, value_dim);
             Floats lses[ROW_VECTORS] = {}, means[ROW_VECTORS] = {};  // The mean of a row's grad_probabilities.
             Ints horizons[ROW_VECTORS];
             for (long at = 0; at < vectors; at++) horizons[at] = task.horizon(first + at * LANES);
@@ -172,24 +200,25 @@ void attend_backward(long threads, const Share* shares, const Sizes* sizes, cons
             }
             for (long start = 0; start < seen; start += KEYS) {
                 const long count = std::min(KEYS, seen - start);
-                const T *own_keys = keys + start * dim, *own_values = values + start * value_dim;
-                one_product<T>({own_keys, dim, 1, queries, 1, dim, dim}, count, padded, scores, ROWS);
-                one_product<T>({own_values, value_dim, 1, grads, 1, value_dim, value_dim}, count, padded,
+                one_product<T>(in_place(keys + start * dim, dim, dim), count, queries_by_dim, padded, scores, ROWS);
+                one_product<T>(in_place(values + start * value_dim, value_dim, value_dim), count, grads_by_dim, padded,
                                grad_probabilities, ROWS);
-                for (long key = 0; key < count; key++)
-                    for (long at = 0, place = key * ROWS; at < vectors; at++, place += LANES) {
-                        const Floats power = exponential(load(scores + place) * scale - lses[at]);
-                        const Floats probability = horizons[at] < int(start + key) ? Floats{} : power;
-                        store(probabilities + place, probability);
-                        store(grad_scores + place,
-                              probability * (load(grad_probabilities + place) - means[at]) * scale);
-                    }
-                float *to_keys = grad_keys + start * dim, *to_values = grad_values + start * value_dim;
-                one_product<T>({probabilities, ROWS, 1, grads, value_dim, 1, padded}, count, value_dim, to_values,
-                               value_dim, to_values);
-                one_product<T>({grad_scores, ROWS, 1, queries, dim, 1, padded}, count, dim, to_keys, dim, to_keys);
-                one_product<T>({grad_scores, 1, ROWS, own_keys, dim, 1, count}, rows, dim, grad_queries, dim,
-                               start ? grad_queries : nullptr);
+                for (long at = 0; at < vectors; at++) {
+                    const Floats own_lse = lses[at], mean = means[at];
+                    for_keys(
+                        scores + at * LANES, score_scale, horizons[at], start, count, [=](long place, Floats score) {
+                            const Floats probability = power_of_two(score - own_lse);
+                            place += at * LANES;
+                            store(probabilities + place, probability);
+                            store(grad_scores + place, probability * (load(grad_probabilities + place) - mean) * scale);
+                        });
+                }
+                one_product<T>(in_place(probabilities, ROWS, padded), count, grads_by_row, value_dim,
+                               grad_values + start * value_dim, value_dim, true);
+                one_product<T>(in_place(grad_scores, ROWS, padded), count, queries_by_row, dim, grad_keys + start * dim,
+                               dim, true);
+                one_product<T>(over_keys(scratch[14], grad_scores, count, rows), rows,
+                               key_panels.from_step(start / PER_STEP<T>), dim, grad_queries, dim, start);
             }
             for (long row = 0; row < rows; row++)
                 task.scatter_row(grad_query, grad_queries + row * dim, first + row, dim, 1);

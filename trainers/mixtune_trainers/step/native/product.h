@@ -9,7 +9,7 @@
 #include "vectors.h"
 
 constexpr long TILE_ROWS = 6, TILE_VECTORS = LANES / 4, PANEL = TILE_VECTORS * LANES;
-constexpr long BAND_VECTORS = 3, BAND = BAND_VECTORS * LANES;  // The rows of a transposed left factor copied at once.
+constexpr long BAND = 48;  // The rows of a transposed left factor copied at once.
 
 template <class T>
 constexpr long PER_STEP = 4 / sizeof(T);
@@ -29,6 +29,8 @@ template <class T>
 struct Output {
     T* data;
     long stride;
+
+    Output from(long row, long column) const { return {data ? data + row * stride + column : nullptr, stride}; }
 };
 
 struct Block {
@@ -70,12 +72,24 @@ inline void transpose(Floats (&square)[LANES]) {
     }
 }
 
-// Copies [depth, count] into panels of [step][VECTORS], which lie `room` steps apart.
-template <long VECTORS, class T>
-void pack(Floats* to, long room, const T* from, long depth_stride, long stride, long depth, long count) {
+// A right factor in panels of [step][TILE_VECTORS], which lie `room` steps apart.
+struct Panels {
+    Floats* data;
+    long room;
+
+    Panels from_step(long step) const { return {data + step * TILE_VECTORS, room}; }
+};
+
+inline Panels panels_in(Scratch& scratch, long steps, long columns) {
+    return {scratch.of<Floats>(divide_up(columns, PANEL) * steps * TILE_VECTORS), steps};
+}
+
+// Copies [depth, count]. One of the strides is 1.
+template <class T>
+void pack(Panels to, const T* from, long depth_stride, long stride, long depth, long count) {
     const long steps = divide_up(depth, PER_STEP<T>), vectors = divide_up(count, LANES);
     auto place = [&](long step, long vector) {
-        return to + (vector / VECTORS * room + step) * VECTORS + vector % VECTORS;
+        return to.data + (vector / TILE_VECTORS * to.room + step) * TILE_VECTORS + vector % TILE_VECTORS;
     };
     if (stride == 1) {
         for (long step = 0, at = 0; step < steps; step++, at += PER_STEP<T>)
@@ -103,29 +117,58 @@ void pack(Floats* to, long room, const T* from, long depth_stride, long stride, 
         }
 }
 
-// Where a tile reads one term's left factor. The strides are in bytes.
+// Where tiles read one term's left factor. The strides are in bytes.
 struct Left {
     const char* data;
-    long row_stride, step_stride, steps;
+    long tile_stride, row_stride, step_stride, steps;
 };
 
-// Rows `row` on of the left factors, times one panel. `before` is added, unless it has no data.
-template <class T, long VECTORS, class Out>
-__attribute__((noinline)) void tile(const std::vector<Left>& lefts, long row, long rows, const Floats* panel,
-                                    long columns, Output<float> before, Output<Out> output) {
-    for (long at = 0; at < rows; at++)
-        for (long column = 0; column < VECTORS * LANES; column += 16) {
-            __builtin_prefetch(output.data + at * output.stride + column, 1);
-            if (before.data) __builtin_prefetch(before.data + at * before.stride + column);
+// [rows, depth], with the depth contiguous.
+template <class T>
+Left in_place(const T* from, long stride, long depth) {
+    const long bytes = stride * sizeof(T);
+    return {(const char*)from, TILE_ROWS * bytes, bytes, 4, divide_up(depth, PER_STEP<T>)};
+}
+
+// A step of a tile is copied as the 8 words of the narrowest vector. The next step overwrites the last two.
+constexpr long COPIED_WORDS = 8;
+inline long words_a_tile(long steps) { return steps * TILE_ROWS + COPIED_WORDS; }
+
+// Copies [depth, rows] into tiles of [step][TILE_ROWS], so that a tile uses all of each cache line that it reads.
+template <class T>
+Left in_tiles(float* to, const T* from, long stride, long depth, long rows) {
+    constexpr long TOGETHER = LANES / TILE_ROWS;
+    const long steps = divide_up(depth, PER_STEP<T>), room = words_a_tile(steps);
+    for (long step = 0, at = 0; step < steps; step++, at += PER_STEP<T>) {
+        for (long ahead = 16; ahead < 16 + PER_STEP<T>; ahead++)
+            for (long row = 0; row < rows; row += 64 / sizeof(T))
+                __builtin_prefetch(from + (at + ahead) * stride + row);
+        float* own = to + step * TILE_ROWS;
+        for (long row = 0; row < rows; row += TOGETHER * TILE_ROWS) {
+            const Floats words = step_across(from + at * stride + row, stride, rows - row, depth - at);
+#pragma GCC unroll 2
+            for (long tile = 0; tile < TOGETHER; tile++, own += room) {
+                const Floats moved = __builtin_shuffle(words, lane_numbers() + int(tile * TILE_ROWS));
+                __builtin_memcpy(own, &moved, 4 * COPIED_WORDS);
+            }
         }
+    }
+    return {(const char*)to, 4 * room, 4, 4 * TILE_ROWS, steps};
+}
+
+// One tile of the left factors, times one panel. `before` is added, unless it has no data.
+template <class T, long VECTORS, class Out>
+__attribute__((always_inline)) inline void tile(const Left* lefts, long count, long number, long rows,
+                                                const Floats* panel, long columns, Output<float> before,
+                                                Output<Out> output) {
     Floats sums[TILE_ROWS][VECTORS] = {};
-    for (const Left& left : lefts) {
+    for (const Left* left = lefts; left < lefts + count; left++) {
         const char* lines[TILE_ROWS];
 #pragma GCC unroll 6
         for (long at = 0; at < TILE_ROWS; at++)
-            lines[at] = left.data + (row + std::min(at, rows - 1)) * left.row_stride;
+            lines[at] = left->data + number * left->tile_stride + std::min(at, rows - 1) * left->row_stride;
 #pragma GCC unroll 2
-        for (long offset = 0, end = left.steps * left.step_stride; offset != end; offset += left.step_stride) {
+        for (long offset = 0, end = left->steps * left->step_stride; offset != end; offset += left->step_stride) {
 #pragma GCC unroll 6
             for (long at = 0; at < TILE_ROWS; at++) {
                 float word;
@@ -142,20 +185,42 @@ __attribute__((noinline)) void tile(const std::vector<Left>& lefts, long row, lo
 #pragma GCC unroll 4
         for (long vector = 0; vector < VECTORS; vector++) {
             if (at >= rows) continue;
-            const long column = vector * LANES, count = vector < VECTORS - 1 ? LANES : columns - column;
-            if (before.data) sums[at][vector] += load(before.data + at * before.stride + column, count);
-            store(output.data + at * output.stride + column, sums[at][vector], count);
+            const long column = vector * LANES, filled = vector < VECTORS - 1 ? LANES : columns - column;
+            if (before.data) sums[at][vector] += load(before.data + at * before.stride + column, filled);
+            store(output.data + at * output.stride + column, sums[at][vector], filled);
         }
 }
 
 // The tile with the fewest vectors that hold `columns`.
 template <class T, long VECTORS = TILE_VECTORS, class... Rest>
-void fitting_tile(const std::vector<Left>& lefts, long row, long rows, const Floats* panel, long columns,
-                  Rest... rest) {
+__attribute__((noinline)) void edge_tile(const Left* lefts, long count, long number, long rows, const Floats* panel,
+                                         long columns, Rest... rest) {
     if constexpr (VECTORS > 1)
         if (columns <= (VECTORS - 1) * LANES)
-            return fitting_tile<T, VECTORS - 1>(lefts, row, rows, panel, columns, rest...);
-    tile<T, VECTORS>(lefts, row, rows, panel, columns, rest...);
+            return edge_tile<T, VECTORS - 1>(lefts, count, number, rows, panel, columns, rest...);
+    tile<T, VECTORS>(lefts, count, number, rows, panel, columns, rest...);
+}
+
+// output = before + lefts @ right. An output that is not `CACHED` is fetched while its tile is computed.
+template <class T, bool CACHED, class Out>
+__attribute__((noinline)) void all_tiles(const Left* lefts, long count, long rows, Panels right, long columns,
+                                         Output<float> before, Output<Out> output) {
+    for (long row = 0, number = 0; row < rows; row += TILE_ROWS, number++)
+        for (long column = 0; column < columns; column += PANEL) {
+            const Output<float> added = before.from(row, column);
+            const Output<Out> own = output.from(row, column);
+            const Floats* panel = right.data + column / LANES * right.room;
+            const long height = std::min(TILE_ROWS, rows - row), width = std::min(PANEL, columns - column);
+            for (long at = 0; !CACHED && at < height; at++)
+                for (long line = 0; line < width; line += 16) {
+                    __builtin_prefetch(own.data + at * own.stride + line, 1);
+                    if (added.data) __builtin_prefetch(added.data + at * added.stride + line);
+                }
+            if (height == TILE_ROWS && width == PANEL)
+                tile<T, TILE_VECTORS>(lefts, count, number, TILE_ROWS, panel, PANEL, added, own);
+            else
+                edge_tile<T>(lefts, count, number, height, panel, width, added, own);
+        }
 }
 
 template <class T>
@@ -168,38 +233,26 @@ long steps_of(const Term<T>* terms, long count) {
 // output = before + the terms' sum, for one block of it. Both point at the block's first element.
 template <class T, class Out>
 void multiply(const Term<T>* terms, long count, Block block, Output<float> before, Output<Out> output) {
-    static thread_local Scratch for_panels, for_band;
-    static thread_local std::vector<Left> kept_lefts;
-    std::vector<Left>& lefts = kept_lefts;
+    static thread_local Scratch for_panels, for_band, for_lefts;
     const long steps = steps_of(terms, count);
-    Floats* panels = for_panels.of<Floats>(divide_up(block.columns, PANEL) * steps * TILE_VECTORS);
-    Floats* band = for_band.of<Floats>(steps * BAND_VECTORS);
+    const Panels right = panels_in(for_panels, steps, block.columns);
+    float* band = for_band.of<float>((steps * TILE_ROWS + count * COPIED_WORDS) * BAND / TILE_ROWS);
+    Left* lefts = for_lefts.of<Left>(count);
     for (long at = 0; at < count; at++) {
         const Term<T>& term = terms[at];
-        pack<TILE_VECTORS>(panels + steps_of(terms, at) * TILE_VECTORS, steps,
-                           term.right + block.column * term.right_column, term.right_depth, term.right_column,
-                           term.depth, block.columns);
+        pack(right.from_step(steps_of(terms, at)), term.right + block.column * term.right_column, term.right_depth,
+             term.right_column, term.depth, block.columns);
     }
     for (long first = 0; first < block.rows; first += BAND) {
         const long rows = std::min(BAND, block.rows - first);
-        lefts.clear();
+        float* copy = band;
         for (long at = 0; at < count; at++) {
             const Term<T>& term = terms[at];
             const T* left = term.left + (block.row + first) * term.left_row;
-            if (term.left_depth == 1) {
-                lefts.push_back({(const char*)left, term.left_row * long(sizeof(T)), 4, steps_of(&term, 1)});
-            } else {
-                Floats* copy = band + steps_of(terms, at) * BAND_VECTORS;
-                pack<BAND_VECTORS>(copy, steps, left, term.left_depth, 1, term.depth, rows);
-                lefts.push_back({(const char*)copy, 4, 4 * BAND, steps_of(&term, 1)});
-            }
+            lefts[at] = term.left_depth == 1 ? in_place(left, term.left_row, term.depth)
+                                             : in_tiles(copy, left, term.left_depth, term.depth, rows);
+            copy += words_a_tile(lefts[at].steps) * BAND / TILE_ROWS;
         }
-        for (long row = 0; row < rows; row += TILE_ROWS)
-            for (long column = 0; column < block.columns; column += PANEL) {
-                float* added = before.data ? before.data + (first + row) * before.stride + column : nullptr;
-                fitting_tile<T>(lefts, row, std::min(TILE_ROWS, rows - row), panels + column / LANES * steps,
-                                std::min(PANEL, block.columns - column), Output<float>{added, before.stride},
-                                Output<Out>{output.data + (first + row) * output.stride + column, output.stride});
-            }
+        all_tiles<T, false>(lefts, count, rows, right, block.columns, before.from(first, 0), output.from(first, 0));
     }
 }

@@ -87,6 +87,17 @@ inline Floats exponential(Floats x) {
     return x < -87.f ? Floats{} : x > 88.f ? all(INFINITY) : power;
 }
 
+// 2^x for x up to 127, in fewer instructions. It is zero from -127 down.
+inline Floats power_of_two(Floats x) {
+    constexpr float ROUNDING = 0x1.8p23f + 127;
+    x = larger(all(-127), x);
+    Floats shifted = x + ROUNDING, r = x - (shifted - ROUNDING);
+    Floats series = all(1.54035304e-4f);  // ln(2)^n / n!
+    for (float factor : {1.33335581e-3f, 9.61812911e-3f, 5.55041087e-2f, 0.240226507f, 0.693147181f, 1.f})
+        series = series * r + factor;
+    return series * Floats(Ints(shifted) << 23);
+}
+
 // Memory that a thread keeps from call to call.
 class Scratch {
   public:
