@@ -1,7 +1,8 @@
 """`make bench`: `mixtune train` beside TRL's SFTTrainer and DPOTrainer, on this CPU.
 
 The two take turns, on the same examples and from the same weights. The first step of a run is not timed. Exits 1 if
-the losses or gradient norms disagree, since the speeds are then not of the same work.
+the losses or gradient norms disagree, since the speeds are then not of the same work. Where they disagree in bf16,
+either may have lost more to rounding, so mixtune is held against one more run of TRL, in fp32.
 """
 
 import argparse
@@ -13,7 +14,8 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -51,6 +53,7 @@ class Comparison:
     ours: list[Result]
     theirs: list[Result]
     commands: list[tuple[float, float]]  # the seconds from start to saved model, of mixtune and of TRL
+    exact: Result | None = None  # TRL in fp32
 
     def rate(self, amounts: Sequence[float], run: Result) -> float:
         timed = slice(1 if len(amounts) > 1 else 0, None)
@@ -64,13 +67,13 @@ class Comparison:
         return all(
             np.allclose(ours.losses, theirs.losses, rtol=for_loss, atol=0)
             and np.allclose(ours.grad_norms, theirs.grad_norms, rtol=for_norm, atol=0)
-            for ours, theirs in zip(self.ours, self.theirs, strict=True)
+            for ours, theirs in product(self.ours, [self.exact] if self.exact else self.theirs)
         )
 
 
 def compare(workload: Workload, options: argparse.Namespace, bf16: bool, scratch: Path) -> Comparison:
     steps, runs = (1, 1) if workload.measures_memory else (options.steps + 1, options.runs)
-    spec, task = scratch / "job.json", scratch / "task.json"
+    spec = scratch / "job.json"
     spec.write_text(json.dumps(job_spec(workload, options.model, steps, options.data, scratch)))
     ours, theirs, batches, commands = [], [], [], []
     for turn in range(1, runs + 1):
@@ -81,17 +84,28 @@ def compare(workload: Workload, options: argparse.Namespace, bf16: bool, scratch
         ours.append(our_result(folder))
         if not batches:
             batches = [list(batch.examples) for batch in local_batches(load_plan(folder), folder, None)]
-            task.write_text(json.dumps(asdict(trl_task(workload, folder, batches, options, bf16, scratch))))
+            task = trl_task(workload, folder, batches, options, bf16, scratch)
         console.print(f" {sum(ours[-1].seconds):.1f} s ({where_time_went(folder)}), TRL", end="")
-        their_seconds = run_python(["-m", "benchmarks.peer_trl", str(task), str(scratch / "result.json")])
+        result, their_seconds = run_trl(task, scratch)
         commands.append((our_seconds, their_seconds))
-        theirs.append(Result(**json.loads((scratch / "result.json").read_text())))
+        theirs.append(result)
         console.print(f" {sum(theirs[-1].seconds):.1f} s")
     config = AutoConfig.from_pretrained(options.model)
     sizes = [[(len(example.input_ids), int(example.loss_mask.sum())) for example in batch] for batch in batches]
     tokens = [sum(length for length, _ in batch) for batch in sizes]
     flops = [sum(example_flops(workload, config, *size) for size in batch) for batch in sizes]
-    return Comparison(workload, tokens, flops, ours, theirs, commands)
+    comparison = Comparison(workload, tokens, flops, ours, theirs, commands)
+    if bf16 and not comparison.agrees("bf16"):
+        console.print(f"{workload.name}: the curves differ in bf16, so TRL runs in fp32")
+        return replace(comparison, exact=run_trl(replace(task, bf16=False), scratch)[0])
+    return comparison
+
+
+def run_trl(task: Task, scratch: Path) -> tuple[Result, float]:
+    given, result = scratch / "task.json", scratch / "result.json"
+    given.write_text(json.dumps(asdict(task)))
+    seconds = run_python(["-m", "benchmarks.peer_trl", str(given), str(result)])
+    return Result(**json.loads(result.read_text())), seconds
 
 
 def run_python(arguments: list[str]) -> float:
@@ -175,12 +189,14 @@ def first_layers(model: str, count: int, folder: Path) -> str:
 
 
 def curves(comparison: Comparison) -> Table:
-    workload, ours, theirs = comparison.workload, comparison.ours[0], comparison.theirs[0]
-    headers = ("step", "tokens", "loss, mixtune", "loss, TRL", "gradient norm, mixtune", "gradient norm, TRL")
+    workload, runs = comparison.workload, {"mixtune": comparison.ours[0], "TRL": comparison.theirs[0]}
+    if comparison.exact:
+        runs["TRL in fp32"] = comparison.exact
+    headers = ("step", "tokens", *(f"{figure}, {name}" for figure in ("loss", "gradient norm") for name in runs))
     mine, other = np.median(comparison.commands, axis=0)
     caption = f"From start to saved model: mixtune {mine:.0f} s, TRL {other:.0f} s, {other / mine:.2f} times as long."
     table = Table(*headers, title=f"{workload.name}: {workload.title}", title_justify="left", caption=caption)
-    columns = (comparison.tokens, ours.losses, theirs.losses, ours.grad_norms, theirs.grad_norms)
+    columns = (comparison.tokens, *(run.losses for run in runs.values()), *(run.grad_norms for run in runs.values()))
     for step, (tokens, *figures) in enumerate(zip(*columns, strict=True), 1):
         table.add_row(str(step), str(tokens), *(f"{figure:.5f}" for figure in figures))
     return table
@@ -256,7 +272,9 @@ def main() -> None:
     console.print(f"{machine}. The ceiling is {max(rates) / 1e9:.0f} GFLOP/s in {precision}.", markup=False)
     if differing := [one.workload.name for one in comparisons if not one.agrees(precision)]:
         sys.exit(f"The two trainers' curves disagree on {', '.join(differing)}.")
-    console.print("The losses and gradient norms of the two trainers agree in every run.")
+    in_fp32 = ", ".join(one.workload.name for one in comparisons if one.exact)
+    which = f" On {in_fp32} that is with TRL in fp32, and not in bf16." if in_fp32 else ""
+    console.print(f"The losses and gradient norms of the two trainers agree in every run.{which}")
 
 
 if __name__ == "__main__":
