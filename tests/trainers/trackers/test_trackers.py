@@ -6,6 +6,7 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import psutil
 import pytest
 from cryptography.fernet import Fernet
 
@@ -170,6 +171,19 @@ def test_a_follower_that_hangs_holds_up_neither_the_events_nor_the_exit(tmp_path
     with Trackers(["tensorboard"], run_folder(tmp_path / "out"), new=True) as trackers:
         trackers.send([step(1)] * 5000)  # far more than a pipe holds
     assert "tensorboard lacks the end of this run (it is too slow)" in caplog.text
+
+
+def test_a_tracker_gets_the_steps_that_follow_a_sigterm_to_all_of_the_jobs_processes(tmp_path, caplog):
+    folder = run_folder(tmp_path / "out")
+    with Trackers(["tensorboard"], folder, new=False) as trackers, EventLog(folder, trackers.send) as log:
+        wait_until((folder.trackers / "tensorboard.json").exists)
+        [follower] = [one for one in psutil.Process().children() if str(folder) in one.cmdline()]
+        follower.terminate()
+        for event in steps(1, 5):
+            log.append(event)
+        log.flush()
+    assert not caplog.text
+    assert tensorboard_scalars(folder.tensorboard)["train/loss"] == LOSSES
 
 
 def test_a_start_with_mended_settings_replaces_the_curves_and_its_resume_continues_them(tmp_path):

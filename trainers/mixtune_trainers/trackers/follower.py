@@ -135,6 +135,8 @@ def _await_driver(ended: threading.Event) -> None:
 
 
 def main() -> None:
+    # Ray stops a job by signalling all of its processes, and the driver's last events are still to come.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     name, scratch, folder, kind = sys.argv[1:]
     files, ended = FeedFiles(Path(scratch)), threading.Event()
     threading.Thread(target=_await_driver, args=(ended,), daemon=True).start()
