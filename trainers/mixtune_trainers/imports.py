@@ -1,8 +1,12 @@
-"""Keeps transformers and PEFT from importing optional libraries that a run does not need."""
+"""Keeps our dependencies from importing what a run does not need."""
 
+import functools
+import importlib
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from types import SimpleNamespace
+from typing import Any
 from unittest import mock
 
 
@@ -17,6 +21,13 @@ def hidden(module: str) -> Iterator[None]:
     finally:
         if absent:
             del sys.modules[module]
+
+
+@functools.cache
+def bitsandbytes() -> Any:
+    """On a CPU with bf16 instructions its import would fetch and run a kernel from the Hub, which we never call."""
+    with mock.patch("kernels.get_kernel", return_value=SimpleNamespace(gemm_4bit_forward=None)):
+        return importlib.import_module("bitsandbytes")
 
 
 def peft_without_bitsandbytes() -> AbstractContextManager[object]:

@@ -1,4 +1,6 @@
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -151,3 +153,21 @@ def test_each_parameter_is_partitioned_once_also_when_tied(saved):
 
     model = built(saved("gemma2"), sharding=(sharding := Emptying()), dora=True)
     assert sorted(map(id, sharding.seen)) == sorted(map(id, model.parameters()))
+
+
+def test_importing_bitsandbytes_asks_the_hub_for_no_kernel():
+    """It does so only with bf16 instructions, so they are pretended."""
+    code = """
+import importlib.machinery, sys, kernels
+kernels.get_kernel = lambda *args, **options: sys.exit("asked")
+load = importlib.machinery.SourceFileLoader.exec_module
+def with_bf16(loader, module):
+    load(loader, module)
+    if module.__name__ == "bitsandbytes.functional":
+        module.has_avx512bf16 = lambda: True
+importlib.machinery.SourceFileLoader.exec_module = with_bf16
+from mixtune_trainers.imports import bitsandbytes
+print(bitsandbytes().backends.cpu.ops.gemm_4bit_forward_kernel)
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("None\n", "")

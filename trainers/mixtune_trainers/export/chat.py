@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,6 +14,7 @@ from mixtune.errors import UserError
 from mixtune.runs import base_model
 from mixtune.runs.model_files import read_json
 from mixtune.spec import ModelSpec, TuneSpec
+from mixtune_trainers.imports import peft_without_bitsandbytes
 from mixtune_trainers.models.build import build_model
 from mixtune_trainers.step.build import build_step
 from mixtune_trainers.step.generation import Request, generate
@@ -38,7 +40,8 @@ def load_module(model: ModelSpec, device: torch.device, *, four_bit: bool = Fals
     if below is not None:  # Not merged, which would round a small change away in a bf16 base.
         from peft import PeftModel
 
-        module = PeftModel.from_pretrained(module, folder).get_base_model()
+        with nullcontext() if four_bit else peft_without_bitsandbytes():
+            module = PeftModel.from_pretrained(module, folder).get_base_model()
     return module
 
 

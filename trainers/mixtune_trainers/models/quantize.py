@@ -8,6 +8,7 @@ from transformers.pytorch_utils import Conv1D
 
 from mixtune.errors import UserError
 from mixtune.spec import TuneSpec
+from mixtune_trainers.imports import bitsandbytes
 from mixtune_trainers.models import structure
 from mixtune_trainers.models.tuned import plain_name
 from mixtune_trainers.step.four_bit import FourBit, StackState
@@ -49,12 +50,13 @@ def check_quantizable(model: nn.Module, tune: TuneSpec) -> None:
 
 def swap_in_4bit(model: nn.Module, name: str, dtype: torch.dtype) -> bool:
     """Replaces one empty layer, under its adapter if it has one. Returns whether its weight is stored transposed."""
-    bitsandbytes = importlib.import_module("bitsandbytes")
     outer = model.get_submodule(name)
     layer = getattr(outer, "base_layer", outer)
     transposed = isinstance(layer, Conv1D)
     inputs, outputs = layer.weight.shape if transposed else layer.weight.shape[::-1]  # type: ignore[index,misc]
-    small = bitsandbytes.nn.Linear4bit(inputs, outputs, layer.bias is not None, dtype, quant_type="nf4", device="meta")
+    small = bitsandbytes().nn.Linear4bit(
+        inputs, outputs, layer.bias is not None, dtype, quant_type="nf4", device="meta"
+    )
     small.support_avx512bf16_for_cpu = False  # Or evaluation repacks the weight into a form that cannot train.
     model.set_submodule(name if layer is outer else f"{name}.base_layer", small.requires_grad_(False))
     for part in outer.modules():
@@ -67,7 +69,7 @@ def through_4bit(weight: Tensor) -> Tensor:
     """The values that a layer filled with `weight` stands for."""
     if weight.ndim == 3:
         return _stack_in_4bit(weight, weight.device, weight.dtype).to(weight.dtype)
-    functional = importlib.import_module("bitsandbytes").functional
+    functional = bitsandbytes().functional
     packed = functional.quantize_4bit(weight.contiguous(), quant_type="nf4", compress_statistics=True)
     values: Tensor = functional.dequantize_4bit(*packed)
     return values
@@ -82,7 +84,7 @@ def stack_parameter(stack: Tensor, device: torch.device, dtype: torch.dtype) -> 
 
 
 def _stack_in_4bit(stack: Tensor, device: torch.device, dtype: torch.dtype) -> FourBit:
-    quantize = importlib.import_module("bitsandbytes").functional.quantize_4bit
+    quantize = bitsandbytes().functional.quantize_4bit
     parts = (part.to(device, dtype).flatten(0, 1) for part in stack.split(max(1, _MOST_AT_ONCE // stack[0].numel())))
     packed = [quantize(part.contiguous(), quant_type="nf4", compress_statistics=True) for part in parts]
     return FourBit(torch.cat([codes for codes, _ in packed]), StackState(stack.shape, [state for _, state in packed]))
@@ -90,8 +92,7 @@ def _stack_in_4bit(stack: Tensor, device: torch.device, dtype: torch.dtype) -> F
 
 def fill_4bit(layer: nn.Module, weight: Tensor) -> Tensor:
     """Quantises `weight` into the layer, and returns the values that the layer now stands for."""
-    bitsandbytes = importlib.import_module("bitsandbytes")
-    small = bitsandbytes.nn.Params4bit(weight.contiguous(), quant_type="nf4", module=layer).to(weight.device)
+    small = bitsandbytes().nn.Params4bit(weight.contiguous(), quant_type="nf4", module=layer).to(weight.device)
     layer.weight = small
-    values: Tensor = bitsandbytes.functional.dequantize_4bit(small.data, small.quant_state)
+    values: Tensor = bitsandbytes().functional.dequantize_4bit(small.data, small.quant_state)
     return values

@@ -4,12 +4,13 @@ bitsandbytes' own layer holds a view of its weight until the backward pass, whic
 gathered. The step's functions save the parameter itself, and read it through this class.
 """
 
-import importlib
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from mixtune_trainers.imports import bitsandbytes
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class FourBit:
 
     def to(self, dtype: torch.dtype) -> Tensor:
         """The values that the codes stand for."""
-        dequantize = importlib.import_module("bitsandbytes").functional.dequantize_4bit
+        dequantize = bitsandbytes().functional.dequantize_4bit
         if not isinstance(self.state, StackState):
             matrix: Tensor = dequantize(self.codes, self.state)
             return matrix.to(dtype)
@@ -41,7 +42,7 @@ class FourBit:
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """Without a gradient. For few rows, as in generation, the kernel reads the codes directly."""
-        output: Tensor = importlib.import_module("bitsandbytes").matmul_4bit(x, self.codes, self.state, bias=bias)
+        output: Tensor = bitsandbytes().matmul_4bit(x, self.codes, self.state, bias=bias)
         return output
 
 
