@@ -22,8 +22,6 @@ import torch
 
 from benchmarks.peer_workloads import MODEL, WORKLOADS, add_data_option, job_spec
 from mixtune.cluster.embedded import CPU_MEMORY_ENV
-from mixtune.runs.folder import RunFolder
-from mixtune.runs.storage import Location
 from mixtune_data.balance import balance
 from mixtune_data.batches import local_batches
 from mixtune_data.store import load_plan
@@ -48,8 +46,7 @@ def submitted(service, spec):
             time.sleep(2)
         assert status == "succeeded", client.logs(job.id)
         steps = [event for event in client.events(job.id) if event.type == "step"]
-    folder = RunFolder(Location(service.home / "storage" / "jobs" / job.id / "run"))
-    return folder, steps[0].time - steps[0].compute_seconds - start, steps
+    return service.run_folder(job.id), steps[0].time - steps[0].compute_seconds - start, steps
 
 
 def bare_seconds(folder):

@@ -5,7 +5,7 @@ import math
 import os
 import shutil
 import subprocess
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 import openai
 import pytest
@@ -23,12 +23,12 @@ from tests.support.models import tiny_tokenizer
 from tests.support.own_model import save_own_model
 from tests.support.postgres import Postgres
 from tests.support.programs import wait_until
-from tests.support.runs import mixed_spec, write_rows, write_spec
+from tests.support.runs import STEPS_TO_HOLD, held_in_training, mixed_spec, write_rows, write_spec
 from tests.support.service import ServiceProcess
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
-STEPS = 400  # The test must see the first step, which is stored within a second, before the run is over.
+STEPS = STEPS_TO_HOLD
 SETTINGS = {"train": {"steps": STEPS, "batch_tokens": 200}, "eval": {"every": 1000}}
 TEAM_TOKEN = "hf_of_team_red"
 
@@ -88,23 +88,15 @@ class Deployment:
         old.__exit__()
         self.start(stack, nodes=1)
 
-    @contextmanager
     def held_in_training(self, folder, alive, nodes):
-        """Once a worker on each of `nodes` nodes trains, keeps the run from ending until it has been asked to stop."""
+        """With one worker on each of `nodes` nodes."""
 
-        def has(test):
-            assert alive()
-            return any(map(test, read_events(folder)))
+        def worker():
+            workers = [found for node in self.cluster.nodes if (found := node.processes("ray::RayTrainWorker"))]
+            assert list(map(len, workers)) == [1] * nodes
+            return workers[0][0]
 
-        wait_until(lambda: has(lambda event: event.type == "step"), 800, "the first step", pause=0.3)
-        workers = [found for node in self.cluster.nodes if (found := node.processes("ray::RayTrainWorker"))]
-        assert list(map(len, workers)) == [1] * nodes
-        workers[0][0].suspend()
-        try:
-            yield
-            wait_until(lambda: has(lambda event: event.type == "notice" and "Saving" in event.message), what="a stop")
-        finally:
-            workers[0][0].resume()
+        return held_in_training(folder, alive, worker)
 
 
 @pytest.fixture(scope="module")

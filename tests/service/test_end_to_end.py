@@ -14,8 +14,6 @@ import psutil
 import pytest
 
 from mixtune.runs.event_log import read_events
-from mixtune.runs.folder import RunFolder
-from mixtune.runs.storage import Location
 from mixtune.spec import parse_spec
 from tests.support.programs import wait_until
 from tests.support.runs import mixed_spec, write_rows
@@ -33,10 +31,6 @@ def held_out(tmp_path):
 def loss_in_a_fresh_process(folder, rows_file):
     script = Path(__file__).with_name("held_out_loss.py")
     return float(subprocess.check_output([sys.executable, "-P", script, folder, rows_file]))
-
-
-def run_folder(service, job_id):
-    return RunFolder(Location(service.home / "storage" / "jobs" / job_id / "run"))
 
 
 def wait_for(client, job_id, condition):
@@ -68,7 +62,7 @@ def test_a_job_goes_from_submit_to_a_model_with_the_reported_loss_though_the_ser
         reports = 'method="POST",route="/v1/jobs/{job_id}/events",status="200"'
         wait_until(lambda: reports in httpx2.get(f"{service.url}/metrics").text, what="a report", pause=0.5)
         service.kill()
-        folder = run_folder(service, job.id)
+        folder = service.run_folder(job.id)
         wait_until(
             lambda: folder.summary_file.exists() or any(e.type == "step" for e in read_events(folder)), 600, pause=0.3
         )
@@ -138,7 +132,7 @@ def test_on_the_embedded_ray_a_job_of_openais_sdk_outlives_everything_and_then_m
         family = descendants(service)
         assert service.stop() == 0
         assert not [p for p in psutil.wait_procs(family, 10)[1] if p.status() != psutil.STATUS_ZOMBIE]
-        stopped_at = run_folder(service, first).read_summary().steps
+        stopped_at = service.run_folder(first).read_summary().steps
         service.start()
 
         def driver_of(attempt):

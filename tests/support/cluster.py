@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from mixtune.cluster.embedded import LOOPBACK_ENV
-from tests.support.programs import free_port, wait_until
+from tests.support.programs import free_port, titled, wait_until
 
 RAY = str(Path(sys.executable).parent / "ray")
 # One variable keeps Ray on 127.0.0.1 and also makes its command line decline to add nodes. This is that command line
@@ -61,13 +61,7 @@ class Node:
         return self
 
     def processes(self, title):
-        """This node's processes whose title, such as `ray::RayTrainWorker`, holds `title`."""
-        found = []
-        with suppress(psutil.NoSuchProcess):
-            for process in psutil.Process(self.process.pid).children(recursive=True):
-                with suppress(psutil.Error):
-                    found += [process] * (title in " ".join(process.cmdline()[:1]))
-        return found
+        return titled(title, self.process.pid)
 
     def kill(self):
         if self.process.poll() is None:

@@ -4,8 +4,10 @@ import os
 import shutil
 import socket
 import time
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 
@@ -27,6 +29,16 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def titled(title, root):
+    """The descendants of the process `root` whose title, such as `ray::RayTrainWorker`, holds `title`."""
+    found = []
+    with suppress(psutil.NoSuchProcess):
+        for process in psutil.Process(root).children(recursive=True):
+            with suppress(psutil.Error):
+                found += [process] * (title in " ".join(process.cmdline()[:1]))
+    return found
 
 
 def wait_until(condition, seconds=120, what="the condition", pause=0.1):

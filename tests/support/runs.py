@@ -5,11 +5,15 @@ import os
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager
 
 from mixtune.runs.event_log import read_events
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.storage import Location
 from tests.support.programs import wait_until
+
+# A tiny model's step takes 5 ms, and the first is stored only after a second. The run must not be over by then.
+STEPS_TO_HOLD = 800
 
 
 def write_rows(file, rows):
@@ -40,6 +44,24 @@ def mixed_spec(folder, model, *, general_rows=60, **sections):
     for name, section in sections.items():
         spec[name] = {**spec.get(name, {}), **section}
     return write_spec(folder / "job.json", **spec)
+
+
+@contextmanager
+def held_in_training(folder, alive, find_worker):
+    """Once a run of `STEPS_TO_HOLD` steps trains, keeps it from ending until it has been asked to stop."""
+
+    def has(test):
+        assert alive()
+        return any(map(test, read_events(folder)))
+
+    wait_until(lambda: has(lambda event: event.type == "step"), 800, "the first step", pause=0.3)
+    worker = find_worker()
+    worker.suspend()
+    try:
+        yield
+        wait_until(lambda: has(lambda event: event.type == "notice" and "Saving" in event.message), what="a stop")
+    finally:
+        worker.resume()
 
 
 class RunRecord:

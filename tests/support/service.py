@@ -8,6 +8,8 @@ from contextlib import contextmanager, suppress
 import httpx2
 
 from mixtune.client import Client
+from mixtune.runs.folder import RunFolder
+from mixtune.runs.storage import Location
 from tests.support.programs import free_port, wait_until
 
 
@@ -65,6 +67,9 @@ class ServiceProcess:
         with self.started(*arguments, **env) as process:
             output, errors = process.communicate(timeout=800)
         return subprocess.CompletedProcess(process.args, process.returncode, output, errors)
+
+    def run_folder(self, job_id):
+        return RunFolder(Location(self.home / "storage" / "jobs" / job_id / "run"))
 
     def log(self):
         return self.log_file.read_text()

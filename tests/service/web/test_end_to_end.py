@@ -7,11 +7,13 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.service.web.visit import JOB_NAME, SOURCE_NAME, Visit
+from tests.support.programs import titled
+from tests.support.runs import STEPS_TO_HOLD, held_in_training
 from tests.support.service import ServiceProcess
 from tests.trainers.trackers.readers import tensorboard_scalars
 
 PATIENCE_MS = 600_000
-STEPS = 200
+STEPS = STEPS_TO_HOLD
 
 
 def test_a_csv_is_inspected_trained_paused_resumed_and_downloaded(browser, ray_cluster, tiny_model, tmp_path):
@@ -35,10 +37,15 @@ def test_a_csv_is_inspected_trained_paused_resumed_and_downloaded(browser, ray_c
         expect(page.locator(".finding h3")).to_have_text(SOURCE_NAME)
         visit.press("Start job")
 
-        visit.wait_for_step(1)
-        visit.press("Pause")
-        expect(status).to_have_text("Paused", timeout=PATIENCE_MS)
+        page.wait_for_url("**/jobs/job-*")
         job_id = page.url.rpartition("/")[2]
+        folder = service.run_folder(job_id)
+        with held_in_training(
+            folder, lambda: status.inner_text() != "Failed", lambda: titled("RayTrainWorker", ray_cluster.pid)[0]
+        ):
+            visit.wait_for_step(1)
+            visit.press("Pause")
+        expect(status).to_have_text("Paused", timeout=PATIENCE_MS)
         paused_at = service.client().job(job_id).step
         assert 0 < paused_at < STEPS
         visit.press("Resume")
@@ -57,6 +64,6 @@ def test_a_csv_is_inspected_trained_paused_resumed_and_downloaded(browser, ray_c
         expect(page.frame_locator("iframe").locator("h1")).to_have_text(JOB_NAME)
         assert (visit.troubles, visit.other_hosts()) == ([], set())
 
-    tracked = tensorboard_scalars(service.home / "storage" / "jobs" / job_id / "run" / "tensorboard")["train/loss"]
+    tracked = tensorboard_scalars(folder.tensorboard)["train/loss"]
     assert [step for step, _ in tracked] == steps
     assert [loss for _, loss in tracked] == pytest.approx(losses, rel=1e-5)

@@ -1,20 +1,13 @@
 """A real run under a forgetting budget, whose folder and replay are on `gs://`."""
 
-import psutil
-
 from mixtune.runs.storage import Location
 from mixtune.spec import load_spec
 from mixtune_trainers.sizing.devices import local_devices
 from tests.support.local_run import LocalRun
-from tests.support.programs import wait_until
+from tests.support.programs import titled, wait_until
 from tests.support.runs import Training, train
 from tests.support.training import layout
 from tests.trainers.budget.jobs import budget_spec, decisions
-
-
-def workers_of(cluster):
-    family = psutil.Process(cluster.pid).children(recursive=True)
-    return [one for one in family if "RayTrainWorker" in " ".join((one.as_dict(["cmdline"])["cmdline"] or [])[:1])]
 
 
 def test_killed_on_gcs_a_run_has_the_batches_and_decisions_of_one_without_prefetch_or_stops(
@@ -29,7 +22,7 @@ def test_killed_on_gcs_a_run_has_the_batches_and_decisions_of_one_without_prefet
 
     with gcs_server.holding("step-24"), Training(*command) as killed:  # Or it could end before the kill.
         killed.wait_for("checkpoint")
-        workers = workers_of(ray_cluster)
+        workers = titled("RayTrainWorker", ray_cluster.pid)
     assert (killed.summary, len(workers)) == (None, 1)
     wait_until(lambda: not workers[0].is_running(), what="the worker to end with its driver")
     run = train(*command)
