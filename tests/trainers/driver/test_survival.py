@@ -73,6 +73,8 @@ def test_a_run_in_a_bucket_survives_the_loss_of_each_of_its_parts(tiny_model, tm
             seen = run.wait_for("checkpoint").seq
             cluster.processes("RayTrainWorker")[0].kill()
             restarted("", workers=2)
+            cluster.processes("TrainController")[0].kill()
+            restarted("", workers=2)
             cluster.remove_node(cluster.nodes[0])
             restarted("", workers=1)
             cluster.processes("RayTrainWorker")[0].suspend()

@@ -88,11 +88,15 @@ class Link:
         return reference
 
     def enlist(self) -> None:
-        """Lets the driver end the calling worker, even while it hangs."""
-        self._actor.enlist.remote(pickle.dumps(ray.get_runtime_context().current_actor))
+        """Lets the driver end the calling worker, even while it hangs, and free its placement group."""
+        worker = ray.get_runtime_context().current_actor, ray.util.get_current_placement_group()
+        self._actor.enlist.remote(pickle.dumps(worker))
 
     def close(self) -> None:
-        """Ends the workers too."""
-        for worker in ray.get(self._actor.workers.remote()):
-            ray.kill(pickle.loads(worker))
+        """Ends the workers too. If Ray Train's controller was lost, nothing else would free their resources."""
+        enlisted = [pickle.loads(worker) for worker in ray.get(self._actor.workers.remote())]
+        for actor, _ in enlisted:
+            ray.kill(actor)
+        if enlisted:
+            ray.util.remove_placement_group(enlisted[0][1])
         ray.kill(self._actor)

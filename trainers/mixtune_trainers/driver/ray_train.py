@@ -13,6 +13,9 @@ from typing import Any
 import ray
 import ray.train
 from ray.train.backend import Backend, BackendConfig
+from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
+from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
+from ray.train.v2.api.callback import RayTrainCallback
 from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
@@ -158,12 +161,20 @@ class RayWorkers:
             )
             try:
                 backend = _SharedGpusConfig()
-                trainer = DataParallelTrainer(
+                trainer = _LeanTrainer(
                     lambda: function(), backend_config=backend, scaling_config=scaling, run_config=run
                 )
                 trainer.fit()
             except Exception as error:
                 self._error = str(error)
+
+
+class _LeanTrainer(DataParallelTrainer):
+    """Without two actors whose work `Feeder` and `Link.close` do. Each would be a process that wakes all the time."""
+
+    def _create_default_callbacks(self) -> list[RayTrainCallback]:
+        unused = DatasetsCallback | PlacementGroupCleanerCallback
+        return [one for one in super()._create_default_callbacks() if not isinstance(one, unused)]
 
 
 class _SharedGpus(Backend):
