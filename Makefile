@@ -42,8 +42,9 @@ format: $(READY)
 check-install: $(READY)
 	sh scripts/check-install.sh $(BIN)/python
 
-# Beside TRL, for about 30 minutes on 2 cores. One workload: make bench ARGS=W1
+# The CPU figures of docs/performance.md. With ARGS, only those beside TRL: make bench ARGS="W1 --steps 2"
 bench: $(READY)
+	$(if $(ARGS),,for name in stack inspect_start feeder two_jobs; do $(BIN)/python -m benchmarks.$$name || exit; done)
 	$(BIN)/python -m benchmarks.peer $(ARGS)
 
 # For a new kind of GPU. Needs no `make install`: a Python with our torch and transformers will do.

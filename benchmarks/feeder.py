@@ -75,7 +75,8 @@ def main():
                 f"{ranks} ranks: the busiest is {statistics.fmean(found):.1%} above the mean, {max(found):.1%} at most."
             )
         for each in (16, 64):
-            rate = top_rate(*run_for(each * FED_RANKS, data, Path(scratch)), FED_RANKS)
+            run = run_for(each * FED_RANKS, data, Path(scratch))
+            rate = statistics.median(top_rate(*run, FED_RANKS) for _ in range(3))
             fed = rate / H100_TOKENS_A_SECOND
             print(f"{each} examples for each of {FED_RANKS} ranks: {rate:,.0f} tokens a second, or {fed:.0f} H100s.")
 

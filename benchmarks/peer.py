@@ -1,4 +1,4 @@
-"""`make bench`: `mixtune train` beside TRL's SFTTrainer and DPOTrainer, on this CPU.
+"""`mixtune train` beside TRL's SFTTrainer and DPOTrainer, on this CPU.
 
 The two take turns, on the same examples and from the same weights. The first step of a run is not timed. Exits 1 if
 the losses or gradient norms disagree, since the speeds are then not of the same work. Where they disagree in bf16,
@@ -72,7 +72,7 @@ class Comparison:
 
 
 def compare(workload: Workload, options: argparse.Namespace, bf16: bool, scratch: Path) -> Comparison:
-    steps, runs = (1, 1) if workload.measures_memory else (options.steps + 1, options.runs)
+    steps, runs = (1, 1) if workload.measures_memory else ((options.steps or workload.steps) + 1, options.runs)
     spec = scratch / "job.json"
     spec.write_text(json.dumps(job_spec(workload, options.model, steps, options.data, scratch)))
     ours, theirs, batches, commands = [], [], [], []
@@ -238,7 +238,7 @@ def parse_options() -> argparse.Namespace:
     names = "; ".join(f"{name}: {workload.title}" for name, workload in WORKLOADS.items()).replace("%", "%%")
     parser.add_argument("workloads", nargs="*", default=["all"], help=f"all unless given. {names}")
     parser.add_argument("--runs", type=int, default=3, help="of each trainer (3); W4, which measures memory, has one")
-    parser.add_argument("--steps", type=int, help="timed steps a run (2, or 6 on a CPU with bf16 instructions)")
+    parser.add_argument("--steps", type=int, help="timed steps a run (from 2 to 24, by the workload)")
     parser.add_argument("--model", default=MODEL, help="a Llama-shaped model")
     parser.add_argument("--layers", type=int, help="keep only this many layers, for a quick look")
     parser.add_argument("--trl-batch", type=int, default=1, choices=(1, 2, 4, 8), help="TRL's examples a pass (1)")
@@ -254,7 +254,6 @@ def parse_options() -> argparse.Namespace:
 def main() -> None:
     options = parse_options()
     cpu = local_devices("cpu")
-    options.steps = options.steps or (6 if cpu.bf16 else 2)  # About as long on both kinds of CPU.
     precision = "bf16" if cpu.bf16 else "fp32"
     dtype = torch.bfloat16 if cpu.bf16 else torch.float32
     comparisons, rates = [], [matmul_rate(dtype)]

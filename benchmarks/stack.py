@@ -3,7 +3,8 @@
     python -m benchmarks.stack [--data FOLDER]
 
 W1 is submitted to a service that has already run a job, and takes turns with the same steps in a new process, with
-nothing around them but torch's AdamW. Then a fully tuned model is saved twice in mid-run. Times are from events.
+nothing around them but torch's AdamW, and the losses must agree. A fully tuned model is saved twice in mid-run.
+Times are from events.
 """
 
 import argparse
@@ -18,8 +19,10 @@ from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import torch
 
+from benchmarks.peer import TOLERANCES
 from benchmarks.peer_workloads import MODEL, WORKLOADS, add_data_option, job_spec
 from mixtune.cluster.embedded import CPU_MEMORY_ENV
 from mixtune_data.balance import balance
@@ -49,23 +52,27 @@ def submitted(service, spec):
     return service.run_folder(job.id), steps[0].time - steps[0].compute_seconds - start, steps
 
 
-def bare_seconds(folder):
-    """Of the run's steps but the first."""
+def bare_run(folder):
+    """The seconds of the run's steps but the first, and each step's loss."""
     tune_process(torch.get_num_threads())
     spec = folder.read_spec()
     dtype = {"fp32": torch.float32, "bf16": torch.bfloat16}[spec.compute.precision]
     model = build_model(spec.model, spec.tune, dtype=dtype, device="cpu", seed=spec.seed)
     step = build_step(model, dtype=dtype, compile=spec.compute.compile)
     trained = [parameter for parameter in step.parameters() if parameter.requires_grad]
-    optimizer, ends = torch.optim.AdamW(trained, spec.learning_rate, fused=True), []
+    optimizer = torch.optim.AdamW(trained, spec.learning_rate, weight_decay=spec.train.weight_decay, fused=True)
+    ends, losses = [], []
     for batch in list(local_batches(load_plan(folder), folder)):
+        losses.append(0.0)
         for examples in balance(batch.examples, 1, spec.compute.micro_batch_tokens)[0]:
-            (-step(MicroBatch(examples, summed=True)).log_probs.sum() / batch.info.total.loss_tokens).backward()
+            loss = -step(MicroBatch(examples, summed=True)).log_probs.sum() / batch.info.total.loss_tokens
+            loss.backward()
+            losses[-1] += loss.item()
         torch.nn.utils.clip_grad_norm_(trained, spec.train.max_grad_norm)
         optimizer.step()
         optimizer.zero_grad()
         ends.append(time.perf_counter())
-    return ends[-1] - ends[0]
+    return ends[-1] - ends[0], losses
 
 
 def in_new_process(function, *arguments):
@@ -106,7 +113,10 @@ def main():
                 folder, start, steps = submitted(service, w1)
                 seconds, waited = steps[-1].time - steps[0].time, sum(step.data_seconds for step in steps[1:])
                 starts.append(start)
-                shares.append(in_new_process(bare_seconds, folder) / seconds)
+                bare_seconds, losses = in_new_process(bare_run, folder)
+                tolerance = TOLERANCES[folder.read_spec().compute.precision][0]
+                np.testing.assert_allclose([step.loss for step in steps], losses, rtol=tolerance)
+                shares.append(bare_seconds / seconds)
                 print(
                     f"First step after {start:.1f} s; {shares[-1]:.1%} of the bare speed; "
                     f"{waited / seconds:.2%} of the time waiting for data.",

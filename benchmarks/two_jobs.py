@@ -19,6 +19,8 @@ from benchmarks.peer_workloads import MODEL, WORKLOADS, add_data_option, job_spe
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.storage import Location
 
+TURNS = 3
+
 
 def tokens_a_second(spec, outputs):
     with ThreadPoolExecutor() as pool:
@@ -33,14 +35,18 @@ def tokens_a_second(spec, outputs):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=6)
     add_data_option(parser)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         spec = Path(name, "job.json")
         spec.write_text(json.dumps(job_spec(WORKLOADS["W1"], MODEL, options.steps, options.data, Path(name))))
-        one, two = (tokens_a_second(spec, [Path(name, run) for run in runs]) for runs in ("a", "bc"))
-    print(f"One run alone: {one:.0f} tokens a second. Two at once: {two:.0f} together, {two / one:.2f} times as many.")
+        turns = [
+            [tokens_a_second(spec, [Path(name, f"{run}{turn}") for run in runs]) for runs in ("a", "bc")]
+            for turn in range(TURNS)
+        ]
+    one, two = np.median(turns, axis=0)
+    print(f"Medians of {TURNS}: {one:.0f} tokens a second alone, {two:.0f} for two together: {two / one:.2f} times.")
 
 
 if __name__ == "__main__":
