@@ -14,6 +14,7 @@ from typing import Any
 from mixtune.cli.outcome import print_outcome
 from mixtune.cli.progress import ProgressDisplay
 from mixtune.client import Client, ServiceError
+from mixtune_trainers.imports import peft_without_bitsandbytes
 
 SPEC = Path(__file__).with_name("quickstart.yaml")
 OUT = Path("out/demo").resolve()
@@ -58,7 +59,8 @@ def answers(folder: Path) -> list[tuple[str, str, str]]:
     from transformers import AutoTokenizer, logging
 
     logging.disable_progress_bar()
-    model: Any = AutoPeftModelForCausalLM.from_pretrained(folder, dtype="float32")
+    with peft_without_bitsandbytes():
+        model: Any = AutoPeftModelForCausalLM.from_pretrained(folder, dtype="float32")
     tokenizer = AutoTokenizer.from_pretrained(folder)
 
     def answer(question: str) -> str:
