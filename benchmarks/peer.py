@@ -26,7 +26,17 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.peer_trl import Result, Task
-from benchmarks.peer_workloads import MODEL, RANK, WORKLOADS, Workload, add_data_option, example_flops, job_spec
+from benchmarks.peer_workloads import (
+    MODEL,
+    PAIR_TOLERANCES,
+    RANK,
+    TOLERANCES,
+    WORKLOADS,
+    Workload,
+    add_data_option,
+    example_flops,
+    job_spec,
+)
 from mixtune.runs.event_log import read_events
 from mixtune.runs.events import StepEvent
 from mixtune.runs.folder import RunFolder
@@ -36,11 +46,6 @@ from mixtune_data.batches import local_batches
 from mixtune_data.store import load_plan
 from mixtune_trainers.models.build import build_model
 from mixtune_trainers.sizing.devices import local_devices
-
-# The largest relative difference of a loss, and of a gradient norm.
-TOLERANCES = {"fp32": (1e-4, 1e-3), "bf16": (2e-2, 1e-1)}
-# DPO's loss is a difference of sums over hundreds of rounded log-probabilities.
-PAIR_TOLERANCES = {"fp32": (1e-3, 1e-2), "bf16": (1e-1, 1.5e-1)}
 
 console = Console(width=120)
 

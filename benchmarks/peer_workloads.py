@@ -11,6 +11,10 @@ from typing import Any, Literal
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RANK = 16
 LONG_EXAMPLE_TOKENS = 8192
+# The largest relative difference of a loss, and of a gradient norm.
+TOLERANCES = {"fp32": (1e-4, 1e-3), "bf16": (2e-2, 1e-1)}
+# DPO's loss is a difference of sums over hundreds of rounded log-probabilities.
+PAIR_TOLERANCES = {"fp32": (1e-3, 1e-2), "bf16": (1e-1, 1.5e-1)}
 
 
 @dataclass(frozen=True)
@@ -21,10 +25,10 @@ class Workload:
     data: Literal["chat", "mix", "long", "pairs", "shared"]
     aim_with_bf16: float
     aim_without: float
-    steps: int
-    """Timed, after one that is not."""
     max_length: int = 1024
     batch_examples: int = 8
+    steps: int = 2
+    """Timed, after one that is not. Memory is measured on a single step."""
 
     @property
     def measures_memory(self) -> bool:
@@ -35,12 +39,12 @@ class Workload:
 WORKLOADS = {
     workload.name: workload
     for workload in (
-        Workload("W1", "LoRA, GSM8K as chat", "lora", "chat", 4, 2.3, 24),
-        Workload("W2", "full tuning, GSM8K as chat", "full", "chat", 3, 1.9, 10),
-        Workload("W3", "LoRA, 45% GSM8K and 55% C4", "lora", "mix", 2.5, 1.5, 2),
-        Workload("W4", "LoRA, one 8,192-token example", "lora", "long", 0.7, 0.7, 0, LONG_EXAMPLE_TOKENS, 1),
-        Workload("W5", "DPO with LoRA, on pairs of chat answers", "lora", "pairs", 2, 2, 2, batch_examples=4),
-        Workload("W6", "LoRA, 1,000 shared tokens and 100 of each row's own", "lora", "shared", 10, 10, 3, 2048),
+        Workload("W1", "LoRA, GSM8K as chat", "lora", "chat", 4, 2.3, steps=24),
+        Workload("W2", "full tuning, GSM8K as chat", "full", "chat", 3, 1.9, steps=10),
+        Workload("W3", "LoRA, 45% GSM8K and 55% C4", "lora", "mix", 2.5, 1.5),
+        Workload("W4", "LoRA, one 8,192-token example", "lora", "long", 0.7, 0.7, LONG_EXAMPLE_TOKENS, 1),
+        Workload("W5", "DPO with LoRA, on pairs of chat answers", "lora", "pairs", 2, 2, batch_examples=4),
+        Workload("W6", "LoRA, 1,000 shared tokens and 100 of each row's own", "lora", "shared", 10, 10, 2048, steps=3),
     )
 }
 

@@ -22,8 +22,7 @@ from unittest import mock
 import numpy as np
 import torch
 
-from benchmarks.peer import TOLERANCES
-from benchmarks.peer_workloads import MODEL, WORKLOADS, add_data_option, job_spec
+from benchmarks.peer_workloads import MODEL, TOLERANCES, WORKLOADS, add_data_option, job_spec
 from mixtune.cluster.embedded import CPU_MEMORY_ENV
 from mixtune_data.balance import balance
 from mixtune_data.batches import local_batches

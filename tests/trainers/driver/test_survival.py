@@ -9,7 +9,7 @@ import pytest
 from mixtune.spec import load_spec
 from tests.support.cluster import Cluster
 from tests.support.local_run import LocalRun
-from tests.support.programs import free_port, require, wait_until
+from tests.support.programs import free_port, require, titled, wait_until
 from tests.support.runs import Training, mixed_spec
 from tests.support.training import layout
 
@@ -41,7 +41,7 @@ def test_an_embedded_ray_stays_on_loopback_and_a_second_ctrl_c_exits_at_once_and
         family = [one for one in psutil.Process(run.process.pid).children(recursive=True) if not is_gone(one)]
         listening = {c.laddr.ip for p in family if not is_gone(p) for c in p.net_connections() if c.status == "LISTEN"}
         [driver] = psutil.Process(run.process.pid).children()
-        worker = next(one for one in family if not is_gone(one) and "RayTrainWorker" in " ".join(one.cmdline()[:1]))
+        worker = titled("RayTrainWorker", run.process.pid)[0]
         worker.suspend()  # The step never ends, so only the second signal can end the command.
         driver.send_signal(signal.SIGINT)
         wait_until(lambda: "Saving after this step" in run.output)
