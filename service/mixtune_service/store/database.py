@@ -1,13 +1,14 @@
 """Connections, transactions, locks and migrations: all that differs between SQLite and PostgreSQL."""
 
 import fcntl
+import sqlite3
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from enum import IntEnum
 from pathlib import Path
-from typing import Any
 
+import tenacity
 from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
@@ -16,6 +17,7 @@ from sqlalchemy.exc import ArgumentError, OperationalError
 
 from mixtune.errors import UserError
 
+_SQLITE_WAIT_SECONDS = 30
 # A server that vanishes without a word would otherwise hold a query for hours.
 _POSTGRES_TIMEOUTS = {
     "connect_timeout": 5,
@@ -40,7 +42,9 @@ class Database:
         self._sqlite_writer = threading.Lock()
         self._sqlite_reconciler = threading.Lock()
         if self.is_sqlite:
-            self.engine = create_engine(self._url, pool_size=8, max_overflow=-1, connect_args={"timeout": 30})
+            self.engine = create_engine(
+                self._url, pool_size=8, max_overflow=-1, connect_args={"timeout": _SQLITE_WAIT_SECONDS}
+            )
             event.listen(self.engine, "connect", _configure_sqlite)
             return
         try:
@@ -147,7 +151,18 @@ def _parse_url(text: str) -> URL:
     return url
 
 
-def _configure_sqlite(connection: Any, _record: object) -> None:
+def _is_busy(error: BaseException) -> bool:
+    return isinstance(error, sqlite3.OperationalError) and error.sqlite_errorname.startswith("SQLITE_BUSY")
+
+
+# The change of a new file to WAL turns a read lock into a write lock, and for that SQLite does not wait.
+@tenacity.retry(
+    retry=tenacity.retry_if_exception(_is_busy),
+    wait=tenacity.wait_random(0, 0.05),
+    stop=tenacity.stop_after_delay(_SQLITE_WAIT_SECONDS),
+    reraise=True,
+)
+def _configure_sqlite(connection: sqlite3.Connection, _record: object) -> None:
     connection.isolation_level = None  # `write` begins transactions itself
     connection.execute("PRAGMA journal_mode = WAL")
     connection.execute("PRAGMA foreign_keys = ON")

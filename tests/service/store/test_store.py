@@ -1,8 +1,9 @@
-"""Everything here runs on SQLite and on PostgreSQL."""
+"""What takes `database_url` runs on SQLite and on PostgreSQL."""
 
+import sqlite3
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from dataclasses import replace
 
 import pytest
@@ -43,6 +44,19 @@ def test_replicas_that_start_together_migrate_to_the_declared_schema(database_ur
         databases[1].migrate()
     for database in databases:
         database.close()
+
+
+def test_a_new_sqlite_file_that_another_is_writing_is_waited_for(tmp_path):
+    database = Database(f"sqlite:///{tmp_path}/new.db")
+    with ThreadPoolExecutor(1) as thread, closing(sqlite3.connect(tmp_path / "new.db")) as other:
+        other.execute("BEGIN IMMEDIATE")
+        migrated = thread.submit(database.migrate)
+        with pytest.raises(TimeoutError):
+            migrated.result(timeout=0.3)
+    migrated.result()
+    with database.read() as connection:
+        assert connection.scalar(text("PRAGMA journal_mode")) == "wal"
+    database.close()
 
 
 def test_a_second_service_joins_only_on_postgresql_with_an_outside_ray(store, database_url):
