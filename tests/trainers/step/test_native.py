@@ -23,6 +23,7 @@ from mixtune_trainers.step.native.kernels import native
 from mixtune_trainers.step.native.library import Library, cpu_flags
 from mixtune_trainers.step.native.products import NativeProducts
 from mixtune_trainers.step.packing import pack_examples
+from mixtune_trainers.step.products import Weights
 from mixtune_trainers.step.step import MicroBatch
 from tests.support.models import ARCHITECTURES, VOCAB_SIZE, tiny_model
 from tests.trainers.step.reference import assert_same, example, examples, plain_results, step_results, with_lora
@@ -53,9 +54,9 @@ def fenced(tensor):
     return whole[size - tensor.nbytes : size].view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
 
-def assert_near(found, expected, dtype):
-    """Every value, against the size of the largest."""
-    tolerance = {torch.float32: 5e-6, torch.bfloat16: 1e-2}[dtype]
+def assert_near(found, expected, dtype, products=1):
+    """Every value, against the size of the largest. Each of the `products` that lead to it may round."""
+    tolerance = products * {torch.float32: 5e-6, torch.bfloat16: 1e-2}[dtype]
     for own, exact in zip(found, expected, strict=True):
         torch.testing.assert_close(own.double(), exact, rtol=0, atol=tolerance * max(exact.abs().max().item(), 1))
 
@@ -109,6 +110,75 @@ def test_factors_that_do_not_fit_are_refused_and_empty_ones_give_zeros():
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         products.sum([(torch.ones(3, 4), torch.ones(6, 5))])
     assert torch.equal(products.sum([(torch.ones(3, 0), torch.ones(0, 5))]), torch.zeros(3, 5))
+
+
+def linear_case(dtype, rows, inputs, sizes):
+    """sizes: each layer's outputs, rank and whether it has a bias. Weights are in fp32, and lose nothing in `dtype`."""
+    layers = []
+    for number, (outputs, rank, has_bias) in enumerate(sizes):
+        shapes = [(outputs, inputs), (outputs,), (rank or 1, inputs), (outputs, rank or 1)]
+        tensors = random(torch.float32, *shapes * (number + 1))[-4:]  # Layers of one shape must differ.
+        weight, bias, a, b = (fenced((one / one.numel() ** 0.25).to(dtype).float()) for one in tensors)
+        layers.append(Weights(weight, bias if has_bias else None, *((a, b) if rank else (None, None))))
+    x, *grads = random(dtype, (rows, inputs), *((rows, outputs) for outputs, _, _ in sizes))
+    return x, grads, layers, [2.0 ** (number - 1) for number in range(len(layers))]
+
+
+def linear_results(products, x, grads, layers, scales):
+    outputs, low = products.outputs(x, layers, scales)
+    grad_x, grad_low = products.input_gradient(grads, layers, scales)
+    assert torch.equal(products.input_gradient(grads, layers, scales, False)[1], grad_low)
+    needed = [Weights(*(one is not None for one in layer)) for layer in layers]
+    of_weights = products.weight_gradients(grads, layers, scales, needed, x, low, grad_low)
+    return [*outputs, grad_x, *(one for one in of_weights if one is not None)]
+
+
+@each_build
+@given(
+    rows=st.integers(1, 110),
+    inputs=st.sampled_from([2, 18, 33, 64, 90]),
+    sizes=st.lists(
+        st.tuples(st.sampled_from([2, 7, 16, 70, 130]), st.sampled_from([0, 2, 3, 16, 50]), st.booleans()),
+        min_size=1,
+        max_size=3,
+    ),
+)
+@hypothesis_example(rows=1030, inputs=70, sizes=[(1100, 16, True), (600, 0, False), (1200, 4, False)])
+@settings(max_examples=100)
+def test_linear_layers_with_any_adapters_forward_and_backward(flags, dtype, rows, inputs, sizes):
+    x, grads, layers, scales = linear_case(dtype, rows, inputs, sizes)
+    found = linear_results(NativeProducts(Library(flags)), x, grads, layers, scales)
+
+    x, outputs = x.double().requires_grad_(), []
+    layers = [[None if one is None else one.double().requires_grad_() for one in layer] for layer in layers]
+    for (weight, bias, a, b), scale in zip(layers, scales, strict=True):
+        outputs.append(F.linear(x, weight if a is None else weight + scale * b @ a, bias))
+    leaves = [x, *(one for layer in layers for one in layer if one is not None)]
+    expected = [*outputs, *torch.autograd.grad(outputs, leaves, [grad.double() for grad in grads])]
+    assert_near(found, expected, dtype, products=3)
+
+
+@each_build
+def test_linear_layers_take_one_call_a_pass_and_do_not_depend_on_the_threads(flags, dtype, threads, monkeypatch):
+    case, calls, call = linear_case(dtype, 300, 200, [(600, 16, False), (200, 8, True)]), [], Library.call
+    monkeypatch.setattr(Library, "call", lambda own, name, *rest: (calls.append(name), call(own, name, *rest)))
+    results = []
+    for count in (1, 2, 7):
+        threads(count)
+        results.append(linear_results(NativeProducts(Library(flags)), *case))
+    assert all(all(map(torch.equal, results[0], other)) for other in results)
+    assert calls == ["linear_outputs", "linear_input_gradient", "linear_input_gradient", "linear_weight_gradients"] * 3
+
+
+def test_states_that_do_not_fit_their_layers_are_refused():
+    products, (x, grads, layers, scales) = (
+        NativeProducts(Library(())),
+        linear_case(torch.float32, 4, 8, [(6, 2, False)]),
+    )
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        products.outputs(x[:, :6], layers, scales)
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        products.input_gradient([grads[0][:, :4]], layers, scales)
 
 
 def attention_results(attend, inputs, grad):

@@ -17,6 +17,7 @@ from mixtune_trainers.step.miniature import VOCABULARY, miniature
 from mixtune_trainers.step.native.kernels import native
 from mixtune_trainers.step.native.library import cpu_flags
 from mixtune_trainers.step.packing import pack_examples
+from mixtune_trainers.step.products import Weights
 from mixtune_trainers.step.shortcuts import NEED_PACKING, Shortcut
 from mixtune_trainers.step.step import MicroBatch, Step, StepConfig
 
@@ -106,6 +107,10 @@ def compile_fault(device: torch.device, dtype: torch.dtype) -> str | None:
         normed, inverse_rms = kernels.norm(gate, gain, 1e-5)
         query, key, value = (one.transpose(0, 1)[None] for one in inputs)
         attended, _ = PackedAttention(segments, False, kernels)(nn.Identity(), query, key, value)
+        layers, products = [Weights(up[:16], None, up[:2].float(), up[:16, :2].float().contiguous())], kernels.products
+        outputs, low = products.outputs(gate, layers, [0.5])
+        grad_x, grad_low = products.input_gradient(outputs, layers, [0.5])
+        of_weights = products.weight_gradients(outputs, layers, [0.5], [Weights(*[True] * 4)], gate, low, grad_low)
         return [
             kernels.rotate(states, cos, sin[..., :8]),
             kernels.gated(gate, up, "silu"),
@@ -113,8 +118,8 @@ def compile_fault(device: torch.device, dtype: torch.dtype) -> str | None:
             *kernels.cross_entropy(gate.clone(), torch.arange(rows, device=device) % 40, 1.0, None),
             normed,
             kernels.norm_backward(grad, gate, gain, inverse_rms, False)[0],
-            kernels.products.sum([(gate, up.T)]),
-            kernels.products.sum([(gate.T, up)]),
+            products.sum([(gate, up.T)]),
+            *(one for one in (*outputs, grad_x, *of_weights) if one is not None),
             attended,
             *torch.autograd.grad(attended, inputs, states[None]),
         ]

@@ -9,7 +9,6 @@ The parameters stay PEFT's own, and only generation keeps a copy of them.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -17,9 +16,9 @@ import torch.nn.functional as F
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-from mixtune_trainers.step.four_bit import FourBit, quant_state_of, readable
+from mixtune_trainers.step.four_bit import quant_state_of, readable
 from mixtune_trainers.step.precision import compute_dtype, without_autocast
-from mixtune_trainers.step.products import Products, Term
+from mixtune_trainers.step.products import Products, Term, Weights, ranks_of, stacked_a
 
 
 class Adapter(NamedTuple):
@@ -49,15 +48,6 @@ def fusable(module: Any) -> bool:
 
 def is_four_bit(module: Any) -> bool:
     return isinstance(module, nn.Linear) and quant_state_of(module.weight) is not None
-
-
-class Weights(NamedTuple):
-    """The tensors of one layer, or their gradients."""
-
-    weight: Any
-    bias: Any
-    a: Any
-    b: Any
 
 
 class Constants(NamedTuple):
@@ -91,84 +81,12 @@ def by_layer(flat: Sequence[Any]) -> list[Weights]:
     return [Weights(*flat[start : start + width]) for start in range(0, len(flat), width)]
 
 
-def _stacked_a(layers: Sequence[Weights], scales: Sequence[float], dtype: torch.dtype) -> Tensor | None:
-    """[sum of ranks, in]. The scale goes in here, where it is cheapest."""
-    scaled = [layer.a * scale for layer, scale in zip(layers, scales, strict=True) if layer.a is not None]
-    return torch.cat(scaled).to(dtype) if scaled else None
-
-
-def _ranks(layers: Sequence[Weights]) -> list[int]:
-    return [0 if layer.a is None else len(layer.a) for layer in layers]
-
-
-def _output(x: Tensor, layer: Weights, adapter: list[Term], products: Products) -> Tensor:
-    bias = None if layer.bias is None else layer.bias.to(x.dtype)
-    if isinstance(layer.weight, FourBit):
-        output = layer.weight.linear(x, bias)
-        return output.addmm_(*adapter[0]) if adapter else output
-    if FixedWeights.current.get():
-        return products.generated(x, layer.weight.to(x.dtype), bias, adapter)
-    return products.sum([(x, layer.weight.to(x.dtype).T), *adapter], bias)
-
-
 def head_forward(head: nn.Linear, products: Products, x: Tensor) -> Tensor:
     if not FixedWeights.current.get():
         return F.linear(x, head.weight, head.bias)
     rows = x.flatten(0, -2).to(compute_dtype(x))
-    return _output(rows, Weights(head.weight, head.bias, None, None), [], products).view(
-        *x.shape[:-1], len(head.weight)
-    )
-
-
-def forward_layers(
-    x: Tensor, layers: Sequence[Weights], scales: Sequence[float], products: Products
-) -> tuple[list[Tensor], Tensor]:
-    """x: [rows, in]. Returns each layer's output, and the adapters' low-rank activations [rows, sum of ranks]."""
-    stacked = _stacked_a(layers, scales, x.dtype)
-    low = x.new_empty(len(x), 0) if stacked is None else products.sum([(x, stacked.T)])
-    outputs = []
-    for layer, own_low in zip(layers, low.split(_ranks(layers), dim=1), strict=True):
-        adapter = [] if layer.b is None else [(own_low, layer.b.T.to(x.dtype).contiguous())]
-        outputs.append(_output(x, layer, adapter, products))
-    return outputs, low
-
-
-def input_gradient(
-    grads: Sequence[Tensor], layers: Sequence[Weights], scales: Sequence[float], grad_low: Tensor, products: Products
-) -> Tensor:
-    of_base = ((grad, layer.weight.to(grad_low.dtype)) for grad, layer in zip(grads, layers, strict=True))
-    stacked = _stacked_a(layers, scales, grad_low.dtype)
-    return products.sum(chain(of_base, [] if stacked is None else [(grad_low, stacked)]))
-
-
-def low_gradient(grads: Sequence[Tensor], layers: Sequence[Weights], products: Products) -> Tensor:
-    pairs = zip(grads, layers, strict=True)
-    parts = [products.sum([(grad, layer.b.to(grad.dtype))]) for grad, layer in pairs if layer.b is not None]
-    return torch.cat(parts, dim=1) if parts else grads[0].new_empty(len(grads[0]), 0)
-
-
-def weight_gradients(
-    grads: Sequence[Tensor],
-    needed: Sequence[Weights],
-    layers: Sequence[Weights],
-    scales: Sequence[float],
-    products: Products,
-    *saved: Tensor,
-) -> list[Tensor | None]:
-    """Flat, in the order of `weights_of`. `saved` is the input, the low-rank activations and their gradient."""
-    x, low, grad_low = saved
-    ranks = _ranks(layers)
-    flat: list[Tensor | None] = []
-    of_a = products.sum([(grad_low.T, x)]).split(ranks)
-    parts = zip(grads, needed, scales, low.split(ranks, dim=1), of_a, strict=True)
-    for grad, need, scale, own_low, grad_a in parts:
-        flat += Weights(
-            weight=products.sum([(grad.T, x)]) if need.weight else None,
-            bias=grad.sum(0) if need.bias else None,
-            a=grad_a.float() * scale if need.a else None,
-            b=products.sum([(own_low.T, grad)]).T if need.b else None,
-        )
-    return flat
+    logits = products.output(rows, Weights(head.weight, head.bias, None, None), [], generating=True)
+    return logits.view(*x.shape[:-1], len(head.weight))
 
 
 class _Project(torch.autograd.Function):
@@ -176,7 +94,7 @@ class _Project(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, constants: Constants, products: Products, *tensors: Tensor | None
     ) -> tuple[Tensor, ...]:
-        outputs, low = forward_layers(x, constants.layers(tensors), constants.scales, products)
+        outputs, low = products.outputs(x, constants.layers(tensors), constants.scales)
         # The parameters themselves and no views: ZeRO-3 frees their data now and gathers it again for backward.
         ctx.save_for_backward(x if any(ctx.needs_input_grad[3:]) else x.new_empty(len(x), 0), low, *tensors)
         ctx.constants, ctx.products = constants, products
@@ -186,9 +104,8 @@ class _Project(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x, low, *tensors = ctx.saved_tensors
         layers, needed, scales = ctx.constants.layers(tensors), by_layer(ctx.needs_input_grad[3:]), ctx.constants.scales
-        grad_low = low_gradient(grads, layers, ctx.products)
-        grad_x = input_gradient(grads, layers, scales, grad_low, ctx.products) if ctx.needs_input_grad[0] else None
-        return grad_x, None, None, *weight_gradients(grads, needed, layers, scales, ctx.products, x, low, grad_low)
+        grad_x, grad_low = ctx.products.input_gradient(grads, layers, scales, ctx.needs_input_grad[0])
+        return grad_x, None, None, *ctx.products.weight_gradients(grads, layers, scales, needed, x, low, grad_low)
 
 
 class _FixedLayers:
@@ -198,8 +115,8 @@ class _FixedLayers:
         tensors, constants = weights_of(modules)
         layers = constants.layers(tensors)
         self._layers = [one if one.b is not None and one.b.any() else one._replace(a=None, b=None) for one in layers]
-        self._dtype, self._ranks = dtype, _ranks(self._layers)
-        self._a = _stacked_a(self._layers, constants.scales, dtype)
+        self._dtype, self._ranks = dtype, ranks_of(self._layers)
+        self._a = stacked_a(self._layers, constants.scales, dtype)
         self._b = [None if layer.b is None else layer.b.T.to(dtype).contiguous() for layer in self._layers]
 
     def __call__(self, x: Tensor, products: Products) -> list[Tensor]:
@@ -208,7 +125,7 @@ class _FixedLayers:
         if self._a is not None:
             lows = products.sum([(rows, self._a.T)]).split(self._ranks, 1)
             adapters = [[] if b is None else [(low, b)] for low, b in zip(lows, self._b, strict=True)]
-        outputs = [_output(rows, *pair, products) for pair in zip(self._layers, adapters, strict=True)]
+        outputs = [products.output(rows, *pair, generating=True) for pair in zip(self._layers, adapters, strict=True)]
         return outputs if x.ndim == 2 else [output.view(*x.shape[:-1], output.shape[1]) for output in outputs]
 
 

@@ -59,10 +59,8 @@ class _GatedMlp(torch.autograd.Function):
         *tensors: Tensor | None,
     ) -> Tensor:
         layers, scales, products = constants.layers(tensors), constants.scales, kernels.products
-        (gate, up), low_in = linear.forward_layers(x, layers[:2], scales[:2], products)
-        (output,), low_out = linear.forward_layers(
-            kernels.gated(gate, up, activation), layers[2:], scales[2:], products
-        )
+        (gate, up), low_in = products.outputs(x, layers[:2], scales[:2])
+        (output,), low_out = products.outputs(kernels.gated(gate, up, activation), layers[2:], scales[2:])
         ctx.save_for_backward(x, gate, up, low_in, low_out, *tensors)
         ctx.activation, ctx.kernels, ctx.constants = activation, kernels, constants
         return output
@@ -73,19 +71,11 @@ class _GatedMlp(torch.autograd.Function):
         layers, scales = ctx.constants.layers(tensors), ctx.constants.scales
         needed, products = linear.by_layer(ctx.needs_input_grad[4:]), ctx.kernels.products
 
-        grad_low = linear.low_gradient(grads, layers[2:], products)
-        grad_product = linear.input_gradient(grads, layers[2:], scales[2:], grad_low, products)
+        grad_product, grad_low = products.input_gradient(grads, layers[2:], scales[2:])
         *wide, product = ctx.kernels.gated_backward(grad_product, gate, up, ctx.activation)
-        of_down = linear.weight_gradients(
-            grads, needed[2:], layers[2:], scales[2:], products, product, low_out, grad_low
-        )
+        of_down = products.weight_gradients(grads, layers[2:], scales[2:], needed[2:], product, low_out, grad_low)
         del grad_product, product
 
-        grad_low = linear.low_gradient(wide, layers[:2], products)
-        of_gate_and_up = linear.weight_gradients(
-            wide, needed[:2], layers[:2], scales[:2], products, x, low_in, grad_low
-        )
-        grad_x = (
-            linear.input_gradient(wide, layers[:2], scales[:2], grad_low, products) if ctx.needs_input_grad[0] else None
-        )
+        grad_x, grad_low = products.input_gradient(wide, layers[:2], scales[:2], ctx.needs_input_grad[0])
+        of_gate_and_up = products.weight_gradients(wide, layers[:2], scales[:2], needed[:2], x, low_in, grad_low)
         return grad_x, None, None, None, *of_gate_and_up, *of_down

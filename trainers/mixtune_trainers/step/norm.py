@@ -15,6 +15,9 @@ class Norm(NamedTuple):
     eps: float
     offset: float  # Gemma and others multiply by 1 + weight
 
+    def gain(self, weight: Tensor) -> Tensor:
+        return weight.float() + self.offset if self.offset else weight
+
 
 def norm_of(module: nn.Module) -> Norm | None:
     """What an RMSNorm computes, found by trying it; None for any other module."""
@@ -48,17 +51,17 @@ class _FusedRmsNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, norm: Norm) -> Tensor:
-        gain = weight.float() + norm.offset if norm.offset else weight
+        gain = norm.gain(weight)
         made: list[Tensor] = torch.ops.aten._fused_rms_norm(x.to(gain.dtype).contiguous(), x.shape[1:], gain, norm.eps)
         output, inverse_rms = made
         ctx.save_for_backward(x, weight, inverse_rms)
-        ctx.offset = norm.offset
+        ctx.norm = norm
         return output.to(x.dtype)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, inverse_rms = ctx.saved_tensors
-        gain = weight.float() + ctx.offset if ctx.offset else weight
+        gain = ctx.norm.gain(weight)
         grad, x = (tensor.to(gain.dtype).contiguous() for tensor in (grads[0], x))
         needed = [True, ctx.needs_input_grad[1]]
         return *torch.ops.aten._fused_rms_norm_backward(grad, x, x.shape[1:], inverse_rms, gain, needed), None
@@ -67,13 +70,13 @@ class _FusedRmsNorm(torch.autograd.Function):
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, norm: Norm, kernels: Kernels) -> Tensor:
-        output, inverse_rms = kernels.norm(x, weight.float() + norm.offset, norm.eps)
+        output, inverse_rms = kernels.norm(x, norm.gain(weight).float(), norm.eps)
         ctx.save_for_backward(x, weight, inverse_rms)
-        ctx.offset, ctx.kernels = norm.offset, kernels
+        ctx.norm, ctx.kernels = norm, kernels
         return output
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, inverse_rms = ctx.saved_tensors
-        gain = weight.float() + ctx.offset
+        gain = ctx.norm.gain(weight).float()
         return *ctx.kernels.norm_backward(grads[0], x, gain, inverse_rms, ctx.needs_input_grad[1]), None, None

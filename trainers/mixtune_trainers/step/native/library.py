@@ -20,6 +20,8 @@ _FLAGS = ["-std=c++17", "-O2", "-ffp-contract=fast", "-fopenmp", "-fPIC", "-shar
 _AVX512 = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 _BF16 = "-mavx512bf16"
 
+Argument = Tensor | list[int] | bytes | float | None
+
 
 def cpu_flags() -> tuple[str, ...] | None:
     """For the instructions that torch itself uses here. None where there are no native kernels."""
@@ -40,8 +42,8 @@ class Library:
         dtype = tensors[0].dtype
         return dtype in self.dtypes and all(one.dtype == dtype and one.is_cpu and one.numel() for one in tensors)
 
-    def call(self, name: str, dtype: torch.dtype, *arguments: Tensor | list[int] | float | None) -> None:
-        """A tensor and a list go as pointers, an int as a long and a float as a double. The threads come first."""
+    def call(self, name: str, dtype: torch.dtype, *arguments: Argument) -> None:
+        """The threads come first. An int goes as a long, a float as a double, and the rest as pointers."""
         _function(self._file, name, dtype)(*map(_for_c, (torch.get_num_threads(), *arguments)))
 
 
@@ -51,14 +53,14 @@ def _function(file: ctypes.CDLL, name: str, dtype: torch.dtype) -> Callable[...,
     return ctypes.cast(address, ctypes.CFUNCTYPE(None))
 
 
-def _for_c(argument: Tensor | list[int] | float | None) -> object:
+def _for_c(argument: Argument) -> object:
     if isinstance(argument, int):
         return ctypes.c_long(argument)
     if isinstance(argument, list):
         return (ctypes.c_long * len(argument))(*argument)
     if isinstance(argument, float):
         return ctypes.c_double(argument)
-    return None if argument is None else ctypes.c_void_p(argument.data_ptr())
+    return argument if argument is None or isinstance(argument, bytes) else ctypes.c_void_p(argument.data_ptr())
 
 
 def _built(flags: list[str]) -> Path:

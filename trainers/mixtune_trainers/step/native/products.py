@@ -1,11 +1,17 @@
-"""Matrix products through `product.cpp`. What it cannot take goes to torch."""
+"""Matrix products through `product.cpp` and `linear.cpp`. What they cannot take goes to torch."""
 
+import struct
 from collections.abc import Iterable, Sequence
 
+import torch
 from torch import Tensor
 
 from mixtune_trainers.step.native.library import Library
-from mixtune_trainers.step.products import Products, Term
+from mixtune_trainers.step.products import Products, Term, Weights
+
+# `Layers` and `Layer` of linear.cpp.
+_LAYERS, _LAYER = struct.Struct("4l"), struct.Struct("3ld7P")
+_NO_GRADIENTS = Weights(None, None, None, None)
 
 
 class NativeProducts(Products):
@@ -30,8 +36,67 @@ class NativeProducts(Products):
     def logits(self, rows: Tensor, weight: Tensor) -> Tensor:
         return self.sum([(rows, weight.T)])
 
-    def generated(self, rows: Tensor, weight: Tensor, bias: Tensor | None, adapter: list[Term]) -> Tensor:
+    def outputs(self, x: Tensor, layers: Sequence[Weights], scales: Sequence[float]) -> tuple[list[Tensor], Tensor]:
+        if not self._takes(layers, x=x):
+            return super().outputs(x, layers, scales)
+        rows, cast = x.shape[0], _cast(layers, x.dtype)
+        outputs, low = [x.new_empty(rows, layer.weight.shape[0]) for layer in layers], x.new_empty(rows, _rank(layers))
+        self._library.call("linear_outputs", x.dtype, _packed(cast, scales, outputs), x.contiguous(), low)
+        for output, layer in zip(outputs, layers, strict=True):
+            if layer.bias is not None:
+                output.add_(layer.bias.to(x.dtype))
+        return outputs, low
+
+    def input_gradient(
+        self, grads: Sequence[Tensor], layers: Sequence[Weights], scales: Sequence[float], needed: bool = True
+    ) -> tuple[Tensor | None, Tensor]:
+        if not self._takes(layers, grads):
+            return super().input_gradient(grads, layers, scales, needed)
+        grads = [grad.contiguous() for grad in grads]
+        first, cast = grads[0], _cast(layers, grads[0].dtype) if needed else layers
+        grad_x = first.new_empty(first.shape[0], layers[0].weight.shape[1]) if needed else None
+        grad_low = first.new_empty(first.shape[0], _rank(layers))
+        self._library.call("linear_input_gradient", first.dtype, _packed(cast, scales, grads), grad_x, grad_low)
+        return grad_x, grad_low
+
+    def weight_gradients(
+        self,
+        grads: Sequence[Tensor],
+        layers: Sequence[Weights],
+        scales: Sequence[float],
+        needed: Sequence[Weights],
+        *saved: Tensor,
+    ) -> list[Tensor | None]:
+        if not self._takes(layers, grads, saved[0]):
+            return super().weight_gradients(grads, layers, scales, needed, *saved)
+        grads = [grad.contiguous() for grad in grads]
+        made = [
+            Weights(
+                weight=grad.new_empty(layer.weight.shape) if need.weight else None,
+                bias=grad.sum(0) if need.bias else None,
+                a=torch.empty_like(layer.a) if need.a else None,
+                b=torch.empty_like(layer.b) if need.b else None,
+            )
+            for grad, layer, need in zip(grads, layers, needed, strict=True)
+        ]
+        inputs = (one.contiguous() for one in saved)
+        self._library.call("linear_weight_gradients", grads[0].dtype, _packed(layers, scales, grads, made), *inputs)
+        return [one for layer in made for one in layer]
+
+    def _generated(self, rows: Tensor, weight: Tensor, bias: Tensor | None, adapter: list[Term]) -> Tensor:
         return self.sum([(rows, weight.T), *adapter], bias)
+
+    def _takes(self, layers: Sequence[Weights], grads: Sequence[Tensor] = (), x: Tensor | None = None) -> bool:
+        """`x` is the layers' input, and `grads` are their outputs' gradients."""
+        states = grads if x is None else (x, *grads)
+        if not self._library.takes(*states) or not all(map(_is_plain, layers)):
+            return False
+        rows, inputs = states[0].shape[0], layers[0].weight.shape[1]
+        return (
+            (x is None or x.shape == (rows, inputs))
+            and all(layer.weight.shape[1] == inputs for layer in layers)
+            and all(grad.shape == (rows, layer.weight.shape[0]) for grad, layer in zip(grads, layers, strict=False))
+        )
 
     def _described(self, terms: Sequence[Term]) -> list[int]:
         """As `Term`s of product.h, or empty. A term of the wrong shape is left for torch to refuse."""
@@ -47,3 +112,40 @@ class NativeProducts(Products):
                 return []
             described += [left.data_ptr(), *left_strides, right.data_ptr(), *right_strides, depth]
         return described
+
+
+def _is_plain(layer: Weights) -> bool:
+    """Each of its sizes is the depth of some product, which in bf16 goes two at a time."""
+    weight, _, a, b = layer
+    if not (isinstance(weight, Tensor) and weight.is_cpu and weight.ndim == 2 and weight.is_contiguous()):
+        return False
+    outputs, inputs = weight.shape
+    if outputs % 2 or inputs % 2 or not weight.numel():
+        return False
+    if a is None:
+        return True
+    rank = a.shape[0]
+    fits = (a.shape, b.shape) == ((rank, inputs), (outputs, rank)) and rank % 2 == 0
+    return fits and all(one.dtype == torch.float32 and one.is_cpu and one.is_contiguous() for one in (a, b))
+
+
+def _cast(layers: Sequence[Weights], dtype: torch.dtype) -> list[Weights]:
+    return [one if one.weight.dtype == dtype else one._replace(weight=one.weight.to(dtype)) for one in layers]
+
+
+def _rank(layers: Sequence[Weights]) -> int:
+    return sum(layer.a.shape[0] for layer in layers if layer.a is not None)
+
+
+def _packed(
+    layers: Sequence[Weights], scales: Sequence[float], states: Sequence[Tensor], gradients: Sequence[Weights] = ()
+) -> bytes:
+    """It holds the tensors' addresses, so the caller keeps them."""
+    packed, ranks = b"", 0
+    for layer, scale, own, of in zip(layers, scales, states, gradients or [_NO_GRADIENTS] * len(layers), strict=True):
+        rank = 0 if layer.a is None else layer.a.shape[0]
+        tensors = layer.weight, layer.a, layer.b, own, of.weight, of.a, of.b
+        addresses = [0 if one is None else one.data_ptr() for one in tensors]
+        packed += _LAYER.pack(own.shape[1], rank, ranks, scale, *addresses)
+        ranks += rank
+    return _LAYERS.pack(states[0].shape[0], layers[0].weight.shape[1], ranks, len(layers)) + packed
