@@ -119,6 +119,7 @@ def compile_fault(device: torch.device, dtype: torch.dtype) -> str | None:
             normed,
             kernels.norm_backward(grad, gate, gain, inverse_rms, False)[0],
             products.sum([(gate, up.T)]),
+            products.sum([(gate.T, up)]),
             *(one for one in (*outputs, grad_x, *of_weights) if one is not None),
             attended,
             *torch.autograd.grad(attended, inputs, states[None]),

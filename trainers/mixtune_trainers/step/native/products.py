@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mixtune_trainers.step.native.library import Library
-from mixtune_trainers.step.products import Products, Term, Weights
+from mixtune_trainers.step.products import Products, Term, Weights, ranks_of
 
 # `Layers` and `Layer` of linear.cpp.
 _LAYERS, _LAYER = struct.Struct("4l"), struct.Struct("3ld7P")
@@ -40,7 +40,8 @@ class NativeProducts(Products):
         if not self._takes(layers, x=x):
             return super().outputs(x, layers, scales)
         rows, cast = x.shape[0], _cast(layers, x.dtype)
-        outputs, low = [x.new_empty(rows, layer.weight.shape[0]) for layer in layers], x.new_empty(rows, _rank(layers))
+        outputs = [x.new_empty(rows, layer.weight.shape[0]) for layer in layers]
+        low = x.new_empty(rows, sum(ranks_of(layers)))
         self._library.call("linear_outputs", x.dtype, _packed(cast, scales, outputs), x.contiguous(), low)
         for output, layer in zip(outputs, layers, strict=True):
             if layer.bias is not None:
@@ -55,7 +56,7 @@ class NativeProducts(Products):
         grads = [grad.contiguous() for grad in grads]
         first, cast = grads[0], _cast(layers, grads[0].dtype) if needed else layers
         grad_x = first.new_empty(first.shape[0], layers[0].weight.shape[1]) if needed else None
-        grad_low = first.new_empty(first.shape[0], _rank(layers))
+        grad_low = first.new_empty(first.shape[0], sum(ranks_of(layers)))
         self._library.call("linear_input_gradient", first.dtype, _packed(cast, scales, grads), grad_x, grad_low)
         return grad_x, grad_low
 
@@ -131,10 +132,6 @@ def _is_plain(layer: Weights) -> bool:
 
 def _cast(layers: Sequence[Weights], dtype: torch.dtype) -> list[Weights]:
     return [one if one.weight.dtype == dtype else one._replace(weight=one.weight.to(dtype)) for one in layers]
-
-
-def _rank(layers: Sequence[Weights]) -> int:
-    return sum(layer.a.shape[0] for layer in layers if layer.a is not None)
 
 
 def _packed(
