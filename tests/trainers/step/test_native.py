@@ -4,8 +4,6 @@ import copy
 import ctypes
 import math
 import mmap
-import os
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -20,24 +18,17 @@ from mixtune_trainers.step.generation import Request, generate
 from mixtune_trainers.step.kernels import EAGER, activate
 from mixtune_trainers.step.native import attention, library
 from mixtune_trainers.step.native.kernels import native
-from mixtune_trainers.step.native.library import Library, cpu_flags
+from mixtune_trainers.step.native.library import Library
 from mixtune_trainers.step.native.products import NativeProducts
 from mixtune_trainers.step.packing import pack_examples
 from mixtune_trainers.step.products import Weights
 from mixtune_trainers.step.step import MicroBatch
 from tests.support.models import ARCHITECTURES, VOCAB_SIZE, tiny_model
+from tests.trainers.step.builds import FLAGS, each_build, needs_native
 from tests.trainers.step.reference import assert_same, example, examples, plain_results, step_results, with_lora
 
-FLAGS, CPU = cpu_flags(), torch.device("cpu")
-pytestmark = pytest.mark.skipif(
-    FLAGS is None or not (shutil.which("g++") or os.environ.get("CI")), reason="needs Linux, AVX2 and g++"
-)
-BUILDS = {"avx2": ((), torch.float32)}
-if FLAGS:
-    BUILDS["avx512"] = (FLAGS, torch.float32)
-if FLAGS and "-mavx512bf16" in FLAGS:
-    BUILDS["bf16"] = (FLAGS, torch.bfloat16)
-each_build = pytest.mark.parametrize(("flags", "dtype"), BUILDS.values(), ids=BUILDS)
+CPU = torch.device("cpu")
+pytestmark = needs_native
 
 
 def random(dtype, *shapes):
@@ -59,13 +50,6 @@ def assert_near(found, expected, dtype, products=1):
     tolerance = products * {torch.float32: 5e-6, torch.bfloat16: 1e-2}[dtype]
     for own, exact in zip(found, expected, strict=True):
         torch.testing.assert_close(own.double(), exact, rtol=0, atol=tolerance * max(exact.abs().max().item(), 1))
-
-
-@pytest.fixture
-def threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
 
 
 @each_build
@@ -258,6 +242,13 @@ def test_element_wise_kernels(flags, dtype, width):
 
     states = fenced(torch.stack([up, grad], dim=1))
     assert_near([kernels.rotate(states, cos, sin)], [EAGER.rotate(states.double(), cos, sin)], dtype)
+
+
+@pytest.mark.parametrize("flags", [(), FLAGS], ids=["avx2", "own"])
+def test_the_activation_is_exact_to_rounding(flags):
+    gate = torch.linspace(-20, 20, 100_001)[None]
+    found = native(flags).gated(gate, torch.ones_like(gate), "silu").double()
+    assert ((found - F.silu(gate.double())).abs() <= (4e-7 + 8e-8 * gate.neg().relu()) * found.abs()).all()
 
 
 @each_build

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from mixtune_trainers.step.packing import Segments
 from mixtune_trainers.step.products import Products
@@ -96,6 +96,8 @@ class Kernels:
     products: Products
     attend: Callable[[Tensor, Tensor, Tensor, Segments, float], Tensor | None] | None = None
     """Plain causal attention, which autograd does see. It returns None for tensors that it cannot take."""
+    whole_layer: Callable[[nn.Module], Callable[..., Any] | None] | None = None
+    """Gives a decoder layer's forward pass in one piece, or None if it has none for that layer."""
 
 
 EAGER = Kernels(rotate, gated, gated_backward, cross_entropy, norm, norm_backward, Products())

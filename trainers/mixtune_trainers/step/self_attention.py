@@ -10,11 +10,21 @@ from mixtune_trainers.step.kernels import Kernels
 from mixtune_trainers.step.linear import project
 from mixtune_trainers.step.structure import has_only
 
-_PROJECTIONS = {"q_proj", "k_proj", "v_proj", "o_proj"}
+PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
 
 
 def is_rotary_attention(module: nn.Module) -> bool:
-    return has_only(module, _PROJECTIONS) or has_only(module, _PROJECTIONS | {"q_norm", "k_norm"})
+    return has_only(module, {*PROJECTIONS}) or has_only(module, {*PROJECTIONS, "q_norm", "k_norm"})
+
+
+def options_of(module: Any) -> dict[str, Any]:
+    """What the block tells its attention function."""
+    return {
+        "dropout": module.attention_dropout if module.training else 0.0,
+        "scaling": module.scaling,
+        "sliding_window": getattr(module, "sliding_window", getattr(module.config, "sliding_window", None)),
+        "softcap": getattr(module, "attn_logit_softcapping", None),
+    }
 
 
 def self_attention_forward(
@@ -33,15 +43,8 @@ def self_attention_forward(
     cos, sin = (angles.transpose(0, 1).to(query.dtype) for angles in position_embeddings)
     sin = sin[..., : module.head_dim // 2]
     query, key = (_Rotate.apply(states, cos, sin, kernels) for states in (query, key))  # type: ignore[no-untyped-call]
-    attended, _weights = attend(
-        module,
-        *(states.transpose(0, 1)[None] for states in (query, key, value)),
-        None,
-        dropout=module.attention_dropout if module.training else 0.0,
-        scaling=module.scaling,
-        sliding_window=getattr(module, "sliding_window", getattr(module.config, "sliding_window", None)),
-        softcap=getattr(module, "attn_logit_softcapping", None),
-    )
+    by_head = (states.transpose(0, 1)[None] for states in (query, key, value))
+    attended, _weights = attend(module, *by_head, None, **options_of(module))
     if type(module.o_proj) is not nn.Linear:
         return module.o_proj(attended.flatten(2)), None
     return project(attended.flatten(2), [module.o_proj], kernels.products)[0], None

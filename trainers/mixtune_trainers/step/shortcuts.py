@@ -40,6 +40,8 @@ class Shortcut(Enum):
 
 # These need our attention function, which comes with packing.
 NEED_PACKING = frozenset({Shortcut.SELF_ATTENTION, Shortcut.TRIMMING, Shortcut.LAST_LAYER})
+# A kernel for a whole layer computes what these do, so it stands on their checks.
+_OF_A_LAYER = frozenset({Shortcut.LORA, Shortcut.NORM, Shortcut.MLP, Shortcut.SELF_ATTENTION})
 
 
 def fuse(model: nn.Module, shortcuts: Collection[Shortcut], kernels: Kernels) -> None:
@@ -51,6 +53,10 @@ def fuse(model: nn.Module, shortcuts: Collection[Shortcut], kernels: Kernels) ->
     last_mlp = getattr(layers[-1], "mlp", None) if layers else None
     if Shortcut.LAST_LAYER in shortcuts and last_mlp is not None and activation_of(last_mlp):
         layers[-1].forward = partial(_last_layer_forward, layers[-1].forward, last_mlp)
+        layers = layers[:-1]
+    if kernels.whole_layer and _OF_A_LAYER.issubset(shortcuts):
+        for layer in layers:
+            layer.forward = kernels.whole_layer(layer) or layer.forward
 
 
 def _fused_forward(module: nn.Module, shortcuts: Collection[Shortcut], kernels: Kernels) -> Callable[..., Any] | None:

@@ -2,6 +2,7 @@
 //
 // The query heads that share a key head are rows of one product. Scores are held as [keys, rows], so that a row is a
 // lane and the softmax needs no sum across a vector. Its powers and the lse are to the base 2.
+#pragma once
 
 #include <cstring>
 #include <type_traits>
@@ -53,7 +54,7 @@ inline void for_keys(const float* scores, float scale, Ints horizon, long start,
 
 // One share and one key head.
 template <class T>
-struct Task {
+struct HeadTask {
     const Share& share;
     const Sizes& sizes;
     long key_head;
@@ -102,7 +103,7 @@ template <class T, class Work>
 void for_tasks(long threads, const Share* shares, const Sizes& sizes, Work work) {
 #pragma omp parallel for schedule(dynamic) num_threads(threads)
     for (long at = 0; at < sizes.shares * sizes.key_heads; at++)
-        work(Task<T>{shares[at / sizes.key_heads], sizes, at % sizes.key_heads});
+        work(HeadTask<T>{shares[at / sizes.key_heads], sizes, at % sizes.key_heads});
 }
 
 template <class T>
@@ -110,7 +111,7 @@ void attend(long threads, const Share* shares, const Sizes* sizes, const long* k
             const T* value, T* output, float* lse, double by) {
     const long dim = sizes->dim, value_dim = sizes->value_dim;
     const float scale = by * M_LOG2E;
-    for_tasks<T>(threads, shares, *sizes, [=](const Task<T>& task) {
+    for_tasks<T>(threads, shares, *sizes, [=](const HeadTask<T>& task) {
         static thread_local Scratch scratch[9];
         const T* keys = task.gather_keys(scratch[0], key, key_rows, dim);
         const Panels values = packed(scratch[6], task.gather_keys(scratch[1], value, key_rows, value_dim), value_dim, 1,
@@ -165,7 +166,7 @@ void attend_backward(long threads, const Share* shares, const Sizes* sizes, cons
                      float* key_sums, float* value_sums, long all_keys, double by) {
     const long dim = sizes->dim, value_dim = sizes->value_dim;
     const float scale = by, score_scale = by * M_LOG2E;
-    for_tasks<T>(threads, shares, *sizes, [=](const Task<T>& task) {
+    for_tasks<T>(threads, shares, *sizes, [=](const HeadTask<T>& task) {
         static thread_local Scratch scratch[15];
         const T* keys = task.gather_keys(scratch[0], key, key_rows, dim);
         const T* values = task.gather_keys(scratch[1], value, key_rows, value_dim);

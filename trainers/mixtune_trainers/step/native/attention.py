@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mixtune_trainers.step.native.library import Library
+from mixtune_trainers.step.native.library import Argument, Library
 from mixtune_trainers.step.packing import Segments
 
 # A long example is divided among threads. Each part has its own sum for every key's gradient, so they are few.
@@ -43,11 +43,11 @@ def _shares(queries: tuple[int, ...], keys: tuple[int, ...]) -> _Shares:
     return _Shares(torch.tensor(sorted(shares, key=lambda one: -one[1] * one[3] / one[5])), all_keys)
 
 
-def _layout(query: Tensor, value: Tensor, segments: Segments) -> tuple[Tensor, list[int], Tensor | None]:
-    table, (rows, heads, dim), kv_heads = _shares(segments.queries, segments.keys).table, query.shape, value.shape[1]
-    assert rows == value.shape[0] == sum(segments.queries)
+def layout_of(segments: Segments, heads: int, kv_heads: int, dim: int, value_dim: int) -> tuple[list[Argument], int]:
+    """The arguments that each function of attention.cpp begins with, and the number of keys of all shares."""
     assert heads % kv_heads == 0
-    return table, [len(table), kv_heads, heads // kv_heads, dim, value.shape[2]], segments.key_rows
+    table, all_keys = _shares(segments.queries, segments.keys)
+    return [table, [len(table), kv_heads, heads // kv_heads, dim, value_dim], segments.key_rows], all_keys
 
 
 class _Attention(torch.autograd.Function):
@@ -56,17 +56,19 @@ class _Attention(torch.autograd.Function):
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, library: Library, segments: Segments, scale: float
     ) -> Tensor:
         assert key.shape == (*value.shape[:2], query.shape[2])
+        assert len(query) == len(value) == sum(segments.queries)
+        layout, all_keys = layout_of(segments, query.shape[1], key.shape[1], key.shape[2], value.shape[2])
         output = query.new_empty(*query.shape[:2], value.shape[2])
         lse = query.new_empty(query.shape[:2], dtype=torch.float32)
-        library.call("attend", query.dtype, *_layout(query, value, segments), query, key, value, output, lse, scale)
+        library.call("attend", query.dtype, *layout, query, key, value, output, lse, scale)
         ctx.save_for_backward(query, key, value, output, lse)
-        ctx.library, ctx.segments, ctx.scale = library, segments, scale
+        ctx.library, ctx.layout, ctx.all_keys, ctx.scale = library, layout, all_keys, scale
         return output
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, output, lse = ctx.saved_tensors
-        layout, all_keys = _layout(query, value, ctx.segments), _shares(ctx.segments.queries, ctx.segments.keys).keys
+        layout, all_keys = ctx.layout, ctx.all_keys
         grad_query, grad_key, grad_value = map(torch.empty_like, (query, key, value))
         sums = [lse.new_empty(one.shape[1], all_keys, one.shape[2]) for one in (key, value)]
         saved = query, key, value, output, lse, grads[0].contiguous()

@@ -4,6 +4,7 @@
 
 #include <unistd.h>
 
+#include <deque>
 #include <type_traits>
 
 #include "product.h"
@@ -34,16 +35,62 @@ inline long even_size(long count, long most, long unit) {
     return divide_up(divide_up(count, divide_up(count, std::max(most, unit))), unit) * unit;
 }
 
-// Sums that do not depend on each other. The threads are woken once for all of them.
+// A block of a sum. A thread that finds no block left helps with the last part of another's, which may have been
+// interrupted.
+struct Task {
+    Task(size_t sum, Block block) : sum(sum), block(block) {}
+    bool needs_help() const { return in_last_part && block.rows - next_row > BAND; }
+
+    size_t sum;
+    Block block;
+    Output<float> before{};
+    std::atomic<bool> in_last_part{false};
+    std::atomic<long> next_row{0};  // of the last part
+};
+
 template <class T, class Out>
+struct Sum {
+    std::vector<Term<T>> terms;
+    long rows, columns;
+    Output<Out> output;
+    bool adds = false;  // Only an output in fp32 can be added to.
+    Finish<Out> finish = {};
+
+    void compute(Task& task, long part_steps) const {
+        static thread_local Scratch for_totals;
+        const long steps = steps_of(terms.data(), terms.size()), last = (steps - 1) / part_steps * part_steps;
+        const Block block = task.block;
+        const Output<Out> own = output.from(block.row, block.column);
+        if (!task.in_last_part) {
+            Output<float> totals{};
+            if constexpr (std::is_same_v<Out, float>)
+                totals = own;
+            else if (last)
+                totals = {for_totals.of<float>(block.rows * block.columns), block.columns};
+            if (adds) task.before = totals;
+            for (long first = 0; first < last; first += part_steps, task.before = totals) {
+                std::atomic<long> next_row{0};
+                const auto part = part_of(terms, first, first + part_steps);
+                multiply(part.data(), part.size(), block, next_row, task.before, totals);
+            }
+            task.in_last_part = true;
+        }
+        const auto part = part_of(terms, last, steps);
+        multiply(part.data(), part.size(), block, task.next_row, task.before, own, finish.work ? &finish : nullptr);
+    }
+};
+
+// Sums that do not depend on each other. The threads are woken once for all of them, and take them in order, so that
+// small ones at the end fill the time in which another thread ends a large one.
 class Sums {
   public:
     explicit Sums(long threads) : threads(threads) {}
 
-    // Only an output in fp32 can be added to.
-    void add(std::vector<Term<T>> terms, long rows, long columns, Output<Out> output, bool adds = false) {
-        const long steps = steps_of(terms.data(), terms.size());
-        const bool copies_much = terms[0].left_depth != 1 || (rows < FEW_ROWS && terms[0].right_column == 1);
+    template <class T, class Out>
+    void add(Sum<T, Out> sum) {
+        const long rows = sum.rows, columns = sum.columns, steps = steps_of(sum.terms.data(), sum.terms.size());
+        const Term<T>& term = sum.terms[0];
+        const bool copies_much = term.left_depth != 1 || (rows < FEW_ROWS && term.right_column == 1);
         const long part_steps = even_size(steps, copies_much ? SHORT_PART : LONG_PART, 1);
         long width = even_size(columns, PANELS_BYTES / (4 * part_steps) / PANEL * PANEL, PANEL);
         long height = even_size(rows, MOST_ROWS, TILE_ROWS);
@@ -57,49 +104,40 @@ class Sums {
         }
         for (long column = 0; column < columns; column += width)
             for (long row = 0; row < rows; row += height)
-                tasks.push_back(
-                    {sums.size(), {row, std::min(height, rows - row), column, std::min(width, columns - column)}});
-        sums.push_back({std::move(terms), output, steps, part_steps, adds});
+                tasks.emplace_back(sums.size(),
+                                   Block{row, std::min(height, rows - row), column, std::min(width, columns - column)});
+        sums.push_back([sum = std::move(sum), part_steps](Task& task) { sum.compute(task, part_steps); });
         work += rows * columns * steps;
     }
 
-    void run() const {
-#pragma omp parallel for schedule(dynamic) num_threads(threads) if (work > 1 << 18)
-        for (size_t at = 0; at < tasks.size(); at++) compute(sums[tasks[at].sum], tasks[at].block);
+    // For when the sums are made.
+    void then(std::function<void()> action) { actions.push_back(std::move(action)); }
+
+    // It lasts as long as this object.
+    template <class T>
+    T* memory(long count) {
+        return scratch.emplace_back().of<T>(count);
     }
+
+    // Makes what was added since the last time.
+    void run() {
+        std::atomic<size_t> next{0};
+#pragma omp parallel num_threads(threads) if (work > 1 << 18)
+        {
+            for (size_t at; (at = next++) < tasks.size();) sums[tasks[at].sum](tasks[at]);
+            for (Task& task : tasks)
+                if (task.needs_help()) sums[task.sum](task);
+        }
+        for (const auto& action : actions) action();
+        tasks.clear(), sums.clear(), actions.clear(), work = 0;
+    }
+
+    const long threads;
 
   private:
-    struct Sum {
-        std::vector<Term<T>> terms;
-        Output<Out> output;
-        long steps, part_steps;
-        bool adds;
-    };
-
-    struct Task {
-        size_t sum;
-        Block block;
-    };
-
-    static void compute(const Sum& sum, Block block) {
-        static thread_local Scratch for_totals;
-        const Output<Out> own = sum.output.from(block.row, block.column);
-        Output<float> totals{}, before{};
-        if constexpr (std::is_same_v<Out, float>)
-            totals = own;
-        else if (sum.part_steps < sum.steps)
-            totals = {for_totals.of<float>(block.rows * block.columns), block.columns};
-        if (sum.adds) before = totals;
-        for (long first = 0; first < sum.steps; first += sum.part_steps, before = totals) {
-            const auto part = part_of(sum.terms, first, first + sum.part_steps);
-            if (first + sum.part_steps < sum.steps)
-                multiply(part.data(), part.size(), block, before, totals);
-            else
-                multiply(part.data(), part.size(), block, before, own);
-        }
-    }
-
-    long threads, work = 0;
-    std::vector<Sum> sums;
-    std::vector<Task> tasks;
+    long work = 0;
+    std::vector<std::function<void(Task&)>> sums;
+    std::deque<Task> tasks;
+    std::vector<std::function<void()>> actions;
+    std::deque<Scratch> scratch;
 };

@@ -1,4 +1,5 @@
 // The functions of `step/kernels.py`, each in one pass over memory and in fp32 throughout. Tensors are contiguous.
+#pragma once
 
 #include "vectors.h"
 
@@ -21,20 +22,23 @@ inline void for_vectors(long width, Work work) {
     if (at < width) work(at, width - at);
 }
 
+// A `direction` of -1 gives the gradient. `output` may be `states`.
+template <class T>
+void rotate_row(const T* states, const T* cos, const T* sin, T* output, long heads, long dim, float direction) {
+    const long half = dim / 2;
+    for (long head = 0; head < heads; head++, states += dim, output += dim)
+        for_vectors(half, [=](long at, long count) {
+            const Floats low = load(states + at, count), high = load(states + half + at, count);
+            const Floats sine = load(sin + at, count) * direction;
+            store(output + at, low * load(cos + at, count) - high * sine, count);
+            store(output + half + at, high * load(cos + half + at, count) + low * sine, count);
+        });
+}
+
 template <class T>
 void rotate(long threads, const T* states, const T* cos, const T* sin, T* output, long rows, long heads, long dim) {
-    const long half = dim / 2;
     for_rows(threads, rows, heads * dim, [=](long row, long start) {
-        for_vectors(half, [=](long at, long count) {
-            const Floats cos_low = load(cos + row * dim + at, count),
-                         cos_high = load(cos + row * dim + half + at, count);
-            const Floats sine = load(sin + row * half + at, count);
-            for (long head = 0, place = start + at; head < heads; head++, place += dim) {
-                const Floats low = load(states + place, count), high = load(states + place + half, count);
-                store(output + place, low * cos_low - high * sine, count);
-                store(output + place + half, high * cos_high + low * sine, count);
-            }
-        });
+        rotate_row(states + start, cos + row * dim, sin + row * dim / 2, output + start, heads, dim, 1);
     });
 }
 
@@ -43,27 +47,27 @@ struct Activation {
     float a, b;
 
     explicit Activation(bool is_gelu) : a(is_gelu ? 1.5957691216f : 1), b(is_gelu ? 0.044715f * a : 0) {}
-    Floats sigmoid(Floats x) const { return 1 / (1 + exponential(-x * (a + b * x * x))); }
+    Floats sigmoid(Floats x) const {
+        return 1 / (1 + power_of_two(smaller(all(128), x * (-LOG2_E * a - LOG2_E * b * (x * x)))));
+    }
     Floats slope(Floats x, Floats sigmoid) const { return sigmoid * (1 + x * (1 - sigmoid) * (a + 3 * b * x * x)); }
 };
 
+// This and the next give work on `width` values from `start` on.
 template <class T>
-void gated(long threads, const T* gate, const T* up, T* output, long rows, long width, long is_gelu) {
-    const Activation activation(is_gelu);
-    for_rows(threads, rows, width, [=](long, long start) {
+auto gating(const T* gate, const T* up, T* output, Activation activation) {
+    return [=](long start, long width) {
         for_vectors(width, [=](long at, long count) {
             const Floats x = load(gate + start + at, count);
             store(output + start + at, x * activation.sigmoid(x) * load(up + start + at, count), count);
         });
-    });
+    };
 }
 
 // The product takes the place of `grad`.
 template <class T>
-void gated_backward(long threads, T* grad, const T* gate, const T* up, T* grad_gate, T* grad_up, long rows, long width,
-                    long is_gelu) {
-    const Activation activation(is_gelu);
-    for_rows(threads, rows, width, [=](long, long start) {
+auto gating_backward(T* grad, const T* gate, const T* up, T* grad_gate, T* grad_up, Activation activation) {
+    return [=](long start, long width) {
         for_vectors(width, [=](long at, long count) {
             at += start;
             const Floats x = load(gate + at, count), factor = load(up + at, count), outer = load(grad + at, count);
@@ -72,7 +76,20 @@ void gated_backward(long threads, T* grad, const T* gate, const T* up, T* grad_g
             store(grad_up + at, outer * activated, count);
             store(grad + at, activated * factor, count);
         });
-    });
+    };
+}
+
+template <class T>
+void gated(long threads, const T* gate, const T* up, T* output, long rows, long width, long is_gelu) {
+    const auto work = gating(gate, up, output, Activation(is_gelu));
+    for_rows(threads, rows, width, [=](long, long start) { work(start, width); });
+}
+
+template <class T>
+void gated_backward(long threads, T* grad, const T* gate, const T* up, T* grad_gate, T* grad_up, long rows, long width,
+                    long is_gelu) {
+    const auto work = gating_backward(grad, gate, up, grad_gate, grad_up, Activation(is_gelu));
+    for_rows(threads, rows, width, [=](long, long start) { work(start, width); });
 }
 
 template <class T>
@@ -89,10 +106,11 @@ void norm(long threads, const T* x, const float* gain, T* output, float* inverse
     });
 }
 
-// Each `together` rows add the gain's gradient to their own row of `grad_gains`, if there is one.
+// Each `together` rows add the gain's gradient to their own row of `grad_gains`, if there is one. `residual` is
+// added to the result, if there is one. `grad_x` may be `grad`.
 template <class T>
 void norm_backward(long threads, const T* grad, const T* x, const float* gain, const float* inverse_rms, T* grad_x,
-                   float* grad_gains, long rows, long width, long together) {
+                   float* grad_gains, long rows, long width, long together, const T* residual) {
     for_rows(threads, divide_up(rows, together), together * width, [=](long part, long) {
         for (long row = part * together; row < std::min(rows, (part + 1) * together); row++) {
             const long start = row * width;
@@ -107,7 +125,8 @@ void norm_backward(long threads, const T* grad, const T* x, const float* gain, c
             });
             const float correction = sum_of(products) * inverse * inverse * inverse / width;
             for_vectors(width, [=](long at, long count) {
-                const Floats direct = load(grad + start + at, count) * load(gain + at, count) * inverse;
+                Floats direct = load(grad + start + at, count) * load(gain + at, count) * inverse;
+                if (residual) direct += load(residual + start + at, count);
                 store(grad_x + start + at, direct - load(x + start + at, count) * correction, count);
             });
         }
@@ -133,7 +152,7 @@ void cross_entropy(long threads, T* logits, const long* labels, float* losses, l
         for (long first = 0; first < width; first += 1024) {  // In fp32 a long sum would lose its small terms.
             Floats sums{};
             for_vectors(std::min(1024L, width - first), [&](long at, long count) {
-                const Floats power = exponential(scores(first + at, count) - top);
+                const Floats power = power_of_two((scores(first + at, count) - top) * LOG2_E);
                 store(powers + first + at, power);
                 sums += power;
             });

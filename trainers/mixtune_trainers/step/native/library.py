@@ -20,7 +20,7 @@ _FLAGS = ["-std=c++17", "-O2", "-ffp-contract=fast", "-fopenmp", "-fPIC", "-shar
 _AVX512 = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 _BF16 = "-mavx512bf16"
 
-Argument = Tensor | list[int] | bytes | float | None
+Argument = Tensor | tuple[Tensor, ...] | list[int] | bytes | float | None
 
 
 def cpu_flags() -> tuple[str, ...] | None:
@@ -58,6 +58,8 @@ def _for_c(argument: Argument) -> object:
         return ctypes.c_long(argument)
     if isinstance(argument, list):
         return (ctypes.c_long * len(argument))(*argument)
+    if isinstance(argument, tuple):
+        return _for_c([tensor.data_ptr() for tensor in argument])
     if isinstance(argument, float):
         return ctypes.c_double(argument)
     return argument if argument is None or isinstance(argument, bytes) else ctypes.c_void_p(argument.data_ptr())

@@ -6,8 +6,8 @@ namespace {
 
 template <class T, class Out>
 void one_sum(long threads, const Term<T>* terms, long count, long rows, long columns, Out* output, bool adds) {
-    Sums<T, Out> sums(threads);
-    sums.add({terms, terms + count}, rows, columns, {output, columns}, adds);
+    Sums sums(threads);
+    sums.add(Sum<T, Out>{{terms, terms + count}, rows, columns, {output, columns}, adds});
     sums.run();
 }
 

@@ -4,6 +4,8 @@
 // into panels of [step][PANEL columns], which stay in the L2 cache while every row of the left factor passes them.
 #pragma once
 
+#include <atomic>
+#include <functional>
 #include <vector>
 
 #include "vectors.h"
@@ -31,6 +33,13 @@ struct Output {
     long stride;
 
     Output from(long row, long column) const { return {data ? data + row * stride + column : nullptr, stride}; }
+};
+
+// Element-wise work on each stretch of an output, done while that is in the cache.
+template <class T>
+struct Finish {
+    std::function<void(T* first, long count)> work;
+    std::vector<long> distances;  // In bytes, from the output to the other tensors of its shape that `work` uses.
 };
 
 struct Block {
@@ -204,23 +213,30 @@ __attribute__((noinline)) void edge_tile(const Left* lefts, long count, long num
 // output = before + lefts @ right. An output that is not `CACHED` is fetched while its tile is computed.
 template <class T, bool CACHED, class Out>
 __attribute__((noinline)) void all_tiles(const Left* lefts, long count, long rows, Panels right, long columns,
-                                         Output<float> before, Output<Out> output) {
-    for (long row = 0, number = 0; row < rows; row += TILE_ROWS, number++)
+                                         Output<float> before, Output<Out> output,
+                                         const Finish<Out>* finish = nullptr) {
+    for (long row = 0, number = 0; row < rows; row += TILE_ROWS, number++) {
+        const long height = std::min(TILE_ROWS, rows - row);
         for (long column = 0; column < columns; column += PANEL) {
             const Output<float> added = before.from(row, column);
             const Output<Out> own = output.from(row, column);
             const Floats* panel = right.data + column / LANES * right.room;
-            const long height = std::min(TILE_ROWS, rows - row), width = std::min(PANEL, columns - column);
+            const long width = std::min(PANEL, columns - column);
             for (long at = 0; !CACHED && at < height; at++)
                 for (long line = 0; line < width; line += 16) {
                     __builtin_prefetch(own.data + at * own.stride + line, 1);
                     if (added.data) __builtin_prefetch(added.data + at * added.stride + line);
+                    if (!finish) continue;
+                    for (long distance : finish->distances)
+                        __builtin_prefetch((void*)(intptr_t(own.data + at * own.stride + line) + distance), 0, 2);
                 }
             if (height == TILE_ROWS && width == PANEL)
                 tile<T, TILE_VECTORS>(lefts, count, number, TILE_ROWS, panel, PANEL, added, own);
             else
                 edge_tile<T>(lefts, count, number, height, panel, width, added, own);
         }
+        for (long at = 0; finish && at < height; at++) finish->work(output.from(row + at, 0).data, columns);
+    }
 }
 
 template <class T>
@@ -230,9 +246,11 @@ long steps_of(const Term<T>* terms, long count) {
     return steps;
 }
 
-// output = before + the terms' sum, for one block of it. Both point at the block's first element.
+// output = before + the terms' sum, for one block of it. Both point at the block's first element. Threads
+// that share `next_row` divide the block's bands.
 template <class T, class Out>
-void multiply(const Term<T>* terms, long count, Block block, Output<float> before, Output<Out> output) {
+void multiply(const Term<T>* terms, long count, Block block, std::atomic<long>& next_row, Output<float> before,
+              Output<Out> output, const Finish<Out>* finish = nullptr) {
     static thread_local Scratch for_panels, for_band, for_lefts;
     const long steps = steps_of(terms, count);
     const Panels right = panels_in(for_panels, steps, block.columns);
@@ -243,7 +261,7 @@ void multiply(const Term<T>* terms, long count, Block block, Output<float> befor
         pack(right.from_step(steps_of(terms, at)), term.right + block.column * term.right_column, term.right_depth,
              term.right_column, term.depth, block.columns);
     }
-    for (long first = 0; first < block.rows; first += BAND) {
+    for (long first; (first = next_row.fetch_add(BAND)) < block.rows;) {
         const long rows = std::min(BAND, block.rows - first);
         float* copy = band;
         for (long at = 0; at < count; at++) {
@@ -253,6 +271,7 @@ void multiply(const Term<T>* terms, long count, Block block, Output<float> befor
                                              : in_tiles(copy, left, term.left_depth, term.depth, rows);
             copy += words_a_tile(lefts[at].steps) * BAND / TILE_ROWS;
         }
-        all_tiles<T, false>(lefts, count, rows, right, block.columns, before.from(first, 0), output.from(first, 0));
+        all_tiles<T, false>(lefts, count, rows, right, block.columns, before.from(first, 0), output.from(first, 0),
+                            finish);
     }
 }

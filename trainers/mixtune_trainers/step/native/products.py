@@ -10,7 +10,7 @@ from mixtune_trainers.step.native.library import Library
 from mixtune_trainers.step.products import Products, Term, Weights, ranks_of
 
 # `Layers` and `Layer` of linear.cpp.
-_LAYERS, _LAYER = struct.Struct("4l"), struct.Struct("3ld7P")
+_LAYERS, _LAYER = struct.Struct("4l"), struct.Struct("3ld6P")
 _NO_GRADIENTS = Weights(None, None, None, None)
 
 
@@ -39,10 +39,10 @@ class NativeProducts(Products):
     def outputs(self, x: Tensor, layers: Sequence[Weights], scales: Sequence[float]) -> tuple[list[Tensor], Tensor]:
         if not self._takes(layers, x=x):
             return super().outputs(x, layers, scales)
-        rows, cast = x.shape[0], _cast(layers, x.dtype)
+        rows, layers = x.shape[0], cast(layers, x.dtype)
         outputs = [x.new_empty(rows, layer.weight.shape[0]) for layer in layers]
         low = x.new_empty(rows, sum(ranks_of(layers)))
-        self._library.call("linear_outputs", x.dtype, _packed(cast, scales, outputs), x.contiguous(), low)
+        self._library.call("linear_outputs", x.dtype, packed(rows, layers, scales), x.contiguous(), low, (*outputs,))
         for output, layer in zip(outputs, layers, strict=True):
             if layer.bias is not None:
                 output.add_(layer.bias.to(x.dtype))
@@ -53,11 +53,12 @@ class NativeProducts(Products):
     ) -> tuple[Tensor | None, Tensor]:
         if not self._takes(layers, grads):
             return super().input_gradient(grads, layers, scales, needed)
-        grads = [grad.contiguous() for grad in grads]
-        first, cast = grads[0], _cast(layers, grads[0].dtype) if needed else layers
+        grads = tuple(grad.contiguous() for grad in grads)
+        first, layers = grads[0], cast(layers, grads[0].dtype) if needed else layers
         grad_x = first.new_empty(first.shape[0], layers[0].weight.shape[1]) if needed else None
         grad_low = first.new_empty(first.shape[0], sum(ranks_of(layers)))
-        self._library.call("linear_input_gradient", first.dtype, _packed(cast, scales, grads), grad_x, grad_low)
+        described = packed(len(first), layers, scales)
+        self._library.call("linear_input_gradient", first.dtype, described, grads, grad_x, grad_low)
         return grad_x, grad_low
 
     def weight_gradients(
@@ -70,19 +71,14 @@ class NativeProducts(Products):
     ) -> list[Tensor | None]:
         if not self._takes(layers, grads, saved[0]):
             return super().weight_gradients(grads, layers, scales, needed, *saved)
-        grads = [grad.contiguous() for grad in grads]
-        made = [
-            Weights(
-                weight=grad.new_empty(layer.weight.shape) if need.weight else None,
-                bias=grad.sum(0) if need.bias else None,
-                a=torch.empty_like(layer.a) if need.a else None,
-                b=torch.empty_like(layer.b) if need.b else None,
-            )
-            for grad, layer, need in zip(grads, layers, needed, strict=True)
-        ]
-        inputs = (one.contiguous() for one in saved)
-        self._library.call("linear_weight_gradients", grads[0].dtype, _packed(layers, scales, grads, made), *inputs)
-        return [one for layer in made for one in layer]
+        grads, inputs = (tuple(one.contiguous() for one in tensors) for tensors in (grads, saved))
+        dtype = grads[0].dtype
+        made = gradients_like(layers, needed, dtype)
+        self._library.call(
+            "linear_weight_gradients", dtype, packed(len(grads[0]), layers, scales, made), grads, *inputs
+        )
+        parts = zip(made, grads, needed, strict=True)
+        return [one for own, grad, need in parts for one in own._replace(bias=grad.sum(0) if need.bias else None)]
 
     def _generated(self, rows: Tensor, weight: Tensor, bias: Tensor | None, adapter: list[Term]) -> Tensor:
         return self.sum([(rows, weight.T), *adapter], bias)
@@ -90,7 +86,7 @@ class NativeProducts(Products):
     def _takes(self, layers: Sequence[Weights], grads: Sequence[Tensor] = (), x: Tensor | None = None) -> bool:
         """`x` is the layers' input, and `grads` are their outputs' gradients."""
         states = grads if x is None else (x, *grads)
-        if not self._library.takes(*states) or not all(map(_is_plain, layers)):
+        if not self._library.takes(*states) or not all(map(is_plain, layers)):
             return False
         rows, inputs = states[0].shape[0], layers[0].weight.shape[1]
         return (
@@ -115,7 +111,7 @@ class NativeProducts(Products):
         return described
 
 
-def _is_plain(layer: Weights) -> bool:
+def is_plain(layer: Weights) -> bool:
     """Each of its sizes is the depth of some product, which in bf16 goes two at a time."""
     weight, _, a, b = layer
     if not (isinstance(weight, Tensor) and weight.is_cpu and weight.ndim == 2 and weight.is_contiguous()):
@@ -130,19 +126,29 @@ def _is_plain(layer: Weights) -> bool:
     return fits and all(one.dtype == torch.float32 and one.is_cpu and one.is_contiguous() for one in (a, b))
 
 
-def _cast(layers: Sequence[Weights], dtype: torch.dtype) -> list[Weights]:
+def cast(layers: Sequence[Weights], dtype: torch.dtype) -> list[Weights]:
     return [one if one.weight.dtype == dtype else one._replace(weight=one.weight.to(dtype)) for one in layers]
 
 
-def _packed(
-    layers: Sequence[Weights], scales: Sequence[float], states: Sequence[Tensor], gradients: Sequence[Weights] = ()
-) -> bytes:
+def gradients_like(layers: Sequence[Weights], needed: Sequence[Weights], dtype: torch.dtype) -> list[Weights]:
+    """Room for those that linear.cpp makes."""
+    return [
+        Weights(
+            weight=layer.weight.new_empty(layer.weight.shape, dtype=dtype) if need.weight else None,
+            bias=None,
+            a=torch.empty_like(layer.a) if need.a else None,
+            b=torch.empty_like(layer.b) if need.b else None,
+        )
+        for layer, need in zip(layers, needed, strict=True)
+    ]
+
+
+def packed(rows: int, layers: Sequence[Weights], scales: Sequence[float], gradients: Sequence[Weights] = ()) -> bytes:
     """It holds the tensors' addresses, so the caller keeps them."""
-    packed, ranks = b"", 0
-    for layer, scale, own, of in zip(layers, scales, states, gradients or [_NO_GRADIENTS] * len(layers), strict=True):
-        rank = 0 if layer.a is None else layer.a.shape[0]
-        tensors = layer.weight, layer.a, layer.b, own, of.weight, of.a, of.b
+    ranks, gradients = ranks_of(layers), gradients or [_NO_GRADIENTS] * len(layers)
+    described = _LAYERS.pack(rows, layers[0].weight.shape[1], sum(ranks), len(layers))
+    for at, (layer, scale, of) in enumerate(zip(layers, scales, gradients, strict=True)):
+        tensors = layer.weight, layer.a, layer.b, of.weight, of.a, of.b
         addresses = [0 if one is None else one.data_ptr() for one in tensors]
-        packed += _LAYER.pack(own.shape[1], rank, ranks, scale, *addresses)
-        ranks += rank
-    return _LAYERS.pack(states[0].shape[0], layers[0].weight.shape[1], ranks, len(layers)) + packed
+        described += _LAYER.pack(layer.weight.shape[0], ranks[at], sum(ranks[:at]), scale, *addresses)
+    return described

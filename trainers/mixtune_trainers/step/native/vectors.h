@@ -19,6 +19,8 @@ constexpr long LANES = 8;
 using Floats = float __attribute__((vector_size(4 * LANES)));
 using Ints = int32_t __attribute__((vector_size(4 * LANES)));
 
+constexpr float LOG2_E = M_LOG2E;
+
 struct bf16 {
     uint16_t bits;
 };
@@ -26,6 +28,7 @@ struct bf16 {
 inline long divide_up(long count, long size) { return (count + size - 1) / size; }
 inline Floats all(float value) { return value - Floats{}; }
 inline Floats larger(Floats one, Floats other) { return one > other ? one : other; }
+inline Floats smaller(Floats one, Floats other) { return one < other ? one : other; }
 
 inline Ints lane_numbers() {
     Ints numbers;
@@ -76,26 +79,16 @@ inline void store(bf16* to, Floats values, long count = LANES) {
 #define EXPORT(NAME) EXPORT_AS(NAME##_float32, NAME<float>)
 #endif
 
-// e^x = 2^n e^r, with r within ln(2) / 2 of zero, where eight terms of the series reach fp32's precision.
-inline Floats exponential(Floats x) {
-    constexpr float ROUNDING = 0x1.8p23f;  // Adding it leaves the nearest integer in the lowest bits.
-    Floats shifted = x * 1.44269504f + ROUNDING, n = shifted - ROUNDING;
-    Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln(2) in two parts, of which the first multiplies exactly.
-    Floats series = all(1.f / 5040);
-    for (float factor : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f}) series = series * r + factor;
-    Floats power = series * Floats((Ints(shifted) + 127) << 23);
-    return x < -87.f ? Floats{} : x > 88.f ? all(INFINITY) : power;
-}
-
-// 2^x for x up to 127, in fewer instructions. It is zero from -127 down.
+// 2^x for x up to 128. It is zero from -127 down, and infinite from 127.5 up.
+//
+// 2^x = 2^n 2^r, with r within 1/2 of zero. The polynomial is fitted for the least greatest relative error, 1e-7, and
+// its terms are paired so that few instructions wait for each other.
 inline Floats power_of_two(Floats x) {
-    constexpr float ROUNDING = 0x1.8p23f + 127;
+    constexpr float ROUNDING = 0x1.8p23f + 127;  // Adding it leaves 2^n's exponent in the lowest bits.
     x = larger(all(-127), x);
-    Floats shifted = x + ROUNDING, r = x - (shifted - ROUNDING);
-    Floats series = all(1.54035304e-4f);  // ln(2)^n / n!
-    for (float factor : {1.33335581e-3f, 9.61812911e-3f, 5.55041087e-2f, 0.240226507f, 0.693147181f, 1.f})
-        series = series * r + factor;
-    return series * Floats(Ints(shifted) << 23);
+    const Floats shifted = x + ROUNDING, r = x - (shifted - ROUNDING), square = r * r;
+    const Floats high = 0.240222424f + 0.0555073358f * r + square * (0.00967151299f + 0.00132647273f * r);
+    return (1 + 0.693147004f * r + square * high) * Floats(Ints(shifted) << 23);
 }
 
 // Memory that a thread keeps from call to call.
