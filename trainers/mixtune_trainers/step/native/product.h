@@ -166,20 +166,20 @@ Left in_tiles(float* to, const T* from, long stride, long depth, long rows) {
 }
 
 // One tile of the left factors, times one panel. `before` is added, unless it has no data.
-template <class T, long VECTORS, class Out>
+template <class T, long VECTORS, long HEIGHT = TILE_ROWS, class Out>
 __attribute__((always_inline)) inline void tile(const Left* lefts, long count, long number, long rows,
                                                 const Floats* panel, long columns, Output<float> before,
                                                 Output<Out> output) {
-    Floats sums[TILE_ROWS][VECTORS] = {};
+    Floats sums[HEIGHT][VECTORS] = {};
     for (const Left* left = lefts; left < lefts + count; left++) {
-        const char* lines[TILE_ROWS];
+        const char* lines[HEIGHT];
 #pragma GCC unroll 6
-        for (long at = 0; at < TILE_ROWS; at++)
+        for (long at = 0; at < HEIGHT; at++)
             lines[at] = left->data + number * left->tile_stride + std::min(at, rows - 1) * left->row_stride;
 #pragma GCC unroll 2
         for (long offset = 0, end = left->steps * left->step_stride; offset != end; offset += left->step_stride) {
 #pragma GCC unroll 6
-            for (long at = 0; at < TILE_ROWS; at++) {
+            for (long at = 0; at < HEIGHT; at++) {
                 float word;
                 __builtin_memcpy(&word, lines[at] + offset, 4);
 #pragma GCC unroll 4
@@ -190,7 +190,7 @@ __attribute__((always_inline)) inline void tile(const Left* lefts, long count, l
         }
     }
 #pragma GCC unroll 6
-    for (long at = 0; at < TILE_ROWS; at++)
+    for (long at = 0; at < HEIGHT; at++)
 #pragma GCC unroll 4
         for (long vector = 0; vector < VECTORS; vector++) {
             if (at >= rows) continue;
@@ -200,13 +200,14 @@ __attribute__((always_inline)) inline void tile(const Left* lefts, long count, l
         }
 }
 
-// The tile with the fewest vectors that hold `columns`.
+// The tile with the fewest vectors that hold `columns`. A rank of 16 or 64 leaves four rows for its last.
 template <class T, long VECTORS = TILE_VECTORS, class... Rest>
 __attribute__((noinline)) void edge_tile(const Left* lefts, long count, long number, long rows, const Floats* panel,
                                          long columns, Rest... rest) {
     if constexpr (VECTORS > 1)
         if (columns <= (VECTORS - 1) * LANES)
             return edge_tile<T, VECTORS - 1>(lefts, count, number, rows, panel, columns, rest...);
+    if (rows <= 4) return tile<T, VECTORS, 4>(lefts, count, number, rows, panel, columns, rest...);
     tile<T, VECTORS>(lefts, count, number, rows, panel, columns, rest...);
 }
 
