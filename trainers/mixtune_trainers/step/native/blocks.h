@@ -132,10 +132,8 @@ class Sums {
         tasks.clear(), sums.clear(), actions.clear(), work = 0;
     }
 
-    const long threads;
-
   private:
-    long work = 0;
+    long threads, work = 0;
     std::vector<std::function<void(Task&)>> sums;
     std::deque<Task> tasks;
     std::vector<std::function<void()>> actions;

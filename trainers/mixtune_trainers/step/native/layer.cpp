@@ -10,7 +10,7 @@
 
 namespace {
 
-// `Tensors` of layer.py.
+// Tensors are contiguous. layer.py lists them in this order.
 template <class T>
 struct DecoderLayer {
     const T *x, *cos, *sin;
