@@ -75,12 +75,15 @@ class PackedAttention:
         _refuse_unknown({name: kwargs.get(name) for name in _NOT_IMPLEMENTED} | {"attention_mask": attention_mask})
         if s_aux is not None and getattr(module, "attention_dropout", False):
             raise NotImplementedError("the model's attention has both sinks and dropout")
-        window = sliding_window if sliding_window and sliding_window < max(self.segments.keys) else None
-        scoring = Scoring(scaling or query.shape[-1] ** -0.5, window, softcap, s_aux)
+        scoring = Scoring(scaling or query.shape[-1] ** -0.5, self.window(sliding_window), softcap, s_aux)
         dtype = compute_dtype(query)
         with without_autocast(query):
             query, key, value = (tensor.squeeze(0).transpose(0, 1).to(dtype) for tensor in (query, key, value))
             return self._attend(query, key, value, scoring, dropout)[None], None
+
+    def window(self, sliding_window: int | None) -> int | None:
+        """None if it hides no key of this pack."""
+        return sliding_window if sliding_window and sliding_window < max(self.segments.keys) else None
 
     def _by_run(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """With a shared key once for each run that sees it. In fp32, because its gradient is a sum over those."""

@@ -1,7 +1,6 @@
 """Finds the decoder layers that are no more than their blocks, which a kernel may then run in one piece."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -57,9 +56,7 @@ def _adds_its_blocks(layer: Any) -> bool:
         "post_attention_layernorm": torch.atan,
         "mlp": torch.cos,
     }
-    with ExitStack() as patches:
-        patches.enter_context(patch.dict(layer._modules, stand_ins))
-        patches.enter_context(patch.object(layer, "training", True))
+    with patch.dict(layer._modules, stand_ins), patch.object(layer, "training", True):
         try:
             output = layer.forward(x, **passed)
         except Exception:  # It wants more of its blocks than the plain layer does.

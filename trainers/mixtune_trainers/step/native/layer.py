@@ -50,13 +50,12 @@ def _forward(library: Library, layer: PlainLayer, by_blocks: Callable[..., Any],
     if len(args) != 1 or type(attend) is not PackedAttention or linear.watcher.get():
         return by_blocks(*args, **kwargs)
     x, options = args[0], options_of(layer.attention)
+    if attend.window(options["sliding_window"]) or options["dropout"] or options["softcap"]:
+        return by_blocks(*args, **kwargs)
     tensors, constants = linear.weights_of(layer.projections)
     gains = [module.weight for module, _ in layer.norms]
     cos, sin = (angles.to(x.dtype).contiguous() for angles in kwargs["position_embeddings"])
     rows, dim = sum(attend.segments.queries), layer.attention.head_dim
-    hides_keys = options["sliding_window"] and options["sliding_window"] < max(attend.segments.keys)
-    if hides_keys or options["dropout"] or options["softcap"]:
-        return by_blocks(*args, **kwargs)
     if not (
         rows <= CPU_ROWS  # A longer pack's MLP goes in parts, to save memory.
         and library.takes(x, cos, sin)
