@@ -23,6 +23,7 @@ def test_killed_on_gcs_a_run_has_the_batches_and_decisions_of_one_without_prefet
     with gcs_server.holding("step-24"), Training(*command) as killed:  # Or it could end before the kill.
         killed.wait_for("checkpoint")
         workers = titled("RayTrainWorker", ray_cluster.pid)
+        wait_until(lambda: not titled("SynchronizationActor", ray_cluster.pid), what="the unused actor to end")
     assert (killed.summary, len(workers)) == (None, 1)
     wait_until(lambda: not workers[0].is_running(), what="the worker to end with its driver")
     run = train(*command)

@@ -7,8 +7,9 @@ and workers' handles travel as bytes, which spares the actor's process from impo
 import asyncio
 import pickle
 import threading
-from concurrent.futures import Future
-from contextlib import suppress
+from collections.abc import Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import contextmanager
 from typing import Any, Literal
 
 import ray
@@ -28,9 +29,8 @@ class _Mailbox:
         self._messages.append(message)
         self._arrived.set()
 
-    async def take(self, seconds: float) -> list[bytes]:
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._arrived.wait(), seconds)
+    async def take(self) -> list[bytes]:
+        await self._arrived.wait()
         self._arrived.clear()
         messages, self._messages = self._messages, []
         return messages
@@ -50,7 +50,7 @@ class _Mailbox:
         return self._workers
 
 
-Key = Literal["rendezvous", "stop"]
+Key = Literal["rendezvous", "stop", "ended"]
 
 
 class Link:
@@ -75,9 +75,9 @@ class Link:
         self._stop = self._stop or self.lookup("stop").future()
         return self._stop.done()
 
-    def take(self, seconds: float) -> list[Any]:
-        """The messages that came since the last call, waiting up to `seconds` for the first."""
-        return [pickle.loads(message) for message in ray.get(self._actor.take.remote(seconds))]
+    def next_messages(self) -> "Future[list[bytes]]":
+        taken: Future[list[bytes]] = self._actor.take.remote().future()
+        return taken
 
     def publish(self, key: Key, value: object) -> None:
         self._actor.publish.remote(key, value)
@@ -87,10 +87,15 @@ class Link:
         reference: ray.ObjectRef[Any] = self._actor.lookup.remote(key)
         return reference
 
-    def enlist(self) -> None:
+    @contextmanager
+    def enlisted(self) -> Iterator[None]:
         """Lets the driver end the calling worker, even while it hangs, and free its placement group."""
         worker = ray.get_runtime_context().current_actor, ray.util.get_current_placement_group()
         self._actor.enlist.remote(pickle.dumps(worker))
+        try:
+            yield
+        finally:
+            self.publish("ended", True)
 
     def close(self) -> None:
         """Ends the workers too. If Ray Train's controller was lost, nothing else would free their resources."""
@@ -100,3 +105,29 @@ class Link:
         if enlisted:
             ray.util.remove_placement_group(enlisted[0][1])
         ray.kill(self._actor)
+
+
+class Inbox:
+    """The driver's end. One call stays open until a message comes, so that a silence costs the actor nothing."""
+
+    def __init__(self, link: Link) -> None:
+        self.finished: Future[None] = Future()
+        """To be set once the workers have ended."""
+        self._link = link
+        self._next = link.next_messages()
+
+    def take(self, seconds: float) -> list[Any]:
+        """The messages that came since the last call, waiting up to `seconds` for the first. When finished, all."""
+        if not self.finished.done():
+            events: list[Future[Any]] = [self._next, self.finished]
+            wait(events, seconds, FIRST_COMPLETED)
+            return self._received() if self._next.done() else []
+        self._link.post(None)  # It arrives behind whatever the actor has.
+        messages = self._received()
+        while all(message is not None for message in messages):
+            messages += self._received()
+        return [message for message in messages if message is not None]
+
+    def _received(self) -> list[Any]:
+        messages, self._next = self._next.result(), self._link.next_messages()
+        return [pickle.loads(message) for message in messages]

@@ -12,12 +12,7 @@ from typing import Any
 
 import ray
 import ray.train
-from ray.train.backend import Backend, BackendConfig
-from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
-from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
-from ray.train.v2.api.callback import RayTrainCallback
 from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
-from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from mixtune.cluster.embedded import CPU_MEMORY_ENV
 from mixtune.cluster.state import draining_nodes, usable_cores
@@ -29,7 +24,8 @@ from mixtune_data.feeder import Feeder
 from mixtune_data.plan import DataPlan
 from mixtune_data.streams import Stream
 from mixtune_trainers.driver.code import install_sources
-from mixtune_trainers.driver.link import Link
+from mixtune_trainers.driver.controller import TRAIN_ENV, LeanTrainer
+from mixtune_trainers.driver.link import Inbox, Link
 from mixtune_trainers.driver.other_nodes import SHARED_FOLDER_ADVICE, require_shared, stopping_with_node
 from mixtune_trainers.driver.placement import Placement
 from mixtune_trainers.driver.worker_process import prepare_process
@@ -37,20 +33,14 @@ from mixtune_trainers.phases import RunPhase
 from mixtune_trainers.training.messages import Assignment, Joined
 from mixtune_trainers.training.messenger import Messenger
 
-_TRAIN_ENV = {
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
-    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # The driver watches for draining nodes itself.
-    "RAY_TRAIN_METRICS_ENABLED": "0",
-}
 _END_SECONDS = 60
 
 
 def work(assignment: Assignment, feeder: Feeder, link: Link) -> None:
     """A worker from its start to its end."""
-    link.enlist()
     context = ray.train.get_context()
-    link.post(Joined(ray.get_runtime_context().get_node_id()))
-    with Messenger(link, context.get_world_rank()) as messenger:
+    with link.enlisted(), Messenger(link, context.get_world_rank()) as messenger:
+        link.post(Joined(ray.get_runtime_context().get_node_id()))
         _require_storage(assignment.folder)
         prepare_process(assignment.layout.device)
         # Imported here, so that Ray Train's controller can unpickle `work` without torch.
@@ -83,7 +73,7 @@ class RayLauncher(Placement):
     def __init__(self, compute: ComputeSpec) -> None:
         super().__init__(compute)
         self._last: RayWorkers | None = None
-        for key, value in _TRAIN_ENV.items():
+        for key, value in TRAIN_ENV.items():
             os.environ.setdefault(key, value)
 
     @contextmanager
@@ -109,18 +99,19 @@ class RayWorkers:
         self._placement = placement
         self._error: str | None = None
         self._link = Link()
+        self._inbox = Inbox(self._link)
         state, layout = assignment.state, assignment.layout
         self._feeder = Feeder.start(
             plan, assignment.folder, state.position, layout.data_ranks, layout.micro_batch_tokens, state.weight_changes
         )
-        self.thread = threading.Thread(target=self._fit, name="fit", daemon=True)
+        self.thread = threading.Thread(target=self._run, name="fit", daemon=True)
         self.thread.start()
 
     def receive(self, seconds: float) -> list[object]:
-        return self._link.take(seconds)
+        return self._inbox.take(seconds)
 
     def is_alive(self) -> bool:
-        return self.thread.is_alive()
+        return not self._inbox.finished.done()
 
     def error(self) -> str | None:
         return self._error
@@ -141,6 +132,14 @@ class RayWorkers:
         self._link.close()
         self._feeder.stop()
 
+    def _run(self) -> None:
+        try:
+            self._fit()
+        except Exception as error:
+            self._error = str(error)
+        finally:
+            self._inbox.finished.set_result(None)
+
     def _fit(self) -> None:
         need = self._placement.need
         function = functools.partial(work, self._assignment, self._feeder, self._link)
@@ -159,31 +158,4 @@ class RayWorkers:
                 failure_config=never_retry,
                 worker_runtime_env={"env_vars": CPU_MEMORY_ENV if need.kind == "cpu" else {}},
             )
-            try:
-                backend = _SharedGpusConfig()
-                trainer = _LeanTrainer(
-                    lambda: function(), backend_config=backend, scaling_config=scaling, run_config=run
-                )
-                trainer.fit()
-            except Exception as error:
-                self._error = str(error)
-
-
-class _LeanTrainer(DataParallelTrainer):
-    """Without two actors whose work `Feeder` and `Link.close` do. Each would be a process that wakes all the time."""
-
-    def _create_default_callbacks(self) -> list[RayTrainCallback]:
-        unused = DatasetsCallback | PlacementGroupCleanerCallback
-        return [one for one in super()._create_default_callbacks() if not isinstance(one, unused)]
-
-
-class _SharedGpus(Backend):
-    """Workers form their own process group. NCCL needs each to see its neighbours' GPUs."""
-
-    share_cuda_visible_devices = True
-
-
-class _SharedGpusConfig(BackendConfig):
-    @property
-    def backend_cls(self) -> type[Backend]:
-        return _SharedGpus
+            LeanTrainer(self._link, lambda: function(), scaling_config=scaling, run_config=run).fit()
