@@ -38,8 +38,8 @@ _START_SECONDS, _STOP_SECONDS = 600, 60
 class EmbeddedRay:
     """Starts at once, in the background. Use it as a context manager, or call `wait` and `stop`.
 
-    `cpus` are Ray's logical CPUs, of which a CPU worker holds one. `jobs_api` serves the Jobs API, which costs some
-    seconds and a few hundred MB. `env` is the environment of everything that Ray starts (this process's by default).
+    `cpus` are Ray's logical CPUs, of which a CPU worker holds one. `jobs_api` serves the Jobs API, which costs a
+    second and 200 MB. `env` is the environment of everything that Ray starts (this process's by default).
     `warm` starts a fork server, where the system has what that needs.
     """
 

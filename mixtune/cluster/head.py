@@ -29,6 +29,12 @@ _SETTINGS = {
     "enable_metrics_collection": False,
     "task_events_report_interval_ms": 0,
 }
+# Nor what the dashboard and its agent collect.
+_SELDOM = {
+    "METRICS_RECORD_INTERVAL_S": "3600",
+    "SCAN_EVENT_DIR_INTERVAL_SECONDS": "3600",
+    "REPORTER_UPDATE_INTERVAL_MS": "3600000",
+}
 
 
 def main(folder: str, cpus: int, api: bool, warm: bool) -> None:
@@ -36,7 +42,7 @@ def main(folder: str, cpus: int, api: bool, warm: bool) -> None:
     os.dup2(2, 1)
     threading.Thread(target=_end_with_owner, args=(folder,), daemon=True).start()
     os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())  # Some processes get another home.
-    os.environ.setdefault("METRICS_RECORD_INTERVAL_S", "3600")  # Nothing reads what the dashboard measures of itself.
+    os.environ.update(_SELDOM)
     if warm:
         _start_fork_server(Path(folder) / "fork")
 
@@ -46,6 +52,7 @@ def main(folder: str, cpus: int, api: bool, warm: bool) -> None:
         _start_workers_as_copies()
     _keep_ray_from_probing(Path(folder) / "home")
     _start_no_log_monitor()
+    _start_less_of_the_dashboard(api)
     context: Any = ray.init(
         address="local",
         num_cpus=cpus,
@@ -102,6 +109,23 @@ def _start_no_log_monitor() -> None:
     from ray._private.node import Node
 
     Node.start_log_monitor = lambda _: None  # type: ignore[method-assign]
+
+
+def _start_less_of_the_dashboard(api: bool) -> None:
+    """Each of its parts is a process. The service uses those for jobs and state, and jobs need that for nodes."""
+    from ray._private import services
+    from ray._private.node import Node
+
+    start_process: Any = services.start_ray_process
+
+    def with_our_parts(command: list[str], kind: str, *args: Any, **kwargs: Any) -> Any:
+        parts = ["--modules-to-load=JobHead,NodeHead,StateHead"] if kind == "dashboard" else []
+        return start_process([*command, *parts], kind, *args, **kwargs)
+
+    if api:
+        services.start_ray_process = with_our_parts  # type: ignore[assignment]
+    else:
+        Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
 
 
 def _keep_ray_from_probing(home: Path) -> None:

@@ -128,7 +128,7 @@ def test_on_the_embedded_ray_a_job_of_openais_sdk_outlives_everything_and_then_m
         ).id
         wait_for(client, first, lambda job: job.step > 4)
         assert client.cluster().devices[0].used == 1
-        assert httpx2.get(re.search(r"dashboard (http\S+)", service.log())[1] + "/api/jobs/").status_code == 401
+        assert httpx2.get(re.search(r"Jobs API (http\S+)", service.log())[1] + "/api/jobs/").status_code == 401
         family = descendants(service)
         assert service.stop() == 0
         assert not [p for p in psutil.wait_procs(family, 10)[1] if p.status() != psutil.STATUS_ZOMBIE]

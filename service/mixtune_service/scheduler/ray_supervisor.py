@@ -40,7 +40,7 @@ class RaySupervisor:
         while not self._closing.is_set():
             try:
                 with EmbeddedRay(cpus=self._cpus, env=without_secrets(os.environ), warm=self._warm) as ray:
-                    log.info("The embedded Ray is up: process %d, dashboard %s", ray.pid, ray.dashboard_url)
+                    log.info("The embedded Ray is up: process %d, Jobs API %s", ray.pid, ray.dashboard_url)
                     self._address = Address(ray.dashboard_url, ray.token)
                     while not self._closing.wait(0.5):
                         if not ray.alive():
