@@ -33,7 +33,7 @@ from mixtune_trainers.step.process import tune_process
 from mixtune_trainers.step.step import MicroBatch
 from tests.support.service import ServiceProcess
 
-STEPS, TURNS = 12, 5
+STEPS, TURNS = 12, 9
 SAVE_EVERY = 20  # Steps of one example: enough for the write before to have ended.
 
 

@@ -19,7 +19,7 @@ from benchmarks.peer_workloads import MODEL, WORKLOADS, add_data_option, job_spe
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.storage import Location
 
-TURNS = 3
+TURNS = 5
 
 
 def tokens_a_second(spec, outputs):
@@ -45,6 +45,7 @@ def main():
             [tokens_a_second(spec, [Path(name, f"{run}{turn}") for run in runs]) for runs in ("a", "bc")]
             for turn in range(TURNS)
         ]
+    print("Each turn:", ", ".join(f"{two / one:.2f}" for one, two in turns))
     one, two = np.median(turns, axis=0)
     print(f"Medians of {TURNS}: {one:.0f} tokens a second alone, {two:.0f} for two together: {two / one:.2f} times.")
 
