@@ -1,7 +1,7 @@
 """The head pod's preStop hook: tells the runs that their node is going, and returns once they have saved and ended.
 
-Ray's own drain on SIGTERM waits for the node to be idle. A head never is, since Ray's libraries leave actors on it, so
-every upgrade would wait for the whole grace period.
+Ray's own drain on SIGTERM waits for the node to be idle. A head on which Ray Data has left its actors never is, so
+an upgrade would wait for the whole grace period.
 """
 
 import time

@@ -213,6 +213,7 @@ def test_a_teams_job_on_its_private_model_survives_an_upgrade_and_dpo_goes_on_fr
     chats = [{"question": f"What is {n} + 2?", "answer": f"It is {n + 2}."} for n in range(70, 75)]
     held_out = {"sources[0].holdout": None, "sources[0].eval_path": str(write_rows(tmp_path / "held.jsonl", chats))}
     spec = load_spec(mixed_spec(tmp_path, MODEL, **SETTINGS, compute={"workers": [1, 2]})).changed(held_out)
+    deployment.cluster.leave_actor_on_head()
     with deployment.api.client(team_key) as client:
         job = client.submit(spec)
         child = submit_dpo(f"{deployment.api.url}/v1", team_key, job, tmp_path)

@@ -23,6 +23,12 @@ from ray.scripts import scripts
 scripts.ray_constants = types.SimpleNamespace(**{**vars(scripts.ray_constants), "ENABLE_RAY_CLUSTER": True})
 scripts.main()
 """
+LEAVE_ACTOR = """
+import ray
+ray.init()
+options = {"lifetime": "detached", "num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
+ray.get(ray.remote(type("Left", (), {})).options(**options).remote().__ray_ready__.remote())
+"""
 
 
 def kill_tree(pid):
@@ -106,6 +112,10 @@ class Cluster:
         reason = ["--reason=DRAIN_NODE_REASON_PREEMPTION", "--reason-message=test"]
         command = [RAY, "drain-node", f"--node-id={node_id}", f"--deadline-remaining-seconds={seconds}", *reason]
         subprocess.run([*command, f"--address={self.address}"], env={**os.environ, **self.node_env}, check=True)
+
+    def leave_actor_on_head(self):
+        """As Ray Data does. An idle head ends by itself once it is drained."""
+        subprocess.run([sys.executable, "-c", LEAVE_ACTOR], env={**os.environ, **self.node_env, **self.env}, check=True)
 
     def processes(self, title):
         return [process for node in [self.head, *self.nodes] for process in node.processes(title)]
