@@ -112,7 +112,7 @@ def _start_no_log_monitor() -> None:
 
 
 def _start_less_of_the_dashboard(api: bool) -> None:
-    """Each of its parts is a process. The service uses those for jobs and state, and jobs need that for nodes."""
+    """Each of its parts is a process. The service calls two, and without `NodeHead` no job can be submitted."""
     from ray._private import services
     from ray._private.node import Node
 
